@@ -12,11 +12,13 @@ import ferrax as fx
 
 ROOT = Path(fx.__file__).parent
 MAY_IMPORT = {
+    "_util": set(),
+    "kernels": {"rules"},
     "rules": set(),
     "data": set(),
-    "ops": {"rules"},
-    "losses": {"ops", "rules"},
-    "nn": {"ops", "rules"},
+    "ops": {"kernels", "rules"},
+    "losses": {"kernels", "ops", "rules"},
+    "nn": {"kernels", "ops", "rules"},
     "graph": {"losses", "ops", "rules"},
     "verify": {"graph", "rules"},
     "train": {"graph", "losses", "data", "weights"},
@@ -39,7 +41,7 @@ def test_imports_go_one_way(package):
     used = {
         n[1] for path in (ROOT / package).glob("*.py") for n in imported(path) if n[0] == "ferrax"
     }
-    assert used - {package} <= MAY_IMPORT[package]
+    assert used - {package, "_util"} <= MAY_IMPORT[package]
 
 
 def test_nothing_private_is_imported_from_jax_or_flax():
@@ -48,9 +50,11 @@ def test_nothing_private_is_imported_from_jax_or_flax():
     assert not [name for name in names if any(part.startswith("_") for part in name)]
 
 
-def test_one_module_walks_jaxprs():
-    walkers = [p.name for p in ROOT.rglob("*.py") if ".eqns" in p.read_text(encoding="utf-8")]
-    assert walkers == ["_jaxpr.py"]
+def test_one_package_walks_jaxprs():
+    walkers = [
+        p.parent.name for p in ROOT.rglob("*.py") if ".eqns" in p.read_text(encoding="utf-8")
+    ]
+    assert set(walkers) == {"ir"}
 
 
 def test_no_op_looks_at_the_machine_that_traces_it():

@@ -12,7 +12,7 @@ from flax import nnx
 from ferrax import models, weights
 from ferrax.cli._output import BadInput
 from ferrax.data._encoding import Encoder, Target
-from ferrax.weights._safetensors import read
+from ferrax.weights.storage import read
 
 _FILE, _KEY, _VERSION = "model.safetensors", "ferrax_predictor", 1
 _MOST_LAYERS = 16

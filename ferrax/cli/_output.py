@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
+from ferrax._util.text import printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -14,7 +16,7 @@ class BadInput(Exception):
 
 
 def one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    return printable(" ".join(text.split()))
 
 
 def console(stderr: bool = False) -> "Console":

@@ -6,7 +6,7 @@ import json
 from rich.table import Table
 
 from ferrax.cli._output import console
-from ferrax.rules._declaration import Rule
+from ferrax.rules.declaration import Rule
 from ferrax.verify._targets import built_in
 
 

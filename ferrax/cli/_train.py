@@ -18,7 +18,7 @@ from ferrax.cli._output import STYLES, BadInput, console, one_line
 from ferrax.data._dataset import Dataset, TableOptions, from_arrays, read_dataset, rows_of
 from ferrax.data._encoding import Encoder, Target
 from ferrax.data._input import DataError, shown
-from ferrax.graph._jaxpr import ops_used
+from ferrax.graph.ir.jaxprs import ops_used
 from ferrax.verify import check
 
 _FEWEST_ROWS = 10

@@ -1,13 +1,13 @@
 """The graph compiler: trace, rewrite, differentiate and compile, and look at the result."""
 
-from ferrax.graph._compile import compile
-from ferrax.graph._explain import Explanation, explain
 from ferrax.graph._export import export, state_arrays
-from ferrax.graph._find_nan import NanReport, find_nan
 from ferrax.graph._grad import grad, value_and_grad
-from ferrax.graph._recompiles import RecompileWarning
-from ferrax.graph._rewrites import REWRITES
-from ferrax.graph._summary import Summary, summary
+from ferrax.graph.inspect._explain import Explanation, explain
+from ferrax.graph.inspect._find_nan import NanReport, find_nan
+from ferrax.graph.inspect._summary import Summary, summary
+from ferrax.graph.jit._compile import compile
+from ferrax.graph.jit._recompiles import RecompileWarning
+from ferrax.graph.rewrites.rewriter import REWRITES
 
 __all__ = [
     "REWRITES",

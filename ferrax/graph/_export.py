@@ -1,17 +1,16 @@
 """Lowering a model or a step to a file that needs only JAX."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 from flax import nnx
 
-from ferrax.graph._nodes import dotted, is_key, is_node, is_variable, take
-from ferrax.graph._program import is_array, plain_call, static_keys
+from ferrax._util.files import replacing
+from ferrax._util.nodes import dotted, is_key, is_node, is_variable, take
+from ferrax.graph.inspect._program import is_array, plain_call, static_keys
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -107,7 +106,8 @@ def export(
         *example_args, **example_kwargs
     )
     if path is not None:
-        _write(Path(path), exported.serialize())
+        with replacing(path) as draft:
+            draft.write_bytes(exported.serialize())
     return exported
 
 
@@ -146,19 +146,3 @@ def _batched(tree: Any) -> Any:
     return rebuild(
         [jax.ShapeDtypeStruct((batch, *x.shape[1:]), canonical(x.dtype)) for x in arrays]
     )
-
-
-def _write(path: Path, content: bytearray) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        raise OSError(
-            error.errno, f"The export was not written: {error.strerror}", str(path)
-        ) from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ferrax.graph._nodes import is_node, is_variable, leaves
-from ferrax.graph._rewrites import Rewriter, Rewrites
+from ferrax._util.nodes import is_node, is_variable, leaves
+from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ferrax.losses._weighting import Reduction
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 Shape = tuple[int, ...]
 

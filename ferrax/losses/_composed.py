@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.ops._numerics import times
+from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
-from ferrax.rules._declaration import supply
-from ferrax.rules._types import is_float, on_mesh_of
+from ferrax.rules.arrays import is_float, on_mesh_of
+from ferrax.rules.declaration import supply
 
 P = ParamSpec("P")
 

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.portable.numerics import times
+from ferrax.kernels.portable.softmax import log_softmax_grad, softmax_grad
 from ferrax.losses._labels import (
     class_ids,
     class_totals,
@@ -22,10 +24,8 @@ from ferrax.losses._labels import (
     resolved,
 )
 from ferrax.losses._weighting import Reduction, Weighting, plainly_reduced
-from ferrax.ops._numerics import times
-from ferrax.ops._softmax import log_softmax_grad, softmax_grad
 from ferrax.ops.softmaxes import log_softmax
-from ferrax.rules._types import is_float, spread
+from ferrax.rules.arrays import is_float, spread
 
 
 class Summary(NamedTuple):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._numerics import times
-from ferrax.rules._types import is_float, is_sharded, spread
+from ferrax.kernels.portable.numerics import times
+from ferrax.rules.arrays import is_float, is_sharded, spread
 
 
 def _in_range(labels: Array, classes: int) -> Array:

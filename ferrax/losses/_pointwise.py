@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.portable.numerics import times
 from ferrax.losses._weighting import Weighting
-from ferrax.ops._numerics import times
 from ferrax.ops.arithmetic import div
-from ferrax.rules._declaration import supply
-from ferrax.rules._types import spread
+from ferrax.rules.arrays import spread
+from ferrax.rules.declaration import supply
 
 Formula = Callable[..., Array]
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._numerics import exponent, power_of_two, times
+from ferrax.kernels.portable.numerics import exponent, power_of_two, times
 from ferrax.rules import rule
-from ferrax.rules._types import spread
+from ferrax.rules.arrays import spread
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable.numerics import times
 from ferrax.losses._checks import (
     check_binary,
     check_broadcast,
@@ -20,7 +21,6 @@ from ferrax.losses._checks import (
 from ferrax.losses._labels import binary
 from ferrax.losses._pointwise import pointwise, ratio
 from ferrax.losses._weighting import Reduction, plainly_reduced
-from ferrax.ops._numerics import times
 from ferrax.ops.activations import sigmoid, softplus
 from ferrax.ops.powers import pow
 from ferrax.rules import rule

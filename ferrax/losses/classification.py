@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable.numerics import times
 from ferrax.losses._checks import check_labels, check_option, check_weighting, first_bad, unreduced
 from ferrax.losses._composed import composed, weigh
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
 from ferrax.losses._labels import pick, resolved
 from ferrax.losses._pointwise import pointwise
 from ferrax.losses._weighting import Reduction, plainly_reduced, reduce
-from ferrax.ops._numerics import times
 from ferrax.rules import rule
-from ferrax.rules._types import is_float, spread, widen
+from ferrax.rules.arrays import is_float, spread, widen
 
 
 def _validate(

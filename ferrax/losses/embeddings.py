@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable.numerics import exponent, power_of_two
 from ferrax.losses._checks import (
     Shape,
     check_binary,
@@ -22,8 +23,7 @@ from ferrax.losses._labels import binary, signs
 from ferrax.losses._weighting import Reduction, reduce
 from ferrax.losses.classification import cross_entropy
 from ferrax.ops import add, div, matmul, minimum, mul, norm, relu, square, sub
-from ferrax.ops._numerics import exponent, power_of_two
-from ferrax.rules._types import is_sharded, spread
+from ferrax.rules.arrays import is_sharded, spread
 
 
 def _rows(reduction: str, margin: Any, weights: Any, **vectors: Any) -> Shape:

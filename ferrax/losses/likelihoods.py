@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable.numerics import times
 from ferrax.losses._checks import (
     check_broadcast,
     check_pairs,
@@ -18,7 +19,6 @@ from ferrax.losses._checks import (
 )
 from ferrax.losses._pointwise import pointwise, ratio
 from ferrax.losses._weighting import Reduction, plainly_reduced
-from ferrax.ops._numerics import times
 from ferrax.ops.arithmetic import div
 from ferrax.ops.elementary import expm1
 from ferrax.rules import rule

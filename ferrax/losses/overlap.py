@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax._util.axes import Axis, axes_of
 from ferrax.losses._checks import check_binary, check_option, check_weighting, first_bad, unreduced
 from ferrax.losses._composed import composed
 from ferrax.losses._labels import binary
 from ferrax.losses._weighting import Reduction, reduce
 from ferrax.ops import add, div, mul
-from ferrax.ops._axes import Axis, axes_of
 
 # A sum or an interpolation of probabilities may round past 1, in bfloat16 by 2^-7.
 _SLACK = 0.01

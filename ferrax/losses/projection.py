@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.cpu.memory import in_memory
+from ferrax.kernels.portable.numerics import exponent, power_of_two, times
 from ferrax.losses._checks import check_labels, check_option
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
 from ferrax.losses._weighting import Reduction
-from ferrax.ops._memory import in_memory
-from ferrax.ops._numerics import exponent, power_of_two, times
 from ferrax.rules import rule
-from ferrax.rules._types import is_float, is_sharded, spread, vary_with, widen
+from ferrax.rules.arrays import is_float, is_sharded, spread, vary_with, widen
 
 _CHUNK_LOGITS = 2**21  # 8 MiB of float32
 

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
-from ferrax.models import _generation, _gpt2, _hub, _prompts
-from ferrax.models._counts import require_counts
+from ferrax._util.arguments import require_counts
+from ferrax.models.generation import _loop, _prompts
+from ferrax.models.pretrained import _gpt2, _hub
 
 
 class GPT(nn.Module):
@@ -163,12 +164,10 @@ class GPT(nn.Module):
             token, if one came, is the last of them.
         """
         stops = self.eos_token_id if eos_token_id is None else eos_token_id
-        return _generation.generate(
+        return _loop.generate(
             self,
             _prompts.rows(prompts, attention_mask, self.vocab_size),
             max_new_tokens,
             _prompts.stop_tokens(stops, self.vocab_size),
-            _generation.strategy(
-                do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty
-            ),
+            _loop.strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty),
         )

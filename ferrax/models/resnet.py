@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ferrax import nn, ops
-from ferrax.models import _timm
-from ferrax.models._counts import require_counts
-from ferrax.models._hub import locate, require_float
+from ferrax._util.arguments import require_counts
+from ferrax.models.pretrained import _timm
+from ferrax.models.pretrained._hub import locate, require_float
 
 # For each depth: the blocks in each stage, and whether they are bottlenecks.
 _LAYOUTS = {

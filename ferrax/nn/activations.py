@@ -10,7 +10,7 @@ from jax import Array
 
 from ferrax import ops
 from ferrax.nn.module import Module
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 
 class BinaryStep(Module):

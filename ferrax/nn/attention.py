@@ -16,7 +16,7 @@ from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
 from ferrax.nn.positions import RoPE
 from ferrax.ops.attention import _validate_scores, dot_product_attention
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 _FLAX_INIT = inspect.signature(nnx.MultiHeadAttention.__init__)
 _UNSUPPORTED = (

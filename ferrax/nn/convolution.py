@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ferrax.kernels.windows import frozen, is_integer, per_axis
 from ferrax.nn.module import Module
-from ferrax.ops._windows import frozen, is_integer, per_axis
 from ferrax.ops.convolution import conv, conv_transpose
 
 

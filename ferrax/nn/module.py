@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ferrax._util.nodes import is_node
 from ferrax.nn._arguments import explain_mistakes
 
 
@@ -62,8 +63,8 @@ class Module(nnx.Module):
         tape = self._tape()
         tape.pullback = None  # a call that fails must not leave the one before to be used
         # Modules and random streams among the arguments have state to carry too.
-        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_has_state)
-        stateful = {i: leaf for i, leaf in enumerate(leaves) if _has_state(leaf)}
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_node)
+        stateful = {i: leaf for i, leaf in enumerate(leaves) if is_node(leaf)}
         tag = object()
 
         def call(params: nnx.State, x: Any) -> tuple[Any, Any]:
@@ -117,10 +118,6 @@ class Module(nnx.Module):
             _TAPES[id(self)] = _Tape()
             weakref.finalize(self, _TAPES.pop, id(self))
         return _TAPES[id(self)]
-
-
-def _has_state(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 def _is_own_param(path: tuple[Any, ...], x: Any) -> bool:

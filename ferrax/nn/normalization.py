@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ferrax._util.axes import axes_of
 from ferrax.nn.module import Module
-from ferrax.ops._axes import axes_of
 from ferrax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 
 

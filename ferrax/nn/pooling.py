@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.windows import Padding, Sizes, Windows, frozen
 from ferrax.nn.module import Module
 from ferrax.ops import pooling
-from ferrax.ops._windows import Padding, Sizes, Windows, frozen
 
 
 class _WindowPool(Module):

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from ferrax import ops
 from ferrax.nn.module import Module
 from ferrax.ops.positions import rope, sinusoidal_positions
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 
 def _require_sequence(layer: Module, x: Array) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jax import Array
 
+from ferrax.kernels.windows import frozen
 from ferrax.nn.module import Module
-from ferrax.ops._windows import frozen
 from ferrax.ops.upsampling import Mode, upsample
 
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.portable.softmax import shift, softmax_grad
 from ferrax.ops import _tiles
-from ferrax.ops._softmax import shift, softmax_grad
 from ferrax.ops._tiles import Arrays, Plan
-from ferrax.rules._types import is_sharded, vary_with, widen
+from ferrax.rules.arrays import is_sharded, vary_with, widen
 
 
 @dataclasses.dataclass(frozen=True)

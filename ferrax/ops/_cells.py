@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.ops._memory import OLD_XLA
+from ferrax.kernels.cpu.memory import OLD_XLA
 from ferrax.ops.activations import _sigmoid_slope, sigmoid, tanh
 from ferrax.ops.rectifiers import relu
-from ferrax.rules._types import spread
+from ferrax.rules.arrays import spread
 
 Arrays = tuple[Array, ...]
 

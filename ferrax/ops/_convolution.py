@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.ops._memory import OLD_XLA, is_large
+from ferrax.kernels.cpu.memory import OLD_XLA, is_large
+from ferrax.kernels.windows import Pairs, crop, offsets
 from ferrax.ops._population import total
-from ferrax.ops._windows import Pairs, crop, offsets
-from ferrax.rules._types import widen
+from ferrax.rules.arrays import widen
 
 _MOST_TAPS = 81  # unrolled into one kernel
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.cpu.memory import chunk_size
 from ferrax.ops._cells import Arrays, Cell, choose, product
-from ferrax.ops._memory import chunk_size
-from ferrax.rules._types import widen
+from ferrax.rules.arrays import widen
 
 _LANES = 8  # a batch is the last axis here, so it should fill whole vector registers
 _FEWEST_WEIGHTS = 2**16

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ferrax.kernels.cpu.memory import OLD_XLA, after, chunk_size, in_memory, is_large
+from ferrax.kernels.windows import crop, offsets
 from ferrax.ops._convolution import (
     _MOST_TAPS,
     Geometry,
@@ -22,9 +24,7 @@ from ferrax.ops._convolution import (
     through_eigen,
     transpose_kernel,
 )
-from ferrax.ops._memory import OLD_XLA, after, chunk_size, in_memory, is_large
-from ferrax.ops._windows import crop, offsets
-from ferrax.rules._types import vary_with
+from ferrax.rules.arrays import vary_with
 
 _CHUNK_ELEMENTS = 2**19  # of patches at a time, so that they stay in the cache
 _CHUNK_POSITIONS = 512  # at least, or adding up the chunks' results would dominate

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.ops._numerics import decay, polynomial
+from ferrax.kernels.portable.numerics import decay, polynomial
 from ferrax.rules import rule
 
 _LAST = 14  # past this the tail is 0 in float32

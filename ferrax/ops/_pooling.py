@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.ops._windows import Windows, crop, offsets, pad
-from ferrax.rules._types import widen
+from ferrax.kernels.windows import Windows, crop, offsets, pad
+from ferrax.rules.arrays import widen
 
 # Up to here a loop over a window is unrolled into one fused kernel. Past it, the size of the
 # program does not depend on the window.

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.ops._memory import is_large
-from ferrax.rules._types import is_sharded
+from ferrax.kernels.cpu.memory import is_large
+from ferrax.rules.arrays import is_sharded
 
 _MAX_SLICES = 16
 

@@ -11,7 +11,7 @@ from jax import Array
 from ferrax.ops import _features_first
 from ferrax.ops._cells import Arrays, Cell, choose, product
 from ferrax.ops.linalg import _right_grad
-from ferrax.rules._types import spread, vary_with, widen
+from ferrax.rules.arrays import spread, vary_with, widen
 
 _BLOCK = 256  # the fewest rows in a block of a kernel's gradient
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.ops._memory import after, in_memory, is_large
-from ferrax.ops._moments import Frame
-from ferrax.ops._numerics import exponent, power_of_two, times
+from ferrax.kernels.cpu.memory import after, in_memory, is_large
+from ferrax.kernels.portable.moments import Frame
+from ferrax.kernels.portable.numerics import exponent, power_of_two, times
 from ferrax.ops._population import Population, total
-from ferrax.rules._types import is_sharded, spread, widen
+from ferrax.rules.arrays import is_sharded, spread, widen
 
 
 class Saved(NamedTuple):

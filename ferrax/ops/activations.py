@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import one_axis
+from ferrax._util.axes import one_axis
+from ferrax.kernels.portable.numerics import decay, times
 from ferrax.ops._normal import _normal_cdf, _normal_density
-from ferrax.ops._numerics import decay, times
 from ferrax.rules import rule
 
 # Past this, exp(-|x|) is 0 in every dtype. Holding x there turns inf * 0 into its limit, 0.

@@ -11,10 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax.ops import _convolution
-from ferrax.ops._convolution import Geometry, dilated
-from ferrax.ops._kernel_gradient import kernel_gradient
-from ferrax.ops._windows import (
+from ferrax.kernels.windows import (
     ZERO_PADDINGS,
     Padding,
     Pairs,
@@ -26,6 +23,9 @@ from ferrax.ops._windows import (
     parse_padding,
     per_axis,
 )
+from ferrax.ops import _convolution
+from ferrax.ops._convolution import Geometry, dilated
+from ferrax.ops._kernel_gradient import kernel_gradient
 from ferrax.ops.arithmetic import add
 from ferrax.rules import rule
 

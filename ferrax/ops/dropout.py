@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import axes_of
+from ferrax._util.axes import axes_of
 from ferrax.rules import rule
-from ferrax.rules._types import spread
+from ferrax.rules.arrays import spread
 
 
 def _scramble(h: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax.rules import rule
-from ferrax.rules._types import is_sharded, widen
+from ferrax.rules.arrays import is_sharded, widen
 
 # NumPy's indexing would wrap a negative id, and JAX's would clamp a large one.
 _STRICT: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax.ops._memory import in_memory, is_large
+from ferrax.kernels.cpu.memory import in_memory, is_large
 from ferrax.rules import rule
-from ferrax.rules._types import is_sharded
+from ferrax.rules.arrays import is_sharded
 
 
 def _validate(a: Array, b: Array) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax._util.axes import Axis, axes_of, fits, one_axis
+from ferrax.kernels.portable.moments import Frame
 from ferrax.ops import _standardize
-from ferrax.ops._axes import Axis, axes_of, fits, one_axis
-from ferrax.ops._moments import Frame
 from ferrax.ops._population import Population
 from ferrax.ops._standardize import Saved, affine, mask_of
 from ferrax.rules import rule
-from ferrax.rules._types import widen
+from ferrax.rules.arrays import widen
 
 
 def _validate_common(x: Array, epsilon: float, **arrays: Any) -> None:

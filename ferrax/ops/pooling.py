@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops import _pooling
-from ferrax.ops._memory import in_memory
-from ferrax.ops._windows import (
+from ferrax.kernels.cpu.memory import in_memory
+from ferrax.kernels.windows import (
     Padding,
     Sizes,
     Windows,
@@ -23,9 +22,10 @@ from ferrax.ops._windows import (
     per_axis,
     spatial_rank,
 )
+from ferrax.ops import _pooling
 from ferrax.ops.reductions import mean
 from ferrax.rules import rule
-from ferrax.rules._types import is_float, widen
+from ferrax.rules.arrays import is_float, widen
 
 
 def _validate(x: Array, window_shape: Sequence[int], strides: Sizes, padding: Padding) -> None:

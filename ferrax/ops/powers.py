@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._numerics import times
+from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 _POSITIVE = {"x": (0, math.inf)}
 

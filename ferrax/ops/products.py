@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import (
+from ferrax._util.axes import (
     Axis,
     axes_of,
     count,
@@ -20,7 +20,7 @@ from ferrax.ops._axes import (
     one_axis_or_flat,
     reduction_samples,
 )
-from ferrax.ops._numerics import exponent, scaled, times
+from ferrax.kernels.portable.numerics import exponent, scaled, times
 from ferrax.rules import rule
 
 

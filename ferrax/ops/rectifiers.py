@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._numerics import polynomial
+from ferrax.kernels.portable.numerics import polynomial
 from ferrax.ops.elementary import expm1
 from ferrax.rules import rule
 

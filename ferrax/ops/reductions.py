@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import Axis, axes_of, count, kept, one_axis_or_flat, reduction_samples
-from ferrax.ops._numerics import times
+from ferrax._util.axes import Axis, axes_of, count, kept, one_axis_or_flat, reduction_samples
+from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import Axis, dropped, kept, reduction_samples, validate_masked
-from ferrax.ops._numerics import times
-from ferrax.ops._softmax import (
+from ferrax._util.axes import Axis, dropped, kept, reduction_samples, validate_masked
+from ferrax.kernels.portable.numerics import times
+from ferrax.kernels.portable.softmax import (
     log_softmax_grad,
     log_softmax_value,
     log_total,

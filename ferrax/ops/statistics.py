@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._axes import Axis, axes_of, count, dropped, kept, reduction_samples
-from ferrax.ops._moments import frame_of
-from ferrax.ops._numerics import exponent, power_of_two, scaled, times
+from ferrax._util.axes import Axis, axes_of, count, dropped, kept, reduction_samples
+from ferrax.kernels.portable.moments import frame_of
+from ferrax.kernels.portable.numerics import exponent, power_of_two, scaled, times
 from ferrax.rules import rule
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops._windows import like_sharded, per_axis, spatial_rank
+from ferrax.kernels.windows import like_sharded, per_axis, spatial_rank
 from ferrax.rules import rule
 
 Mode = Literal["nearest", "linear"]

@@ -2,6 +2,6 @@
 
 from ferrax.rules._forward_mode import forward_mode
 from ferrax.rules._op import Op
-from ferrax.rules._registry import registry, rule
+from ferrax.rules.decorator import registry, rule
 
 __all__ = ["Op", "forward_mode", "registry", "rule"]

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.rules._declaration import Rule, supply
 from ferrax.rules._forward_mode import moving, push_forward, with_some
-from ferrax.rules._types import (
+from ferrax.rules.arrays import (
     as_cotangent,
     cast,
     is_float,
@@ -26,9 +25,8 @@ from ferrax.rules._types import (
     vary_with,
     widen,
 )
-
-# Part of the key of jit's cache, so that a jitted helper is traced again for each setting.
-inside_a_rule = jax.make_user_context(default_value=False)
+from ferrax.rules.contexts import inside_a_rule
+from ferrax.rules.declaration import Rule, supply
 
 
 def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, Any]) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from ferrax.rules._types import is_float
+from ferrax.rules.arrays import is_float
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.rules._custom_vjp import apply_rule, inside_a_rule
-from ferrax.rules._declaration import Rule, supply
-from ferrax.rules._types import is_float
+from ferrax.rules._custom_vjp import apply_rule
+from ferrax.rules.arrays import is_float
+from ferrax.rules.contexts import as_calls, inside_a_rule
+from ferrax.rules.declaration import Rule, supply
 
 P = ParamSpec("P")
-
-# While this is set, each op stays one named `jit` call in a trace, as the graph compiler needs.
-as_calls = jax.make_user_context(default_value=False)
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 

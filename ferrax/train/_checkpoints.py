@@ -23,10 +23,10 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 
-from ferrax.graph._nodes import dotted, is_key
+from ferrax._util.files import PathLike
+from ferrax._util.nodes import dotted, is_key
 from ferrax.train._layout import Layout
 from ferrax.train._validation import require_whole
-from ferrax.weights._files import PathLike
 
 _VERSION = 1
 _MARK = "ferrax-checkpoints"

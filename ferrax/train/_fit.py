@@ -11,8 +11,9 @@ import optax
 from flax import nnx
 from jax.experimental import multihost_utils
 
+from ferrax._util.files import PathLike
 from ferrax.data._batching import count_rows
-from ferrax.graph._rewrites import Rewriter, Rewrites
+from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
 from ferrax.train._checkpoints import Store
 from ferrax.train._evaluate import Scorer
@@ -32,7 +33,6 @@ from ferrax.train._validation import (
     require_optimizer,
     require_whole,
 )
-from ferrax.weights._files import PathLike
 
 
 def fit(

@@ -4,7 +4,8 @@ import csv
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ferrax.weights._files import PathLike, csv_cell, replacing
+from ferrax._util.files import PathLike, replacing
+from ferrax._util.text import csv_cell
 
 
 class History(Mapping[str, list[float]]):

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ferrax.graph._display import printable
-from ferrax.graph._nodes import dotted, is_variable
+from ferrax._util.nodes import dotted, is_variable
+from ferrax._util.text import printable
 
 LEFT_BY_CALLS = (nnx.Cache, nnx.Intermediate)
 

@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ferrax.graph._display import printable
+from ferrax._util.text import printable
 from ferrax.train._objective import Means
 
 

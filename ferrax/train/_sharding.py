@@ -11,8 +11,8 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from ferrax._util.nodes import is_key
 from ferrax.data._batching import count_rows
-from ferrax.graph._nodes import is_key
 
 
 def automatic(mesh: Mesh | None) -> Mesh | None:

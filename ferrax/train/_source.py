@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ferrax._util.nodes import positional_names
 from ferrax.data._batching import batches, count_rows
-from ferrax.graph._nodes import positional_names
 
 
 class Source:

@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax import graph
-from ferrax.graph._nodes import is_variable
+from ferrax._util.nodes import is_variable
 from ferrax.train._objective import Means
 from ferrax.train._source import rows_of
 from ferrax.train._step import Carry, Steps

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph._jaxpr import CustomRule
+from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.rules import Op
 from ferrax.verify import _samples
 from ferrax.verify._exact import Exact, Program

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph._nodes import is_node, leaves
+from ferrax._util.nodes import is_node, leaves
 from ferrax.rules import Op
 from ferrax.verify import _samples
 from ferrax.verify._case import Case, problem_of

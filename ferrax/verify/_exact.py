@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph._jaxpr import CALLS, RULES, Interpreter, bind, equations
+from ferrax.graph.ir.interpreter import Interpreter
+from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
 
 MAX_ITERATIONS = 10_000  # a search can reach inputs at which a while_loop never ends
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax import rules
-from ferrax.graph._display import readable
-from ferrax.graph._jaxpr import CustomRule
+from ferrax._util.text import readable
+from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.verify._judge import Mismatch
 from ferrax.verify._render import SMALL, Curves, literal
 from ferrax.verify._report import Finding, Verdict

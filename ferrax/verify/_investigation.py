@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ferrax.graph._jaxpr import CustomRule
+from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.verify import _transforms
 from ferrax.verify._causes import likely_cause
 from ferrax.verify._findings import Accused

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ferrax.graph._nodes import is_node
+from ferrax._util.nodes import is_node
 from ferrax.verify._search import EVERYWHERE, Interval
 from ferrax.verify._subject import Arrays, Flat
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrax.graph._display import escaped
+from ferrax._util.text import escaped, printable
 
 if TYPE_CHECKING:
     from ferrax.verify._report import Finding, Report
@@ -24,10 +24,6 @@ class Curves:
     x: np.ndarray
     rule: np.ndarray
     true: np.ndarray
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def literal(x: np.ndarray) -> str:
@@ -78,7 +74,7 @@ def as_text(report: "Report") -> str:
         for label, value in _rows(finding):
             lines.append(f"    {label:<13} " + value.replace("\n", "\n" + " " * 18))
     lines += [""] * bool(report.findings) + [f"  {line}" for line in _footer(report)]
-    return printable("\n".join(lines).rstrip())
+    return "\n".join(map(printable, "\n".join(lines).rstrip().split("\n")))
 
 
 def as_html(report: "Report", curves: Curves | None) -> str:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.rules._declaration import Rule, supply
+from ferrax.rules.declaration import Rule, supply
 from ferrax.verify._problem import Problem
 from ferrax.verify._search import EVERYWHERE, within
 from ferrax.verify._subject import Pullback, Subject

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrax.graph._jaxpr import equations, literals
+from ferrax.graph.ir.jaxprs import equations, literals
 from ferrax.verify._exact import is_inexact
 from ferrax.verify._subject import Arrays, Probe, Subject, finfo
 

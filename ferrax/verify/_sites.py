@@ -12,7 +12,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ferrax import rules
-from ferrax.graph._jaxpr import CustomRule, Interpreter, bind, custom_rule, equations
+from ferrax.graph.ir.interpreter import Interpreter
+from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule, equations
 from ferrax.verify._exact import Bounded, Program, is_inexact
 from ferrax.verify._search import cotangents
 from ferrax.verify._subject import Flat, Probe, Subject, pullback_of

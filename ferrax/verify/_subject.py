@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph._jaxpr import CALLS, RULES, equations
+from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
 from ferrax.verify._exact import (
     ARITHMETIC,
     Bounded,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph._jaxpr import equations
+from ferrax.graph.ir.jaxprs import equations
 from ferrax.verify._exact import Exact, Program
 from ferrax.verify._findings import Accused
 from ferrax.verify._judge import Trial

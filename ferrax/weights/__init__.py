@@ -1,5 +1,5 @@
 """Weights in safetensors files, Ferrax's own or PyTorch's."""
 
-from ferrax.weights._safetensors import load, save
+from ferrax.weights.storage import load, save
 
 __all__ = ["load", "save"]

@@ -93,6 +93,6 @@ def test_mistakes(tmp_path, monkeypatch):
 
     (tmp_path / "old").write_text("kept")
     monkeypatch.setattr("os.fsync", full)
-    with pytest.raises(OSError, match="not written: No space"):
+    with pytest.raises(OSError, match="Nothing was written: No space"):
         fx.export(model, X, path=tmp_path / "old")
     assert [p.read_text() for p in tmp_path.iterdir()] == ["kept"]

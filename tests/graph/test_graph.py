@@ -8,7 +8,7 @@ from support import assert_close, normal
 
 import ferrax as fx
 from ferrax import losses, nn, ops
-from ferrax.graph._jaxpr import ops_used
+from ferrax.graph.ir.jaxprs import ops_used
 
 X, Y = normal(8, 4), np.arange(8) % 3
 

@@ -16,7 +16,7 @@ from support import assert_close, assert_each_close, eager_and_jit, in_float64, 
 import ferrax as fx
 from ferrax import losses, nn, ops
 from ferrax.graph import REWRITES
-from ferrax.graph._jaxpr import equations, location
+from ferrax.graph.ir.jaxprs import equations, location
 
 P = jax.P
 X = normal(4, 6)

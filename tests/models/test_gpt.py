@@ -17,7 +17,8 @@ from safetensors.numpy import save_file
 from support import assert_close, normal
 
 import ferrax as fx
-from ferrax.models import GPT, _decoding, _generation, _search
+from ferrax.models import GPT
+from ferrax.models.generation import _decoding, _loop, _search
 
 VOCAB, CONTEXT, WIDTH, HEADS = 6, 24, 8, 2
 CONFIG = {
@@ -269,7 +270,7 @@ def test_a_step_copies_no_weight_or_cache_and_sorts_no_vocabulary(how):
     sizes = {"context_length": 64, "features": 128, "num_heads": 2, "num_layers": 1}
     model = GPT(1000, **sizes, rngs=nnx.Rngs(0))
     arguments = np.ones((1, 16), np.int32), np.int32(4), np.zeros(1, np.int32), how, 32
-    text = _generation.loop.lower(model, *arguments).compile().as_text()
+    text = _loop.loop.lower(model, *arguments).compile().as_text()
     bodies = tuple(f"{name} " for name in re.findall(r"body=(%[\w.-]+)", text))
     body = "\n".join(part for part in text.split("\n\n") if part.startswith(bodies))
     made = re.findall(r"%([\w.-]+) = \w+\[([\d,]+)\]\S* (?!get-tuple-element|bitcast)", body)

@@ -12,9 +12,10 @@ from corpus import CORRECT, FAULTY
 from support import OPS, quick_jit
 
 import ferrax as fx
-from ferrax.graph._jaxpr import Interpreter, equations
-from ferrax.rules._declaration import supply
-from ferrax.rules._types import is_float
+from ferrax.graph.ir.interpreter import Interpreter
+from ferrax.graph.ir.jaxprs import equations
+from ferrax.rules.arrays import is_float
+from ferrax.rules.declaration import supply
 from ferrax.verify._samples import calls
 
 

@@ -1,0 +1,1 @@
+"""What several packages share. This file imports nothing, as `ferrax --help` must stay light."""

@@ -1,0 +1,1 @@
+"""Looking at a program: `explain`, `summary` and `find_nan`."""

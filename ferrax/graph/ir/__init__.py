@@ -1,0 +1,1 @@
+"""Walking and rebuilding jaxprs. No other package does."""

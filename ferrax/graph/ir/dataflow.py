@@ -1,0 +1,126 @@
+"""A jaxpr as a graph of values, and which of them a gradient flows through."""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from ferrax.graph.ir.jaxprs import CALLS, opened, scan_layout
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """One value of a jaxpr, linked to what it is made from and what uses it.
+
+    Attributes:
+        equation: What makes it. An input or a literal has none.
+        active: Whether a gradient flows through it.
+        users: The values made from it. `None` stands for an output or an effect.
+        outputs: All that its equation makes, itself included.
+    """
+
+    var: Any
+    equation: Any = None
+    args: Sequence["Node"] = ()
+    active: bool = False
+    users: list["Node | None"] = dataclasses.field(default_factory=list)
+    outputs: Sequence["Node"] = ()
+
+    @property
+    def type(self) -> Any:
+        return self.var.aval
+
+    @property
+    def primitive(self) -> str | None:
+        return self.equation and self.equation.primitive.name
+
+    @property
+    def source(self) -> "Node":
+        """The same value before a cast that changes only whether its type is weak."""
+        is_cast = self.primitive == "convert_element_type"
+        same = is_cast and self.args[0].type.update(weak_type=False) == self.type
+        return self.args[0] if same else self
+
+    @property
+    def literal(self) -> Any:
+        return self.var.val if isinstance(self.var, Literal) else None
+
+
+class Graph:
+    """The values of one jaxpr as nodes. Nested jaxprs stay closed."""
+
+    def __init__(self, jaxpr: Any, active: Sequence[bool] = ()) -> None:
+        jaxpr = opened(jaxpr)
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        flags = [*[False] * (len(variables) - len(active)), *active]
+        self.inputs = [Node(v, active=flag) for v, flag in zip(variables, flags, strict=True)]
+        known = {node.var: node for node in self.inputs}
+
+        def read(v: Any) -> Node:
+            return Node(v) if isinstance(v, Literal) else known[v]
+
+        self.steps: list[tuple[JaxprEqn, list[Node], list[Node]]] = []
+        for equation in jaxpr.eqns:
+            args = [read(v) for v in equation.invars]
+            flags = activity(equation, [arg.active for arg in args])[1]
+            sources = [arg.source for arg in args]
+            made = [
+                Node(v, equation, sources, f) for v, f in zip(equation.outvars, flags, strict=True)
+            ]
+            for node in made:
+                known[node.var], node.outputs = node, made
+            self.steps.append((equation, args, made))
+            for arg in args:
+                arg.users += made or [None]
+        self.outputs = [read(v) for v in jaxpr.outvars]
+        for node in self.outputs:
+            node.users.append(None)
+
+
+_MEMO: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+# Where rewrites reach. Reverse mode cannot pass a `while`, so there is nothing to gain in one.
+ENTERED = {**CALLS, "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
+
+
+# JAX knows that these pass no gradient on. It would leave a `custom_vjp` behind them as it is, for
+# an outer `jax.jvp` to fail on.
+_FLAT = ("stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type", "while")
+_ONE_TO_ONE = ("sort", "optimization_barrier")
+
+
+def _active_outputs(jaxpr: Any, active: Sequence[bool]) -> list[bool]:
+    memo, key = _MEMO.setdefault(jaxpr, {}), tuple(active)
+    if key not in memo:
+        memo[key] = [node.active for node in Graph(jaxpr, active).outputs]
+    return memo[key]
+
+
+def activity(equation: JaxprEqn, active: list[bool]) -> tuple[list[bool], list[bool]]:
+    """Which inputs of an equation's jaxprs carry a gradient, and which of its outputs."""
+    name = equation.primitive.name
+    if not any(active) or name in _FLAT or (name == "integer_pow" and not equation.params["y"]):
+        return active, [False] * len(equation.outvars)
+    if name in _ONE_TO_ONE:
+        return active, active
+    if name not in ENTERED:
+        dtypes = (getattr(v.aval, "dtype", bool) for v in equation.outvars)
+        return active, [jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes]
+    inner = equation.params[ENTERED[name]]
+    if name == "cond":
+        branches = (_active_outputs(branch, active[1:]) for branch in inner)
+        return active[1:], [any(flags) for flags in zip(*branches, strict=True)]
+    outputs = _active_outputs(inner, active)
+    if name == "scan":
+        first, carries = scan_layout(equation)
+        fed = [
+            flag or (0 <= i - first < carries and outputs[i - first])
+            for i, flag in enumerate(active)
+        ]
+        if fed != active:
+            return activity(equation, fed)
+        outputs = [*active[first : first + carries], *outputs[carries:]]
+    return active, outputs

@@ -1,0 +1,300 @@
+"""Compiling a function of modules into one XLA program."""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+import os
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ferrax._util.nodes import by_name, is_node, is_variable, leaves, positional_names
+from ferrax.graph.ir.eager import is_transformed
+from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
+from ferrax.graph.jit._recompiles import Recompiles
+from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    """Stands for an NNX object among the arguments."""
+
+
+_SLOT = _Slot()
+
+
+class _Restructured(Exception):
+    """The function does more to its modules than to change the values of their variables."""
+
+
+class Compiled:
+    """What `compile` returns. Call it as the function, or inspect the program with `lower`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], backend: Any, donate: bool, options: dict[str, Any]
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._devices = None if backend is None else devices_of(backend)
+        self._donate = donate
+        # A module that was closed over would have today's weights compiled in as constants.
+        self._fn, self._owner = unbound(fn)
+        self._options = _shifted(options, len(self._owner))
+        self._recompiles = Recompiles(getattr(fn, "__name__", type(fn).__name__))
+        self._snapshots = Snapshots()
+        self._flat = self._flat_jit()
+        self._general: dict[tuple[Any, ...], Any] = {}
+        self._restructured: set[Structure] = set()
+        # Within `grad` or `vmap` the caller still needs its arrays, and cannot be given new ones.
+        self._keeping = Compiled(fn, backend, False, options) if donate else None
+
+    @property
+    def recompiles(self) -> list[str]:
+        """For each time that the function was traced again, what had changed in its arguments."""
+        return list(self._recompiles.reasons)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._keeping and is_transformed():
+            return self._keeping(*args, **kwargs)
+        return self._run(False, (*self._owner, *args), kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        """Trace and lower without running, to read the text, the costs or the memory needed."""
+        return self._run(True, (*self._owner, *args), kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _run(self, lower: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        placement: Any = contextlib.nullcontext()
+        if self._devices:
+            placement = jax.default_device(self._devices[0])
+        with placement:
+            if self._flat:
+                with contextlib.suppress(_Restructured):
+                    return self._run_flat(lower, args, kwargs)
+            if self._devices:
+                args, kwargs = moved((args, kwargs), self._devices)
+            if self._donate and not lower:
+                _unshare(leaves((args, kwargs)))
+            jitted = self._general_jit(args, kwargs)
+            return (jitted.lower if lower else jitted)(*args, **kwargs)
+
+    def _run_flat(self, lower: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        flat, tree = jax.tree.flatten((args, kwargs), is_leaf=is_node)
+        snapshot, structure = self._snapshots.of(list(filter(is_node, flat)))
+        if structure in self._restructured:
+            raise _Restructured
+        data = [_SLOT if is_node(x) else x for x in flat]
+        values, arrays = snapshot.values(), snapshot.arrays
+        if self._devices:
+            values, arrays, data = moved((values, arrays, data), self._devices)
+            _assign(snapshot.variables, values)
+        if self._donate:
+            values = _distinct(values, [*data, *arrays])
+        args, kwargs = jax.tree.unflatten(tree, data)
+        if lower:
+            return self._flat.lower(structure, values, arrays, *args, **kwargs)
+        result, changed = self._flat(structure, values, arrays, *args, **kwargs)
+        _assign(snapshot.variables, changed)
+        return result
+
+    def _static_keys(self) -> set[Any]:
+        """As in JAX, a static argument may be passed by its position or by its name."""
+        keys = {*self._options.get("static_argnums", ()), *self._options.get("static_argnames", ())}
+        pairs = enumerate(positional_names(self._fn))
+        return keys.union(*(pair for pair in pairs if not keys.isdisjoint(pair)))
+
+    def _flat_jit(self) -> Any:
+        """A bare `jax.jit` over the variables' values. None if the options need `nnx.jit`."""
+        names = {key for key in self._static_keys() if isinstance(key, str)}
+        numbers = self._static_keys() - names
+        if (
+            self._options.keys() - {"static_argnums", "static_argnames"}
+            or min(numbers, default=0) < 0
+        ):
+            return None
+
+        def step(
+            structure: Structure, values: Any, arrays: Any, /, *args: Any, **kwargs: Any
+        ) -> Any:
+            return self._trace(structure, values, arrays, args, kwargs)
+
+        step.__name__ = step.__qualname__ = getattr(self._fn, "__name__", "step")
+        return jax.jit(
+            step,
+            static_argnums=(0, *(i + 3 for i in numbers)),
+            static_argnames=tuple(names),
+            donate_argnums=(1,) if self._donate else (),
+        )
+
+    def _trace(self, structure: Structure, values: Any, arrays: Any, args: Any, kwargs: Any) -> Any:
+        nodes = structure.build(values, arrays)
+        before, filling = Snapshot(nodes), iter(nodes)
+        old = [jax.tree.flatten(value) for value in before.values()]
+        args, kwargs = jax.tree.map(
+            lambda x: next(filling) if x is _SLOT else x,
+            (args, kwargs),
+            is_leaf=lambda x: x is _SLOT,
+        )
+        result = self._recorded(*args, **kwargs)
+
+        # New variables, such as gradients, leave as pytrees. Any other object has an identity.
+        returned = list(filter(is_node, leaves(result)))
+        distinct = len({*map(id, returned), *map(id, before.variables)})
+        plain = all(map(is_variable, returned)) and distinct == len(returned) + len(old)
+        if not (plain and (before.is_current() or before.equals(Snapshot(nodes)))):
+            self._restructured.add(structure)
+            raise _Restructured
+
+        def outgoing(value: Any, was: Any) -> Any:
+            flat, tree = jax.tree.flatten(value)
+            same = tree == was[1] and all(map(operator.is_, flat, was[0]))
+            return _SLOT if same and not self._donate else value
+
+        return result, list(map(outgoing, before.values(), old))
+
+    def _recorded(self, *args: Any, **kwargs: Any) -> Any:
+        self._recompiles.record(by_name(self._fn, args, kwargs))
+        return self._fn(*args, **kwargs)
+
+    def _general_jit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        donated: tuple[Any, ...] = ()
+        if self._donate:
+            donated = tuple(key for key, x in (*enumerate(args), *kwargs.items()) if _is_state(x))
+        if donated not in self._general:
+            options = dict(self._options)
+            if donated:
+                options["donate_argnums"] = [key for key in donated if isinstance(key, int)]
+                options["donate_argnames"] = [key for key in donated if isinstance(key, str)]
+            fn = functools.wraps(self._fn, updated=())(lambda *a, **k: self._recorded(*a, **k))
+            self._general[donated] = nnx.jit(fn, **options)
+        return self._general[donated]
+
+
+def unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A plain function, and the module that must go in front of its arguments, if any."""
+    if isinstance(fn, nnx.Module):
+        return type(fn).__call__, (fn,)
+    if isinstance(fn, types.MethodType) and is_node(fn.__self__):
+        return fn.__func__, (fn.__self__,)
+    return fn, ()
+
+
+def _shifted(options: dict[str, Any], by: int) -> dict[str, Any]:
+    """The options that were given, with positions as tuples that count a bound module too."""
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options.keys() & {"static_argnums", "donate_argnums"}:
+        given = options[name] if isinstance(options[name], Iterable) else [options[name]]
+        options[name] = tuple(i + by if i >= 0 else i for i in given)
+    if names := options.get("static_argnames"):
+        options["static_argnames"] = (names,) if isinstance(names, str) else tuple(names)
+    return options
+
+
+def _assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:
+    # A variable checks that it belongs to the present trace, which takes most of a call's time.
+    # Only a tracer can leak.
+    kinds = set(map(type, jax.tree.leaves(values)))
+    traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+    store = nnx.Variable.set_raw_value if traced else _unchecked_setter()
+    for variable, value in zip(variables, values, strict=True):
+        if value is not _SLOT:
+            store(variable, value)
+
+
+@functools.cache
+def _unchecked_setter() -> Callable[[Any, Any], None]:
+    """The setter of the slot in which variables hold their values, if Flax has one."""
+    probe = nnx.Variable(_SLOT)
+    slots = (x for x in vars(nnx.Variable).values() if isinstance(x, types.MemberDescriptorType))
+    found = (slot.__set__ for slot in slots if getattr(probe, slot.__name__, None) is _SLOT)
+    return next(found, nnx.Variable.set_raw_value)
+
+
+def _distinct(values: list[Any], others: list[Any]) -> list[Any]:
+    """`values`, with a copy of each array that is also held elsewhere and so cannot be donated."""
+    seen = set(map(id, others))
+    if len(seen.union(map(id, values))) == len(seen) + len(values):
+        return values
+
+    def own(x: Any) -> Any:
+        if isinstance(x, jax.Array) and id(x) in seen:
+            return jnp.copy(x)
+        seen.add(id(x))
+        return x
+
+    return jax.tree.map(own, values)
+
+
+def _unshare(arguments: list[Any]) -> None:
+    """Give each variable among the arguments arrays of its own, which can then be donated."""
+    state = jax.tree.leaves(nnx.state(list(filter(is_node, arguments))), is_leaf=is_variable)
+    variables = list(filter(is_variable, state))
+    values = [variable.get_raw_value() for variable in variables]
+    if (own := _distinct(values, arguments)) is not values:
+        _assign(variables, own)
+
+
+def _is_state(argument: Any) -> bool:
+    parts = leaves(argument)
+    return bool(parts) and all(map(is_node, parts))
+
+
+Cache = bool | str | os.PathLike[str]
+
+
+@overload
+def compile(
+    fn: Callable[..., Any],
+    *,
+    backend: Any = None,
+    donate: bool = False,
+    cache: Cache = False,
+    **options: Any,
+) -> Compiled: ...
+@overload
+def compile(
+    *, backend: Any = None, donate: bool = False, cache: Cache = False, **options: Any
+) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    backend: Any = None,
+    donate: bool = False,
+    cache: Cache = False,
+    **options: Any,
+) -> Any:
+    """Compile a function, a module or a module's method into one XLA program, as `nnx.jit` does.
+
+    It is traced once for each structure and shape of its arguments. Changes to the modules and
+    optimizers among them are kept. Pass modules as arguments: one that `fn` closes over is
+    compiled in as a constant. The result's `recompiles` says why it was traced again.
+
+    Args:
+        fn: What to compile. Leave it out to get a decorator.
+        backend: `"cpu"`, `"gpu"`, `"tpu"` or a `jax.Device`. Arguments that lie elsewhere are
+            moved there. By default JAX chooses.
+        donate: Let XLA reuse the memory of the variables in modules and optimizers. Arrays taken
+            out of them before the call become invalid. Data is never donated, and nothing is
+            within another transformation, such as `grad`.
+        cache: Turn on JAX's persistent compilation cache, for the whole process: in this folder
+            or, with `True`, in the one that JAX is set to or else `~/.cache/ferrax`. Programs
+            are loaded from it and run, so others must not be able to write there.
+        **options: Passed to `nnx.jit`: `static_argnums`, `static_argnames`, `in_shardings`, and
+            `donate_argnums` for state that is a plain pytree.
+    """
+    if fn is None:
+        return functools.partial(compile, backend=backend, donate=donate, cache=cache, **options)
+    if not callable(fn):
+        raise TypeError(f"compile takes a function or a module, not {type(fn).__name__}.")
+    if donate and {"donate_argnums", "donate_argnames"} & options.keys():
+        raise TypeError("Pass either donate=True or the arguments to donate, not both.")
+    if cache:
+        use_persistent_cache(None if cache is True else cache)
+    return Compiled(fn, backend, donate, options)

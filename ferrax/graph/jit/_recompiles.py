@@ -1,0 +1,89 @@
+"""Saying why a function was compiled again."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ferrax._util.nodes import dotted, is_node, is_variable
+
+_TOLERATED = 4  # training and evaluation, each with a full batch and a short one, need three
+_SHOWN = 3
+
+
+class RecompileWarning(UserWarning):
+    """A compiled function keeps being compiled again."""
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+_ABSENT = _Text("absent")
+
+
+class Recompiles:
+    """Compares the arguments of each trace with those of the one before.
+
+    Attributes:
+        reasons: What had changed, for each trace but the first.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.reasons: list[str] = []
+        self._name = name
+        self._last: dict[str, Any] | None = None
+
+    def record(self, arguments: Mapping[str, Any]) -> None:
+        last, self._last = self._last, {}
+        for name, argument in arguments.items():
+            self._last.update(_describe(name, argument, set()))
+        if last is None or not (changes := list(_changes(last, self._last))):
+            return
+        more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
+        self.reasons.append("; ".join(changes[:_SHOWN]) + more)
+        if len(self.reasons) == _TOLERATED + 1:
+            warnings.warn(
+                f"{self._name} has been compiled {len(self.reasons) + 1} times, this time because "
+                f"{self.reasons[-1]}. Pad batches to a few fixed shapes, pass changing numbers as "
+                "arrays, and build each optax transformation once. Its .recompiles has each cause.",
+                RecompileWarning,
+                stacklevel=1,
+            )
+
+
+def _describe(name: str, x: Any, visited: set[int]) -> Iterator[tuple[str, Any]]:
+    """What `jit` compares about a value, by path. No array or tracer is kept."""
+    if is_variable(x):
+        yield f"the kind of {name}", (type(x), x.get_metadata())
+        yield from _describe(name, x.get_raw_value(), visited)
+    elif isinstance(x, nnx.Pytree):
+        if id(x) in visited:
+            yield name, _Text("shared")
+            return
+        visited.add(id(x))
+        yield name, _Text(type(x).__name__)
+        for key, value in vars(x).items():
+            if not str(key).startswith("_pytree__"):
+                yield from _describe(f"{name}.{key}", value, visited)
+    elif isinstance(x, jax.Array):
+        weak = " (a Python scalar)" if jax.typeof(x).weak_type else ""
+        yield name, _Text(f"{x.dtype} {x.shape}{weak}")
+    elif x is None or jax.tree_util.all_leaves([x]):
+        yield name, x
+    else:
+        for path, leaf in jax.tree.leaves_with_path(x, is_leaf=lambda y: y is None or is_node(y)):
+            yield from _describe(f"{name}.{dotted(path)}", leaf, visited)
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for path in {**new, **old}:
+        before, after = old.get(path, _ABSENT), new.get(path, _ABSENT)
+        if before is after or (type(before) is type(after) and (before == after) is True):
+            continue
+        if callable(before) and callable(after):
+            yield f"{path} is another object"
+        else:
+            yield f"{path} changed from {before!r:.60} to {after!r:.60}"

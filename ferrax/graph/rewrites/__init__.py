@@ -1,0 +1,1 @@
+"""Finding patterns in a traced function, and replacing them with ops."""

@@ -1,0 +1,185 @@
+"""Recognising what a node computes.
+
+A pattern is an ordinary JAX function. It is traced at the types of the node, and the two graphs are
+compared, so no rewrite depends on how one version of JAX spells `jax.nn.softmax`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ferrax.graph.ir.dataflow import Graph, Node
+from ferrax.graph.ir.jaxprs import body, declared_op, equations, jax_function
+from ferrax.rules import Op
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A call that is yet to be traced. Each argument is a node, another call or a plain value.
+
+    Attributes:
+        also: Other outputs of one earlier equation, which `fn` returns after its own result.
+    """
+
+    fn: Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    also: Sequence[Node] = ()
+
+    def nodes(self) -> Iterator[Node]:
+        for arg in (*self.args, *self.kwargs.values()):
+            if isinstance(arg, Call):
+                yield from arg.nodes()
+            elif isinstance(arg, Node):
+                yield arg
+
+    def run(self, values: Mapping[Node, Any]) -> Any:
+        def value(arg: Any) -> Any:
+            if isinstance(arg, Call):
+                return arg.run(values)
+            return values[arg] if isinstance(arg, Node) else arg
+
+        return self.fn(*map(value, self.args), **{k: value(v) for k, v in self.kwargs.items()})
+
+
+def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
+    return Call(fn, args, kwargs)
+
+
+def match(node: Node, fn: Callable[..., Any], /, **arguments: Any) -> dict[str, Any] | None:
+    """If `node` is `fn(**arguments)`, or the first of its results, the arguments, with the node
+    that stands for each type."""
+    types = {k: v for k, v in arguments.items() if isinstance(v, jax.core.ShapedArray)}
+    options = tuple((k, v) for k, v in arguments.items() if k not in types)
+    try:
+        with node.equation.ctx.manager:
+            traced = jax.make_jaxpr(_apply, static_argnums=(0, 1))(fn, options, types)
+    except Exception:  # `fn` does not take these types, so this is no call of it
+        return None
+    pattern = Graph(traced)
+    if traced.consts:
+        return None
+    holes: dict[Node, Node] = {}
+    if not _same(pattern.outputs[0], node, holes) or len(holes) != len(types):
+        return None
+    return arguments | {
+        k: holes[hole] for k, hole in zip(sorted(types), pattern.inputs, strict=True)
+    }
+
+
+def _apply(fn: Callable[..., Any], options: Any, arrays: dict[str, Any]) -> Any:
+    return fn(**arrays, **dict(options))
+
+
+def _same(pattern: Node, node: Node, holes: dict[Node, Node]) -> bool:
+    if _kind(pattern) != _kind(node):
+        return False
+    if (fill := _fill(pattern)) is not None:
+        return (other := _fill(node)) is not None and np.array_equal(fill, other, True)
+    if pattern.equation is None:
+        return holes.setdefault(pattern, node) is node
+    if pattern.primitive != node.primitive or len(pattern.args) != len(node.args):
+        return False
+    if pattern.outputs.index(pattern) != node.outputs.index(node):
+        return False
+    if not _same_parameters(pattern.equation, node.equation):
+        return False
+    return all(_same(a, b, holes) for a, b in zip(pattern.args, node.args, strict=True))
+
+
+def _fill(node: Node) -> Any:
+    """The literal that `node` repeats, if any. `vmap` broadcasts one in several steps."""
+    source = node
+    while source.primitive == "broadcast_in_dim":
+        source = source.args[0]
+    return source.literal if source is node or np.ndim(source.literal) == 0 else None
+
+
+def _kind(node: Node) -> tuple[Any, Any]:
+    return getattr(node.type, "shape", None), getattr(node.type, "dtype", None)
+
+
+def _same_parameters(a: Any, b: Any) -> bool:
+    if body(a) is None:
+        return bool(a.params == b.params)
+    if body(a) is body(b):
+        return True
+    # Only a known function may be told by its body: the same body can carry another rule.
+    if op := declared_op(a):
+        return op is declared_op(b) and str(body(a)) == str(body(b))
+    if not jax_function(a) or jax_function(a) != jax_function(b):
+        return False
+    ours, theirs = Graph(body(a)), Graph(body(b))
+    holes = dict(zip(ours.inputs, theirs.inputs, strict=False))
+    if len(ours.inputs) != len(theirs.inputs) or len(theirs.outputs) != 1:
+        return False
+    return _same(ours.outputs[0], theirs.outputs[0], holes)
+
+
+def declared(node: Node, op: Op[...]) -> dict[str, Any] | None:
+    """If `node` is a call of this Ferrax op, its arguments by name."""
+    if node.primitive != "jit" or declared_op(node.equation) is not op:
+        return None
+    for names, options in list(op._traced.get(tuple(arg.type.shape for arg in node.args), ())):
+        types = {name: arg.type for name, arg in zip(names, node.args, strict=True)}
+        if found := match(node, op, **types, **dict(options)):
+            return found
+    return None
+
+
+def operands(node: Node, primitive: str, op: Op[...]) -> Sequence[Node] | None:
+    """The arguments of an elementwise function, whether it was written with JAX or with Ferrax."""
+    if node.primitive == primitive and all(v is None for v in node.equation.params.values()):
+        return node.args
+    found = declared(node, op)
+    return [found[name] for name in op.rule.operands] if found else None
+
+
+def is_one(node: Node) -> bool:
+    while node.primitive in ("broadcast_in_dim", "convert_element_type", "pvary"):
+        node = node.args[0]
+    return node.literal is not None and np.ndim(node.literal) == 0 and bool(node.literal == 1)
+
+
+def nearest(node: Node, wanted: Callable[[Node], bool], depth: int) -> Node | None:
+    """The closest of the values that `node` is made from, itself included, that is `wanted`."""
+    level = [node]
+    for _ in range(depth + 1):
+        if found := next(filter(wanted, level), None):
+            return found
+        level = list(dict.fromkeys(arg for each in level for arg in each.args))
+    return None
+
+
+def summed(node: Node, depth: int) -> tuple[Any, tuple[int, ...]] | None:
+    """The type and the axes of the closest sum, which may lie in one of JAX's own functions."""
+
+    def sums(each: Node) -> list[Any]:
+        if each.equation and jax_function(each.equation):
+            return [e for e in equations(body(each.equation)) if e.primitive.name == "reduce_sum"]
+        return [each.equation] if each.primitive == "reduce_sum" else []
+
+    # In half precision there are casts around the sum.
+    found = nearest(node, lambda each: bool(sums(each)), depth + (node.type.dtype.itemsize < 4))
+    if found is None:
+        return None
+    equation = sums(found)[0]
+    return equation.invars[0].aval.update(dtype=node.type.dtype), tuple(
+        map(int, equation.params["axes"])
+    )
+
+
+def feeds_only(source: Node, node: Node) -> bool:
+    """Whether every use of `source` ends in `node`."""
+    pending: list[Node | None] = [source]
+    seen = {node}
+    while pending:
+        if (each := pending.pop()) is None:
+            return False
+        if each not in seen:
+            seen.add(each)
+            pending += each.users
+    return True

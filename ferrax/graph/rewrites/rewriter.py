@@ -1,0 +1,129 @@
+"""The list of rewrites, and running a function with some of them applied."""
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.extend.core import jaxpr_as_fun
+
+from ferrax._util.nodes import is_node, take
+from ferrax.graph.ir.dataflow import Node
+from ferrax.graph.ir.eager import is_eager, keeping_arrays_real
+from ferrax.graph.ir.splicing import Proposal, rewritten
+from ferrax.graph.rewrites import _fusions, _substitutions
+from ferrax.graph.rewrites._patterns import Call
+from ferrax.rules.contexts import as_calls
+
+Rewrites = bool | Collection[str] | Mapping[str, bool]
+
+_HOLE = object()
+
+# A rewrite is a function from a node to the call that replaces it. The first that fits wins, so a
+# larger pattern stands before its parts.
+_FINDERS: dict[str, Callable[[Node], Call | None]] = {
+    finder.__name__: finder
+    for finder in (
+        _fusions.linear_into_cross_entropy,
+        _fusions.batch_norm_into_pool,
+        _fusions.sigmoid_into_bce,
+        _fusions.log_of_softmax,
+        _fusions.log_of_sigmoid,
+        _fusions.log_of_sum_exp,
+        _substitutions.cross_entropy,
+        _substitutions.softmax,
+        _substitutions.log_softmax,
+        _substitutions.logsumexp,
+        _substitutions.max_pool,
+        _substitutions.gelu,
+        _substitutions.swish,
+        _substitutions.sigmoid,
+        _substitutions.tanh,
+        _substitutions.expm1,
+        _substitutions.log,
+        _substitutions.sqrt,
+        _substitutions.div,
+    )
+}
+
+REWRITES: Mapping[str, str] = types.MappingProxyType(
+    {name: finder.__doc__ or "" for name, finder in _FINDERS.items()}
+)
+"""What each rewrite looks for, by the name that `rewrites=` takes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+    """A choice of rewrites."""
+
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, rewrites: Rewrites) -> "Rewriter":
+        if not isinstance(rewrites, Collection):
+            return cls(tuple(_FINDERS) if rewrites else ())
+        given = [rewrites] if isinstance(rewrites, str) else rewrites
+        if unknown := [name for name in given if name not in _FINDERS]:
+            raise ValueError(
+                f"There is no rewrite named {unknown[0]!r}. The names are: {', '.join(_FINDERS)}."
+            )
+        if isinstance(given, Mapping):
+            return cls(tuple(name for name in _FINDERS if given.get(name, True)))
+        return cls(tuple(name for name in _FINDERS if name in given))
+
+    def __call__(self, node: Node) -> Iterator[Proposal]:
+        for name in self.names:
+            try:
+                found = _FINDERS[name](node)
+            except Exception:  # a primitive or a type that it does not know is no match
+                continue
+            if found:
+                nodes = list(dict.fromkeys(found.nodes()))
+
+                def run(*values: Any, found: Call = found, nodes: list[Node] = nodes) -> Any:
+                    return found.run(dict(zip(nodes, values, strict=True)))
+
+                yield Proposal(name, run, nodes, found.also)
+
+    def run(self, fn: Callable[..., Any], args: Sequence[Any], moving: Sequence[Any]) -> Any:
+        """`fn(*args)`, rewritten wherever it depends on the arrays in `moving`.
+
+        Only what is already traced becomes abstract, so other arguments keep their values.
+        """
+        nodes, with_nodes = take(args, is_node)
+        tag, eager = object(), is_eager()
+        rebuilders: list[Any] = []
+
+        def pure() -> list[Any]:
+            with nnx.merge_context(tag, True) as merger:
+                inner = merger.merge(*before)
+            with keeping_arrays_real() if eager else contextlib.nullcontext():
+                result = fn(*(with_nodes(inner) if nodes else args))
+            returned, with_returned = take(result, is_node)
+            with nnx.split_context(tag) as splitter:
+                graphdef, state = splitter.split((inner, returned))
+            flat, tree = jax.tree.flatten(state)
+            outputs = with_returned([_HOLE] * len(returned)), flat
+            tracers, with_tracers = take(outputs, lambda x: isinstance(x, jax.core.Tracer))
+            rebuilders[:] = graphdef, tree, with_tracers
+            return tracers
+
+        with nnx.update_context(tag):
+            with nnx.split_context(tag) as splitter:
+                before = splitter.split(nodes)
+            # Python control flow on a value cannot be traced. A real fault raises again below.
+            traced = None
+            with contextlib.suppress(Exception), as_calls(True):
+                traced = jax.make_jaxpr(pure)()
+            if traced is None:
+                return fn(*args)
+            wanted = set(map(id, moving))
+            active = [id(const) in wanted for const in traced.consts]
+            graphdef, tree, with_tracers = rebuilders
+            result, flat = with_tracers(jaxpr_as_fun(rewritten(traced, active, self))())
+            with nnx.merge_context(tag, False) as merger:
+                _, returned = merger.merge(graphdef, jax.tree.unflatten(tree, flat))
+        return take(result, lambda x: x is _HOLE)[1](returned)

@@ -1,0 +1,1 @@
+"""Plain XLA that is right on every back end, and tuned for accelerators."""

@@ -1,0 +1,71 @@
+"""The arithmetic that the softmax family and cross-entropy share.
+
+Unless there is a mask, nothing here compares or selects. XLA's CPU back end fuses plain arithmetic
+into the sums around it, but writes the result of a select to memory first, at four times the cost.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from ferrax._util.axes import Axis
+from ferrax.rules.arrays import spread
+
+
+def masked(x: Array, where: ArrayLike | None, fill: float = -jnp.inf) -> Array:
+    return x if where is None else jnp.where(spread(where, jax.typeof(x)), x, fill)
+
+
+def peak(x: Array, axis: Axis) -> Array:
+    return jnp.max(jax.lax.stop_gradient(x), axis, keepdims=True, initial=-jnp.inf)
+
+
+def shift(x: Array, axis: Axis) -> Array:
+    """`x` less its peak. Entries at +inf give 0, and a row of -inf stays -inf."""
+    largest = jnp.finfo(x.dtype).max
+    x = jnp.minimum(x, largest)
+    return x - jnp.maximum(peak(x, axis), -largest)
+
+
+def _sum(x: Array, axis: Axis) -> Array:
+    return jnp.sum(x, axis, keepdims=True)
+
+
+def log_total(shifted: Array, axis: Axis) -> Array:
+    """log(sum(exp(shifted))), keeping the terms that 1 + term would round away."""
+    e = jnp.exp(shifted)
+    ones = jnp.floor(e)
+    return jnp.log1p(_sum(e - ones, axis) + jnp.maximum(_sum(ones, axis) - 1, 0))
+
+
+def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
+    e = jnp.exp(shift(masked(x, where), axis))
+    return masked(e / jnp.maximum(_sum(e, axis), 1), where, 0)
+
+
+def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
+    x = masked(x, where)
+    shifted, largest = shift(x, axis), jnp.finfo(x.dtype).max
+    # Beside an entry at +inf, the others must be -inf. In any other row this factor is 1.
+    stretch = 1 + jnp.maximum(peak(jnp.minimum(x, largest), axis) - np.nextafter(largest, 0), 0)
+    return masked(shifted * stretch - log_total(shifted, axis), where)
+
+
+def _mended(grad: Array, p: Array, axis: Axis) -> Array:
+    """At an entry with nearly all the probability, the textbook gradients subtract two nearly
+    equal numbers. A row's gradient sums to 0, so take that entry from the others."""
+    top = jnp.floor(1.5 * p)
+    others = grad * (1 - top)
+    return others - top * _sum(others, axis)
+
+
+def softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
+    g = masked(g, where, 0)
+    return masked(_mended(y * (g - _sum(y * g, axis)), y, axis), where, 0)
+
+
+def log_softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
+    g, p = masked(g, where, 0), jnp.exp(y)
+    return masked(_mended(g - p * _sum(g, axis), p, axis), where, 0)

@@ -1,0 +1,1 @@
+"""Finding pretrained files, and reading each architecture's configuration and weights."""

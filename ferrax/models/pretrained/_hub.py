@@ -1,0 +1,210 @@
+"""Finding a pretrained model's files, in a folder or on the Hugging Face hub."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ferrax.weights.storage import read
+
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model.pth")
+_LARGEST_JSON = 16 * 2**20
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """A model whose configuration has been read, and whose weights have not been fetched yet.
+
+    Attributes:
+        name: The source, quoted for messages.
+        config: The parsed `config.json`.
+        fetch: From a file's name to its path, or to `None` if the model has no such file.
+        has: Whether the model has a file, without a download.
+    """
+
+    name: str
+    config: dict[str, Any]
+    fetch: Callable[[str], Path | None]
+    has: Callable[[str], bool]
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """All weights, under the names and in the dtypes that they are stored with."""
+        try:
+            if path := self.fetch(_WEIGHTS):
+                return read(path)[0]
+        except ConnectionError:
+            if not self.has(_INDEX):  # the cache may still hold the model, in shards
+                raise
+        if index := self.fetch(_INDEX):
+            return self._shards(index)
+        if pickle := next(filter(self.has, _PICKLES), None):
+            raise ValueError(
+                f"{self.name} has only pickled weights ({pickle}), and Ferrax unpickles nothing. "
+                "If you trust them, load them in PyTorch, and write them beside config.json with "
+                f"safetensors.torch.save_model(model, {_WEIGHTS!r})."
+            )
+        raise FileNotFoundError(f"{self.name} has no weights. It needs {_WEIGHTS} or {_INDEX}.")
+
+    def _shards(self, index: Path) -> dict[str, np.ndarray]:
+        places = _json_object(index).get("weight_map")
+        if not isinstance(places, dict) or not all(map(_is_shard, places.values())):
+            raise ValueError(
+                f"{index} needs a weight_map from each tensor to a .safetensors file in the same "
+                "folder. Copy or download it again."
+            )
+        tensors: dict[str, np.ndarray] = {}
+        for shard in sorted(set(places.values())):
+            if not (path := self.fetch(shard)):
+                raise FileNotFoundError(
+                    f"{self.name} lacks {shard}, which its index lists. Copy or download it again."
+                )
+            tensors |= {name: x for name, x in read(path)[0].items() if places.get(name) == shard}
+        if absent := places.keys() - tensors.keys():
+            raise ValueError(
+                f"{self.name} lacks the tensor {min(absent)!r}, which its index puts in "
+                f"{places[min(absent)]}. Copy or download the model again."
+            )
+        return tensors
+
+
+def require_float(dtype: Any) -> None:
+    """Refuse before the download what would otherwise fail at the first call."""
+    with contextlib.suppress(TypeError):
+        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return
+    raise TypeError(f"dtype must be None or a float type such as jnp.bfloat16, not {dtype!r}.")
+
+
+def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pretrained:
+    """Read the `config.json` of a folder or, if there is no such folder, of a model on the hub.
+
+    Args:
+        source: A folder, or a name such as `"timm/resnet18.a1_in1k"`. A `Path` is never a name.
+        revision: A branch, tag or commit on the hub.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"Expected a folder or a Hugging Face name, not {type(source).__name__}.")
+    text = os.fspath(source)
+    path = os.path.expanduser(text)
+    files: _Folder | _Repository
+    if os.path.isdir(path):
+        if revision is not None:
+            raise ValueError(f"{text!r} is a folder, which has no revisions. Leave out revision=.")
+        files = _Folder(Path(path))
+    elif os.path.exists(path):
+        raise NotADirectoryError(f"{text!r} is a file. Pass the folder that holds {_CONFIG}.")
+    elif isinstance(source, str) and _NAME.fullmatch(source):
+        files = _Repository(source, revision)
+    else:
+        raise FileNotFoundError(
+            f"There is no folder {text!r}. Check the path, or pass a Hugging Face name as a "
+            "string of the form 'owner/model'."
+        )
+    if not (config := files.fetch(_CONFIG)):
+        raise FileNotFoundError(
+            f"{text!r} has no {_CONFIG}. A pretrained model is a {_CONFIG} beside {_WEIGHTS}. "
+            "For a file that fx.save wrote, build the model and call fx.load."
+        )
+    return Pretrained(repr(text), _json_object(config), files.fetch, files.has)
+
+
+@dataclasses.dataclass
+class _Folder:
+    path: Path
+
+    def fetch(self, file: str) -> Path | None:
+        return self.path / file if self.has(file) else None
+
+    def has(self, file: str) -> bool:
+        return (self.path / file).is_file()
+
+
+class _Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        try:
+            import huggingface_hub
+        except ImportError:
+            raise ImportError(
+                f"There is no folder {name!r}, and to download a model of that name Ferrax needs "
+                "its extra 'hub'. Run: pip install huggingface_hub"
+            ) from None
+        self.hub, self.name, self.revision = huggingface_hub, name, revision
+
+    def fetch(self, file: str) -> Path | None:
+        from huggingface_hub import errors
+
+        try:
+            path = Path(self.hub.hf_hub_download(self.name, file, revision=self.revision))
+        except errors.LocalEntryNotFoundError as error:
+            raise ConnectionError(
+                f"{self.name!r} is no folder, its {file} is not in the cache, and the Hugging Face "
+                "hub did not provide it. Check the name, the network and HF_HUB_OFFLINE, or copy "
+                "the model here and pass its folder."
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            raise PermissionError(
+                f"{self.name!r} is gated. Ask for access on its Hugging Face page, and then log in "
+                "with: hf auth login"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(
+                f"{self.name!r} has no revision {self.revision!r}. Pass a branch, tag or commit."
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise FileNotFoundError(
+                f"{self.name!r} is neither a folder nor a model on the Hugging Face hub. Check its "
+                "spelling. For a private model, log in with: hf auth login"
+            ) from None
+        except Exception as error:  # its type depends on the client's version and HTTP library
+            if isinstance(error, OSError) and error.errno:
+                raise  # such as a full disk
+            raise ConnectionError(
+                f"The download of {file} from {self.name!r} failed ({type(error).__name__}). "
+                "Check the network, and try again."
+            ) from error
+        # The cache names its folders by commit. A branch could move between two files.
+        self.revision = path.parent.name
+        return path
+
+    def has(self, file: str) -> bool:
+        cached = self.hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+        if isinstance(cached, str):
+            return True
+        try:
+            return self.hub.HfApi().file_exists(self.name, file, revision=self.revision)
+        except Exception:  # which errors mean "unreachable" depends on the client's HTTP library
+            return False
+
+
+def _is_shard(file: Any) -> bool:
+    return isinstance(file, str) and bool(re.fullmatch(r"[\w.-]+\.safetensors", file))
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        data = file.read(_LARGEST_JSON + 1)
+    if len(data) > _LARGEST_JSON:
+        raise ValueError(
+            f"{path} is over the limit of {_LARGEST_JSON >> 20} MiB. Check that it is the right "
+            "file."
+        )
+    try:
+        parsed = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{path} is not valid JSON ({error}). Correct it, or copy or download it again."
+        ) from None
+    if not isinstance(parsed, dict):
+        raise ValueError(f"{path} must hold a JSON object. Copy or download it again.")
+    return parsed

@@ -1,0 +1,9 @@
+"""Settings that change how ops are traced. Each is part of the key of `jit`'s cache."""
+
+import jax
+
+# Set within the forward and backward pass of a rule, where ops are `custom_jvp`s.
+inside_a_rule = jax.make_user_context(default_value=False)
+
+# While this is set, each op stays one named `jit` call in a trace, as the graph compiler needs.
+as_calls = jax.make_user_context(default_value=False)

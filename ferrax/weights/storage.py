@@ -1,0 +1,218 @@
+"""Saving and loading weights."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ferrax._util.files import PathLike, replacing
+from ferrax._util.text import printable
+from ferrax.weights.names import Weights
+from ferrax.weights.torch_layout import NameMap, converted
+
+_VERSION = 1
+_LISTED = 12
+_STORABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64")
+
+
+def save(model: nnx.Module, path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+    """Write a model's parameters and statistics to a safetensors file, whole or not at all.
+
+    Names are paths, such as `layers.0.kernel`. A tied weight is stored once. Random streams and
+    attention caches are left out.
+
+    Args:
+        model: Any NNX module.
+        path: The file to write or replace.
+        metadata: Text to keep in the file's header.
+    """
+    import safetensors.numpy
+
+    weights = Weights(model)
+    ties = {name: first for name, first in weights.first_names.items() if name != first}
+    header = {"ferrax_version": str(_VERSION), "ferrax_ties": json.dumps(ties)}
+    for key, text in (metadata or {}).items():
+        if key in header:
+            raise ValueError(f"The metadata key {key!r} is Ferrax's own. Choose another.")
+        if not (isinstance(key, str) and isinstance(text, str)):
+            raise TypeError(f"metadata holds only text. Convert {key!r} and its value with str().")
+        header[key] = text
+    arrays = {name: _on_host(name, x) for name, x in weights.arrays.items()}
+    if jax.process_index() == 0:
+        with replacing(path) as draft:
+            try:
+                safetensors.numpy.save_file(arrays, draft, header)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from None
+
+
+def _on_host(name: str, x: Any) -> np.ndarray:
+    if isinstance(x, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} has a shape but no values. Load or initialize the model first.")
+    # safetensors would write float8, which it cannot read back without PyTorch.
+    dtype = x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
+    if not _STORABLE.fullmatch(dtype.name):
+        raise TypeError(
+            f"{name} is {dtype.name}, which a weights file cannot hold. Convert it to a float of "
+            "16 bits or more, or to integers. Keep random keys in nnx.Rngs."
+        )
+    if not getattr(x, "is_fully_addressable", True):
+        from jax.experimental import multihost_utils
+
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x, order="C")
+
+
+def load(
+    model: nnx.Module,
+    path: PathLike,
+    *,
+    from_torch: NameMap = False,
+    flattened: Mapping[str, Sequence[int]] | None = None,
+) -> None:
+    """Fill a model in place from a safetensors file.
+
+    If the file does not fit, the error lists the missing, extra and misshapen names, and the model
+    does not change. Weights keep the model's dtypes, devices and ties.
+
+    Args:
+        model: A module of the same structure as the one that was saved.
+        path: The file.
+        from_torch: For a `state_dict` of PyTorch, whose layouts are converted. `True` if its
+            modules have the model's names. Otherwise a dict from its module names, or their
+            beginnings, to the model's, or a function of a tensor's name. `None` skips a name.
+        flattened: With `from_torch`: for each linear layer that reads a flattened image, by its
+            name in the model, the image's `(channels, height, width)`. PyTorch orders it so.
+    """
+    if not (isinstance(from_torch, bool | Mapping) or callable(from_torch)):
+        raise TypeError(f"from_torch must be a bool, a dict or a function, not {from_torch!r}.")
+    weights = Weights(model)
+    found, header = read(path)
+    ties = _ties(header, path)
+    if from_torch is not False:
+        # safetensors' save_model stores a shared tensor once, and its other names in the header.
+        shared = {name: found[kept] for name, kept in header.items() if kept in found}
+        aliases = converted(model, shared | found, from_torch, flattened or {}) if shared else {}
+        found = converted(model, found, from_torch, flattened or {})
+        found = {name: x for name, x in aliases.items() if name in weights.arrays} | found
+    elif flattened:
+        raise ValueError("flattened= describes a file of PyTorch. Pass from_torch= too.")
+    for name, stored in ties.items():
+        if stored in found and name in weights.first_names:
+            found[name] = found[stored]
+    fill(weights, found, f"{path} does not fit the model, which is unchanged.", from_torch is False)
+
+
+def fill(
+    weights: Weights, found: Mapping[str, np.ndarray], refusal: str, may_be_torch: bool = False
+) -> None:
+    """Assign all weights, which may be only shapes so far, or raise `refusal` and what is wrong."""
+    new = fitted(weights.arrays, weights.first_names, found, refusal, may_be_torch)
+    weights.assign({name: _placed(x, weights.arrays[name]) for name, x in new.items()})
+
+
+def fitted(
+    wanted: Mapping[str, Any],
+    first_names: Mapping[str, str],
+    found: Mapping[str, np.ndarray],
+    refusal: str,
+    may_be_torch: bool = False,
+) -> dict[str, np.ndarray]:
+    """`found` in the dtypes of `wanted`, if it has their names and shapes. See `Weights`."""
+    new: dict[str, np.ndarray] = {}
+    problems: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unfit": []}
+    for name, x in found.items():
+        if (first := first_names.get(name)) is None:
+            problems["extra"].append(name)
+        elif x.shape != (shape := np.shape(wanted[first])):
+            problems["misshapen"].append(f"{name} is {x.shape} and should be {shape}")
+        elif first in new and new[first].tobytes() != x.tobytes():
+            problems["unfit"].append(f"{name} is tied to {first}, but differs from it in the file")
+        else:
+            new[first] = x
+    given = {first_names.get(name) for name in found}
+    problems["missing"] = [name for name in wanted if name not in given]
+    for name, x in new.items():
+        like = wanted[name]
+        dtype = like.dtype if isinstance(like, np.ndarray) else jnp.result_type(like)
+        with np.errstate(over="ignore", invalid="ignore"):
+            new[name] = x.astype(dtype, copy=False)
+        if x.dtype != dtype and not _survives(x, new[name]):
+            problems["unfit"].append(f"{name} has {x.dtype} values that {dtype} cannot hold")
+
+    if any(problems.values()):
+        lines = [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]
+        if may_be_torch and any(name.endswith("weight") for name in problems["extra"]):
+            lines.append("For a file written by PyTorch, pass from_torch=.")
+        raise ValueError("\n".join([refusal, *lines]))
+    return new
+
+
+def read(path: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays of a safetensors file, and the text in its header."""
+    import safetensors
+
+    if os.path.isdir(path):
+        raise IsADirectoryError(
+            f"{path} is a folder, not a safetensors file. To resume from checkpoints, pass it to "
+            "fit as checkpoint_dir=. For a pretrained model, use from_pretrained."
+        )
+    with open(path, "rb") as file:
+        start = file.read(9)
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as stored:
+            names = stored.keys() if tensors else ()
+            return {name: stored.get_tensor(name) for name in names}, stored.metadata() or {}
+    except (TypeError, AttributeError) as error:  # NumPy lacks the dtype
+        raise ValueError(
+            f"{path} holds a dtype that Ferrax cannot read ({_some([str(error)])}). "
+            "Save it again as float16, bfloat16 or float32."
+        ) from None
+    except safetensors.SafetensorError as error:
+        if start == b"version h":
+            raise ValueError(f"{path} is only a Git LFS pointer. Run: git lfs pull") from None
+        if start.startswith((b"PK", b"\x80")) and not start.endswith(b"{"):
+            raise ValueError(
+                f"{path} is a pickle or a zip archive, and Ferrax unpickles nothing. In PyTorch, "
+                "write it with safetensors.torch.save_file(model.state_dict(), path)."
+            ) from None
+        raise ValueError(
+            f"{path} cannot be read as a safetensors file ({_some([str(error)])}). "
+            "It may be cut short: copy or download it again."
+        ) from None
+
+
+def _ties(header: Mapping[str, str], path: PathLike) -> dict[str, str]:
+    if header.get("ferrax_version", str(_VERSION)) != str(_VERSION):
+        raise ValueError(f"{path} is in a newer format than {_VERSION}. Upgrade Ferrax.")
+    try:
+        return {str(k): str(v) for k, v in json.loads(header.get("ferrax_ties", "{}")).items()}
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError(f"{path} has a damaged header. Copy or download it again.") from None
+
+
+def _survives(old: np.ndarray, new: np.ndarray) -> bool:
+    """A float may be rounded, but must not overflow. Anything else must stay exact."""
+    if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (old, new)):
+        return np.array_equal(np.isfinite(old), np.isfinite(new))
+    return np.array_equal(old, new)
+
+
+def _placed(x: np.ndarray, like: Any) -> jax.Array | np.ndarray:
+    if isinstance(like, np.ndarray):
+        return np.asarray(x)
+    sharding = getattr(like, "sharding", None)
+    if sharding is None or not getattr(like, "committed", False):
+        return jnp.asarray(x)
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f"; and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return printable("; ".join(names[:_LISTED])) + more

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ferrax import data, graph, losses, models, nn, ops, rules, train, verify, weights
-    from ferrax.graph import compile, explain, export, find_nan, grad, summary, value_and_grad
-    from ferrax.rules import forward_mode, rule
+    from ferrax.graph import (
+        compile,
+        explain,
+        export,
+        find_nan,
+        grad,
+        summary,
+        target,
+        value_and_grad,
+    )
+    from ferrax.rules import forward_mode, implementation, rule
     from ferrax.train import History, evaluate, fit, predict
     from ferrax.verify import Report, check
     from ferrax.weights import load, save
@@ -30,6 +39,7 @@ __all__ = [
     "forward_mode",
     "grad",
     "graph",
+    "implementation",
     "load",
     "losses",
     "models",
@@ -40,6 +50,7 @@ __all__ = [
     "rules",
     "save",
     "summary",
+    "target",
     "train",
     "value_and_grad",
     "verify",
@@ -48,12 +59,21 @@ __all__ = [
 
 _SUBPACKAGES = {
     "data": (),
-    "graph": ("compile", "explain", "export", "find_nan", "grad", "summary", "value_and_grad"),
+    "graph": (
+        "compile",
+        "explain",
+        "export",
+        "find_nan",
+        "grad",
+        "summary",
+        "target",
+        "value_and_grad",
+    ),
     "losses": (),
     "models": (),
     "nn": (),
     "ops": (),
-    "rules": ("forward_mode", "rule"),
+    "rules": ("forward_mode", "implementation", "rule"),
     "train": ("History", "evaluate", "fit", "predict"),
     "verify": ("Report", "check"),
     "weights": ("load", "save"),

@@ -5,6 +5,7 @@ from ferrax.graph._grad import grad, value_and_grad
 from ferrax.graph.inspect._explain import Explanation, explain
 from ferrax.graph.inspect._find_nan import NanReport, find_nan
 from ferrax.graph.inspect._summary import Summary, summary
+from ferrax.graph.inspect._target import target
 from ferrax.graph.jit._compile import compile
 from ferrax.graph.jit._recompiles import RecompileWarning
 from ferrax.graph.rewrites.rewriter import REWRITES
@@ -22,5 +23,6 @@ __all__ = [
     "grad",
     "state_arrays",
     "summary",
+    "target",
     "value_and_grad",
 ]

@@ -11,8 +11,8 @@ from flax import nnx
 from ferrax._util.files import replacing
 from ferrax._util.nodes import dotted, is_key, is_node, is_variable, take
 from ferrax.graph.inspect._program import is_array, plain_call, static_keys
-
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+from ferrax.rules.implementations import PLATFORMS
+from ferrax.rules.selection import PORTABLE, Device, selecting
 
 
 def state_arrays(node: Any) -> dict[str, Any]:
@@ -62,8 +62,8 @@ def export(
         path: Write the result there too. `jax.export.deserialize` reads it.
     """
     platforms = [platforms] if isinstance(platforms, str) else list(platforms)
-    if not platforms or not set(platforms) <= set(_PLATFORMS):
-        raise ValueError(f"platforms must be some of {', '.join(_PLATFORMS)}, not {platforms}.")
+    if not platforms or not set(platforms) <= set(PLATFORMS):
+        raise ValueError(f"platforms must be some of {', '.join(PLATFORMS)}, not {platforms}.")
     plain, everything = plain_call(fn, args)
     static = static_keys(fn, len(everything))
     owner = everything[: len(everything) - len(args)]
@@ -102,9 +102,12 @@ def export(
     if symbolic_batch:
         _, with_nodes = take(_batched(ordered), is_node)
     example_args, example_kwargs = with_nodes([state_arrays(node) for node in nodes])
-    exported = jax.export.export(jax.jit(pure), platforms=platforms)(
-        *example_args, **example_kwargs
-    )
+    # A program for one platform gets that platform's plain forms. No export holds a kernel.
+    alone = {"target": Device(platforms[0])} if len(platforms) == 1 else {"name": PORTABLE}
+    with selecting(**alone):
+        exported = jax.export.export(jax.jit(pure), platforms=platforms)(
+            *example_args, **example_kwargs
+        )
     if path is not None:
         with replacing(path) as draft:
             draft.write_bytes(exported.serialize())

@@ -12,7 +12,7 @@ from jax import Array
 from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
 from ferrax.rules.arrays import is_float, on_mesh_of
-from ferrax.rules.declaration import supply
+from ferrax.rules.signatures import supply
 
 P = ParamSpec("P")
 

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels.losses import peak_and_others
 from ferrax.kernels.portable.numerics import times
-from ferrax.kernels.portable.softmax import log_softmax_grad, softmax_grad
+from ferrax.kernels.portable.softmax import exp_below, log_softmax_grad, softmax_grad
 from ferrax.losses._labels import (
-    class_ids,
     class_totals,
     is_label,
     mass,
@@ -25,7 +25,7 @@ from ferrax.losses._labels import (
 )
 from ferrax.losses._weighting import Reduction, Weighting, plainly_reduced
 from ferrax.ops.softmaxes import log_softmax
-from ferrax.rules.arrays import is_float, spread
+from ferrax.rules.arrays import is_float, spread, widen
 
 
 class Summary(NamedTuple):
@@ -36,31 +36,8 @@ class Summary(NamedTuple):
     others: Array
 
 
-def _exp_below(x: Array, peak: Array) -> Array:
-    """exp(x - peak). Entries at +inf give 1, and a row of -inf gives zeros."""
-    largest = jnp.finfo(x.dtype).max
-    return jnp.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
-
-
 def _gap(x: Array, peak: Array) -> Array:
     return jnp.where(x == jnp.inf, 0, jnp.maximum(peak, jnp.finfo(x.dtype).min) - x)
-
-
-def _sum_of_others(e: Array, labels: Array) -> Array:
-    """The sum of each row of `e`, which is at most 1, without the entry at its label."""
-
-    def selected(e: Array, labels: Array) -> Array:
-        return jnp.sum(jnp.where(is_label(e, labels), 0, e), -1)
-
-    def capped(e: Array, labels: Array) -> Array:
-        # XLA's CPU back end fuses this into the sum. It writes a select to memory first.
-        distance = 2 * labels.astype(e.dtype)[..., None] - 2 * class_ids(e).astype(e.dtype)
-        return jnp.sum(jnp.minimum(e, jnp.abs(distance)), -1)
-
-    classes = e.shape[-1]
-    if not isinstance(classes, int) or classes > 2**24:  # float32 could not tell them apart
-        return selected(e, labels)
-    return jax.lax.platform_dependent(e, labels, cpu=capped, default=selected)
 
 
 def _floor(logits: Array, class_weights: Array | None, smoothing: float) -> Array:
@@ -85,17 +62,19 @@ def _log_total(summary: Summary) -> Array:
 
 
 def row_losses(
-    logits: Array, labels: Array, class_weights: Array | None, smoothing: float
+    logits: Array, labels: Array, class_weights: Array | None, smoothing: float, stored: Array
 ) -> tuple[Array, Summary | None]:
-    """The loss of each row, class weights included, and what `row_grads` needs."""
+    """The loss of each row, class weights included, and what `row_grads` needs.
+
+    `stored` is the logits as they lie in memory: maybe in half precision, and with more columns.
+    """
     if is_float(labels):
         targets = _soft_targets(spread(labels, jax.typeof(logits)), class_weights, smoothing)
         return jnp.sum(times(targets, -log_softmax(logits)), -1), None
 
-    peak = jnp.max(jax.lax.stop_gradient(logits), -1)
-    chosen = pick(logits, labels)
-    others = _sum_of_others(_exp_below(logits, peak[..., None]), labels)
-    summary = Summary(peak, _exp_below(chosen, peak), others)
+    peak, others = peak_and_others(logits, labels, is_label(logits, labels))
+    chosen = widen(pick(stored, labels))
+    summary = Summary(peak, exp_below(chosen, peak), others)
     losses = _label_losses(chosen, summary)
     if class_weights is not None:
         losses = times(spread(pick(class_weights, labels), jax.typeof(losses)), losses)
@@ -126,7 +105,7 @@ def _probabilities(
     """softmax(logits), p[label] and 1 - p[label]. All are 0 in the rows that are dead."""
     others = jnp.where(summary.peak == -jnp.inf, 1, summary.others)
     total = summary.own + others
-    p = _exp_below(logits, summary.peak[..., None]) * (1 / total)[..., None]
+    p = exp_below(logits, summary.peak[..., None]) * (1 / total)[..., None]
     hit, missed = (jnp.where(dead, 0, x / total) for x in (summary.own, others))
     return jnp.where(spread(dead[..., None], jax.typeof(p)), 0, p), hit, missed
 

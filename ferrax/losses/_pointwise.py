@@ -12,7 +12,7 @@ from ferrax.kernels.portable.numerics import times
 from ferrax.losses._weighting import Weighting
 from ferrax.ops.arithmetic import div
 from ferrax.rules.arrays import spread
-from ferrax.rules.declaration import supply
+from ferrax.rules.signatures import supply
 
 Formula = Callable[..., Array]
 

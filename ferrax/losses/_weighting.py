@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.losses import finite_or
 from ferrax.kernels.portable.numerics import exponent, power_of_two, times
 from ferrax.rules import rule
 from ferrax.rules.arrays import spread
 
 Reduction = Literal["mean", "sum", "none"]
-
-_WORTH_A_BRANCH = 2**16  # terms; for fewer, a second sum costs less than compiling a branch
 
 
 class Weighting:
@@ -72,16 +71,7 @@ class Weighting:
         def divided_first() -> Array:
             return jnp.sum(self._weighted(again() if again else terms) / self._total)
 
-        def select(mean: Array) -> Array:
-            return jnp.where(jnp.isfinite(mean), mean, divided_first())
-
-        def branch(mean: Array) -> Array:
-            return jax.lax.cond(jnp.isfinite(mean), lambda: mean, divided_first)
-
-        mean = jnp.sum(self._weighted(terms)) / self._total
-        if isinstance(terms.size, int) and terms.size > _WORTH_A_BRANCH:
-            return jax.lax.platform_dependent(mean, cpu=branch, default=select)
-        return select(mean)
+        return finite_or(jnp.sum(self._weighted(terms)) / self._total, divided_first, terms.size)
 
     def terms_grad(self, g: Array) -> Array:
         return self._weighted(self._share(g))

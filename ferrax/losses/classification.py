@@ -47,7 +47,7 @@ def _forward(
     logits, labels, class_weights, weights = jax.tree.map(widen, arrays)
     like, classes = jnp.sum(logits, -1), logits.shape[-1]
     rows = Rows(like, classes, labels, ignore_index, class_weights, weights, reduction)
-    losses, summary = row_losses(logits, rows.labels, class_weights, label_smoothing)
+    losses, summary = row_losses(logits, rows.labels, class_weights, label_smoothing, arrays[0])
     return rows.weighting.reduce(losses).astype(dtype), (arrays, losses, summary)
 
 

@@ -2,23 +2,23 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from ferrax.kernels.cpu.memory import in_memory
-from ferrax.kernels.portable.numerics import exponent, power_of_two, times
+from ferrax.kernels.cpu import losses as cpu
+from ferrax.kernels.portable.numerics import times
+from ferrax.kernels.portable.projection import Projection
 from ferrax.losses._checks import check_labels, check_option
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
 from ferrax.losses._weighting import Reduction
-from ferrax.rules import rule
-from ferrax.rules.arrays import is_float, is_sharded, spread, vary_with, widen
-
-_CHUNK_LOGITS = 2**21  # 8 MiB of float32
+from ferrax.rules import Implementation, rule
+from ferrax.rules.arrays import accumulator, is_float, is_sharded, spread, vary_with, widen
 
 
 def _validate(
@@ -32,7 +32,12 @@ def _validate(
     class_weights: Any,
     weights: Any,
     chunk_size: Any,
+    logits_dtype: Any,
+    dtype: Any,
 ) -> None:
+    for name, given in {"logits_dtype": logits_dtype, "dtype": dtype}.items():
+        if given is not None and not jnp.issubdtype(given, jnp.floating):
+            raise TypeError(f"{name} must be a float dtype, or None.")
     if np.ndim(x) == 0 or np.ndim(kernel) != 2 or np.shape(x)[-1] != np.shape(kernel)[0]:
         raise ValueError(
             "x must have shape (..., features) and the kernel (features, classes). "
@@ -48,42 +53,13 @@ def _validate(
     check_labels(shape, labels, ignore_index, class_weights, weights, reduction)
 
 
-def _layout(rows: Any, kernel: Array, chunk_size: int | None) -> tuple[Any, Any]:
+def _layout(rows: Any, projection: Projection, chunk_size: int | None) -> tuple[Any, Any]:
     """The rows in a chunk, and the number of chunks."""
     if not isinstance(rows, int):  # a symbolic size
         size = chunk_size or 256
         return size, (rows + size - 1) // size
-    if chunk_size is None:
-        # Each chunk reads the kernel and rewrites its gradient. With as many rows as features,
-        # the chunk's logits are no larger than those.
-        features, classes = kernel.shape
-        wanted = min(max(256, _CHUNK_LOGITS // classes), math.ceil(rows / 8))
-        chunk_size = max(1, min(max(wanted, min(features, 1024)), math.ceil(rows / 2)))
-    count = max(1, math.ceil(rows / chunk_size))
+    count = max(1, math.ceil(rows / (chunk_size or projection.chunk_size(rows))))
     return math.ceil(rows / count), count
-
-
-def _product(subscripts: str, a: Array, b: Array, precision: Any) -> Array:
-    dtype = jnp.promote_types(a.dtype, jnp.float32)
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=dtype)
-
-
-def _projection_grads(grad: Array, x: Array, kernel: Array, precision: Any) -> dict[str, Array]:
-    """From the gradient of a chunk's logits, those of its x, the kernel and the bias."""
-    ones = jnp.ones_like(grad[:, 0])
-    bias = jax.lax.platform_dependent(  # on CPU a sum over the leading axis is the slower way
-        grad, cpu=lambda grad: ones @ grad, default=lambda grad: jnp.sum(grad, 0)
-    )
-    unit: Any = 1
-    if x.dtype == jnp.float16:  # a probability over the number of rows is below its range
-        unit = power_of_two(14 - exponent(jnp.max(jnp.abs(grad), initial=0)), grad.dtype)
-    grad = (grad * unit).astype(x.dtype)
-    # Left to transpose x within the product, JAX 0.10 takes twice as long on a CPU.
-    return {
-        "x": _product("rc,fc->rf", grad, kernel, precision) / unit,
-        "kernel": _product("fr,rc->fc", in_memory(x.T), grad, precision) / unit,
-        "bias": bias,
-    }
 
 
 def _sweep(
@@ -94,13 +70,14 @@ def _sweep(
     *,
     smoothing: float,
     chunk_size: int | None,
-    precision: Any,
+    project: Callable[[Array], Projection],
 ) -> tuple[Array, dict[str, Array]]:
     """The loss of each row and, given their cotangents `g`, the gradients."""
-    kernel, bias, class_weights = shared["kernel"], shared.get("bias"), shared.get("class_weights")
+    projection = project(shared["kernel"])
+    bias, class_weights = shared.get("bias"), shared.get("class_weights")
     leading = x.shape[:-1]
     rows = math.prod(leading)
-    size, count = _layout(rows, kernel, chunk_size)
+    size, count = _layout(rows, projection, chunk_size)
 
     def chunked(a: Array) -> Array:
         # A chunk takes every count-th row, and so some from each device of a sharded batch.
@@ -117,25 +94,23 @@ def _sweep(
 
     def step(totals: dict[str, Array], chunk: Any) -> Any:
         g, x, labels = chunk
-        logits = _product("rf,fc->rc", x, kernel, precision)
-        if bias is not None:
-            logits += widen(bias)[None]
-        losses, summary = row_losses(logits, labels, class_weights, smoothing)
+        logits, stored = projection.logits(x, bias)
+        losses, summary = row_losses(logits, labels, class_weights, smoothing, stored)
         if g is None:
             return totals, (losses, {})
         grads = row_grads(g, logits, labels, summary, class_weights, smoothing)
         x = jnp.where((g == 0)[:, None] & ~jnp.isfinite(x), 0, x)
-        grads |= _projection_grads(grads.pop("logits"), x, kernel, precision)
+        grads |= projection.gradients(grads.pop("logits"), x)
         totals = {name: total + grads[name] for name, total in totals.items()}
         return totals, (losses, {name: grads[name] for name in ("x", "labels") if name in grads})
 
-    zeros = {
-        name: vary_with(jnp.zeros(a.shape, widen(a).dtype), [jax.typeof(x)])
-        for name, a in shared.items()
-        if g is not None
-    }
+    zeros = {name: jnp.zeros(a.shape, accumulator(a.dtype)) for name, a in shared.items()}
+    zeros["kernel"] = projection.zero_gradient()
+    zeros = {} if g is None else {n: vary_with(a, [jax.typeof(x)]) for n, a in zeros.items()}
     totals, stacked = jax.lax.scan(step, zeros, jax.tree.map(chunked, (g, x, labels)))
     losses, grads = jax.tree.map(whole, stacked)
+    if g is not None:
+        totals["kernel"] = projection.finished(totals["kernel"])
     return losses, {**grads, **totals}
 
 
@@ -165,6 +140,21 @@ def _rows(arrays: dict[str, Array], ignore_index: int | None, reduction: Reducti
     )
 
 
+def _options(
+    kernel: Array,
+    label_smoothing: float,
+    chunk_size: Any,
+    precision: Any,
+    logits_dtype: Any,
+    tied: bool,
+    form: Any,
+) -> dict[str, Any]:
+    """The keyword arguments of `_sweep`."""
+    logits_dtype = jnp.promote_types(logits_dtype or kernel.dtype, kernel.dtype)
+    project = functools.partial(form, logits_dtype=logits_dtype, precision=precision, tied=tied)
+    return {"smoothing": label_smoothing, "chunk_size": chunk_size, "project": project}
+
+
 def _forward(
     x: Array,
     kernel: Array,
@@ -177,19 +167,27 @@ def _forward(
     weights: Array | None,
     chunk_size: int | None,
     precision: Any,
+    logits_dtype: Any,
+    tied: bool,
+    dtype: Any,
+    like: Any,
+    form: type[Projection] = Projection,
 ) -> tuple[Array, Any]:
     """For a mean or a sum, saves the gradients themselves: the backward pass only scales them,
     so the logits are computed once. With one cotangent a row they have to be computed again."""
+    dtype, operands = dtype or x.dtype, jnp.result_type(like["x"], like["kernel"])
+    if accumulator(operands) == x.dtype:  # float32 weights must not widen the products
+        x, kernel = x.astype(operands), kernel.astype(operands)
     small = {"labels": labels, "bias": bias, "class_weights": class_weights, "weights": weights}
     arrays = {"x": x, "kernel": kernel} | {n: widen(a) for n, a in small.items() if a is not None}
     rows = _rows(arrays, ignore_index, reduction)
-    options = {"smoothing": label_smoothing, "chunk_size": chunk_size, "precision": precision}
+    options = _options(kernel, label_smoothing, chunk_size, precision, logits_dtype, tied, form)
     if reduction == "none":
         losses, _ = _swept(None, arrays, rows, **options)
-        return rows.weighting.reduce(losses).astype(x.dtype), arrays
-    one = jnp.ones((), widen(x).dtype)
+        return rows.weighting.reduce(losses).astype(dtype), arrays
+    one = jnp.ones((), accumulator(x.dtype))
     losses, grads = _swept(rows.weighting.terms_grad(one), arrays, rows, **options)
-    return rows.weighting.reduce(losses).astype(x.dtype), rows.completed(grads, one, losses)
+    return rows.weighting.reduce(losses).astype(dtype), rows.completed(grads, one, losses)
 
 
 def _backward(
@@ -200,20 +198,35 @@ def _backward(
     label_smoothing: float,
     chunk_size: int | None,
     precision: Any,
+    logits_dtype: Any,
+    tied: bool,
+    form: type[Projection] = Projection,
 ) -> dict[str, Array]:
-    g = widen(g)
+    g = g.astype(accumulator(saved["x"].dtype))
     if reduction != "none":
         return {name: times(spread(g, jax.typeof(grad)), grad) for name, grad in saved.items()}
     rows = _rows(saved, ignore_index, reduction)
-    options = {"smoothing": label_smoothing, "chunk_size": chunk_size, "precision": precision}
+    options = _options(
+        saved["kernel"], label_smoothing, chunk_size, precision, logits_dtype, tied, form
+    )
     losses, grads = _swept(rows.weighting.terms_grad(g), saved, rows, **options)
     return rows.completed(grads, g, losses)
+
+
+_CPU = Implementation(
+    "cpu",
+    platform="cpu",
+    forward=functools.partial(_forward, form=cpu.Projection),
+    backward=functools.partial(_backward, form=cpu.Projection),
+    plain_jax=True,
+)
 
 
 @rule(
     grads=["x", "kernel", "labels", "bias", "class_weights", "weights"],
     forward=_forward,
     backward=_backward,
+    implementations=[_CPU],
     formula=(
         "x: d @ kernel^T; kernel: x^T @ d; bias: sum(d); "
         "with d the gradient of cross_entropy, made a chunk of rows at a time"
@@ -254,6 +267,9 @@ def linear_cross_entropy(
     weights: ArrayLike | None = None,
     chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
+    logits_dtype: DTypeLike | None = None,
+    dtype: DTypeLike | None = None,
+    tied: bool = False,
 ) -> Array:
     """cross_entropy(x @ kernel + bias, labels), with only a chunk of the logits in memory.
 
@@ -269,9 +285,14 @@ def linear_cross_entropy(
         bias: Shape `(classes,)`.
         chunk_size: The most rows whose logits exist at once. By default it follows the shapes.
         precision: Of the matrix products, as in `jnp.matmul`.
+        logits_dtype: On an accelerator, the logits are rounded to this, by default the dtype of
+            `x @ kernel`. The softmax is computed in at least float32 either way.
+        dtype: Of the result, by default that of the arguments.
+        tied: The kernel is the transpose of an embedding table. This changes no result, and saves
+            an accelerator two transposed copies.
     """
-    dtype = jnp.result_type(x, kernel)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = accumulator(jnp.result_type(x, kernel))
+    dtype = dtype or jnp.result_type(x, kernel)
     logits = jnp.matmul(x, kernel, precision=precision, preferred_element_type=wide)
     if bias is not None:
         logits += jax.lax.broadcast_to_rank(bias, logits.ndim)

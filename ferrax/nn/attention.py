@@ -15,7 +15,7 @@ from ferrax.nn.dropout import _next_key
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
 from ferrax.nn.positions import RoPE
-from ferrax.ops.attention import _validate_scores, dot_product_attention
+from ferrax.ops.attention import dot_product_attention, validate_scores
 from ferrax.rules.arrays import is_float
 
 _FLAX_INIT = inspect.signature(nnx.MultiHeadAttention.__init__)
@@ -32,7 +32,7 @@ class _Projection(Module, nnx.LinearGeneral):
     """A `LinearGeneral` over the last axes, as one `ops.matmul`."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        bias = None if self.bias is None else self.bias[...]
+        bias = None if self.bias is None else self.bias[...].ravel()
         x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
         tokens, features = x.shape[: -len(self.in_features)], math.prod(self.in_features)
         flat = len(self.out_features) == 1
@@ -42,7 +42,7 @@ class _Projection(Module, nnx.LinearGeneral):
             precision=self.precision,
             out_sharding=out_sharding if flat else None,
         )
-        y = y if bias is None else ops.add(y, bias.ravel())
+        y = y if bias is None else ops.add(y, bias)
         y = y.reshape(*tokens, *self.out_features)
         return y if flat or out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
@@ -273,7 +273,7 @@ def _combined(mask: Any, key_mask: Any, q: Array, k: Array) -> tuple[Any, Any]:
     seen = key_mask[..., None, None, :]
     if mask is not None:
         *batch, queries, heads, _ = q.shape
-        _validate_scores("mask", mask, (*batch, heads, queries, k.shape[-3]))
+        validate_scores("mask", mask, (*batch, heads, queries, k.shape[-3]))
         seen = seen & jax.lax.broadcast_to_rank(mask, seen.ndim)
     return seen, sound & keys_sound
 

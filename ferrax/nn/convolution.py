@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from ferrax.kernels.windows import frozen, is_integer, per_axis
+from ferrax._util.windows import frozen, is_integer, per_axis
 from ferrax.nn.module import Module
 from ferrax.ops.convolution import conv, conv_transpose
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from ferrax.nn.module import Module
-from ferrax.ops.dropout import _validate_rate, dropout
+from ferrax.ops.dropout import dropout, validate_rate
 
 
 class Dropout(Module, nnx.Dropout):
@@ -28,7 +28,7 @@ class Dropout(Module, nnx.Dropout):
     @functools.wraps(nnx.Dropout.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _validate_rate(self.rate)
+        validate_rate(self.rate)
 
     def __call__(
         self,

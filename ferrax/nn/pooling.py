@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.windows import Padding, Sizes, Windows, frozen
+from ferrax._util.windows import Padding, Sizes, Windows, frozen
 from ferrax.nn.module import Module
 from ferrax.ops import pooling
 

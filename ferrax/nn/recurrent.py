@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from ferrax.nn.dropout import Dropout
 from ferrax.nn.module import Module
 from ferrax.ops.activations import sigmoid, tanh
-from ferrax.ops.dropout import _validate_rate
+from ferrax.ops.dropout import validate_rate
 from ferrax.ops.rectifiers import relu
 from ferrax.ops.recurrent import gru, lstm, simple_rnn
 
@@ -98,7 +98,7 @@ class _Recurrent(Module):
         name = type(self).__name__
         if self.bidirectional and self.reverse:
             raise ValueError(f"A bidirectional {name} runs both ways. Leave out reverse=True.")
-        _validate_rate(dropout)
+        validate_rate(dropout)
         if dropout and self.num_layers == 1:
             raise ValueError(
                 f"{name} applies dropout between its layers, and has only one. "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from ferrax.kernels.windows import frozen
+from ferrax._util.windows import frozen
 from ferrax.nn.module import Module
 from ferrax.ops.upsampling import Mode, upsample
 

@@ -5,60 +5,14 @@ lose the slope's tail.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.cpu.memory import OLD_XLA
+from ferrax.kernels.portable.cells import Arrays, Features
 from ferrax.ops.activations import _sigmoid_slope, sigmoid, tanh
 from ferrax.ops.rectifiers import relu
-from ferrax.rules.arrays import spread
-
-Arrays = tuple[Array, ...]
-
-
-class Cell(Protocol):
-    """A state is a tuple that ends in h. A step keeps some sums, and each later gets a gradient.
-
-    Attributes:
-        from_input: The sums whose gradients, side by side, are that of x @ input_kernel + bias.
-        from_hidden: The same for h @ hidden_kernel.
-    """
-
-    from_input: ClassVar[tuple[int, ...]]
-    from_hidden: ClassVar[tuple[int, ...]]
-
-    def forward(
-        self, of_input: Array, of_hidden: Array, state: Arrays, axis: int = -1
-    ) -> tuple[Arrays, Arrays]:
-        """The next state and the sums, from the two products. Features lie along `axis`."""
-
-    def backward(
-        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, axis: int = -1
-    ) -> tuple[Arrays, Arrays]:
-        """The gradients of the state before, less the part through the kernel, and of the sums."""
-
-
-def product(a: Array, b: Array, dtype: Any) -> Array:
-    """a @ b with operands in `dtype`, summed in at least float32."""
-    wide = jnp.promote_types(dtype, jnp.float32)
-    return jnp.dot(a.astype(dtype), b.astype(dtype), preferred_element_type=wide)
-
-
-def choose(valid: Array | None, new: Array, old: Any) -> Array:
-    return new if valid is None else jnp.where(spread(valid, jax.typeof(new)), new, old)
-
-
-def _joined(parts: list[Array], axis: int) -> Array:
-    """The parts side by side. Only a CPU has its features on axis 0."""
-    if axis or not OLD_XLA:
-        return jnp.concatenate(parts, axis)
-    # JAX 0.10 does not vectorize the arithmetic that it fuses into a concatenation.
-    which = jax.lax.broadcasted_iota(jnp.int32, (len(parts), *parts[0].shape), 0)
-    chosen = jax.lax.select_n(which, *(jnp.broadcast_to(part, which.shape) for part in parts))
-    return jax.lax.collapse(chosen, 0, 2)
 
 
 def _tanh_slope(x: Array) -> Array:
@@ -73,13 +27,13 @@ class Simple:
     from_hidden: ClassVar[tuple[int, ...]] = (0,)
 
     def forward(
-        self, of_input: Array, of_hidden: Array, state: Arrays, axis: int = -1
+        self, of_input: Array, of_hidden: Array, state: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
         z = of_input + of_hidden + (state[0] if self.residual else 0)
         return (tanh(z) if self.activation == "tanh" else relu(z),), (z,)
 
     def backward(
-        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, axis: int = -1
+        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
         (z,), (dh,) = sums, g
         if self.activation == "tanh":
@@ -94,17 +48,17 @@ class LongShortTerm:
     from_hidden: ClassVar[tuple[int, ...]] = (0,)
 
     def forward(
-        self, of_input: Array, of_hidden: Array, state: Arrays, axis: int = -1
+        self, of_input: Array, of_hidden: Array, state: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
         z = of_input + of_hidden
-        i, f, n, o = jnp.split(z, 4, axis)
+        i, f, n, o = features.split(z, 4)
         c = sigmoid(f) * state[0] + sigmoid(i) * tanh(n)
         return (c, sigmoid(o) * tanh(c)), (z,)
 
     def backward(
-        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, axis: int = -1
+        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
-        i, f, n, o = jnp.split(sums[0], 4, axis)
+        i, f, n, o = features.split(sums[0], 4)
         c, dh = after[0], g[1]
         dc = g[0] + dh * sigmoid(o) * _tanh_slope(c)
         dz = [
@@ -113,7 +67,7 @@ class LongShortTerm:
             dc * sigmoid(i) * _tanh_slope(n),
             dh * tanh(c) * _sigmoid_slope(o),
         ]
-        return (dc * sigmoid(f), jnp.zeros_like(dh)), (_joined(dz, axis),)
+        return (dc * sigmoid(f), jnp.zeros_like(dh)), (features.join(dz),)
 
 
 class Gated:
@@ -121,16 +75,16 @@ class Gated:
     from_hidden: ClassVar[tuple[int, ...]] = (0, 1, 3)
 
     def forward(
-        self, of_input: Array, of_hidden: Array, state: Arrays, axis: int = -1
+        self, of_input: Array, of_hidden: Array, state: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
-        (xr, xz, xn), (hr, hz, hn) = jnp.split(of_input, 3, axis), jnp.split(of_hidden, 3, axis)
+        (xr, xz, xn), (hr, hz, hn) = features.split(of_input, 3), features.split(of_hidden, 3)
         r, z = xr + hr, xz + hz
         n = xn + sigmoid(r) * hn
         # 1 - sigmoid(z) would cancel where the gate is nearly shut.
         return (sigmoid(-z) * tanh(n) + sigmoid(z) * state[0],), (r, z, n, hn)
 
     def backward(
-        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, axis: int = -1
+        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
         (r, z, n, hn), (dh,) = sums, g
         dn = dh * sigmoid(-z) * _tanh_slope(n)

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax._util.axes import one_axis
-from ferrax.kernels.portable.numerics import decay, times
+from ferrax.kernels.elementwise import decay
+from ferrax.kernels.portable.numerics import times
 from ferrax.ops._normal import _normal_cdf, _normal_density
 from ferrax.rules import rule
 

@@ -10,6 +10,7 @@ from ferrax.rules import rule
 @rule(
     grads={"a": lambda g: g, "b": lambda g: g},
     formula="a: g; b: g",
+    widen="if_mixed",  # casts around a bias would keep XLA from adding it in the product's kernel
     elementwise=True,
     integers=True,
 )

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,8 +11,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops import _attention
-from ferrax.rules import rule
+from ferrax.kernels.cpu import attention as cpu
+from ferrax.kernels.gpu import attention as gpu
+from ferrax.kernels.portable import attention as portable
+from ferrax.kernels.portable.attention import Settings
+from ferrax.rules import Implementation, rule
+from ferrax.rules.signatures import supply
 
 Window = int | tuple[int, int] | None
 
@@ -44,7 +49,7 @@ def _validate_heads(q: Any, k: Any, v: Any) -> None:
         )
 
 
-def _validate_scores(name: str, x: Any, scores: tuple[int, ...]) -> None:
+def validate_scores(name: str, x: Any, scores: tuple[int, ...]) -> None:
     shape = np.shape(x)
     pairs = zip(reversed(shape), reversed(scores), strict=False)
     if len(shape) > len(scores) or any(size not in (1, full) for size, full in pairs):
@@ -100,7 +105,7 @@ def _validate(
             "Pass a mask of 0 and -inf as bias=."
         )
     for name, x in {"bias": bias, "mask": mask}.items():
-        _validate_scores(name, x, (*batch, heads, length, keys))
+        validate_scores(name, x, (*batch, heads, length, keys))
     if query_seq_lengths is not None:
         _validate_lengths("query_seq_lengths", query_seq_lengths, batch, length)
     if key_value_seq_lengths is not None:
@@ -114,18 +119,18 @@ def _validate(
 
 
 def _settings(
-    features: int,
+    q: Any,
     scale: float | None,
     is_causal: bool,
-    window: Window,
+    local_window_size: Window,
     dropout_rate: float,
     broadcast_dropout: bool,
     precision: Any,
-) -> _attention.Settings:
+) -> Settings:
     # No sequence reaches the cap, and a position plus the cap still fits an int32.
-    behind, ahead = (None if n is None else min(int(n), 2**30) for n in _sides(window))
-    return _attention.Settings(
-        scale=features**-0.5 if scale is None else float(scale),
+    behind, ahead = (None if n is None else min(int(n), 2**30) for n in _sides(local_window_size))
+    return Settings(
+        scale=q.shape[-1] ** -0.5 if scale is None else float(scale),
         behind=behind,
         ahead=0 if is_causal else ahead,
         dropout_rate=float(dropout_rate),
@@ -134,68 +139,56 @@ def _settings(
     )
 
 
-def _forward(
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Any,
-    mask: Any,
-    scale: float | None,
-    is_causal: bool,
-    query_seq_lengths: Any,
-    key_value_seq_lengths: Any,
-    local_window_size: Window,
-    query_offset: Any,
-    dropout_rate: float,
-    dropout_rng: Any,
-    broadcast_dropout: bool,
-    precision: Any,
-) -> tuple[Array, Any]:
-    """Saves the arguments. The weights are computed again, unless there are few keys."""
-    given = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "bias": bias,
-        "mask": mask,
-        "query_seq_lengths": query_seq_lengths,
-        "key_value_seq_lengths": key_value_seq_lengths,
-        "query_offset": query_offset,
-        "dropout_rng": dropout_rng,
-    }
-    operands = {name: x for name, x in given.items() if x is not None}
-    settings = _settings(
-        q.shape[-1], scale, is_causal, local_window_size, dropout_rate, broadcast_dropout, precision
-    )
-    return _attention.forward(operands, settings)
+_DISCRETE = ("mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset", "dropout_rng")
 
 
-def _backward(
-    g: Array,
-    saved: dict[str, Array],
-    scale: float | None,
-    is_causal: bool,
-    local_window_size: Window,
-    dropout_rate: float,
-    broadcast_dropout: bool,
-    precision: Any,
-) -> dict[str, Array]:
-    features = saved["q"].shape[-1]
-    settings = _settings(
-        features, scale, is_causal, local_window_size, dropout_rate, broadcast_dropout, precision
-    )
-    return _attention.backward(g, saved, settings)
+def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the op's arguments, from one of the arrays that were given and the settings."""
+
+    def run(**arguments: Any) -> Any:
+        names = ("q", "k", "v", "bias", *_DISCRETE)
+        operands = {name: arguments[name] for name in names if arguments[name] is not None}
+        return supply(
+            fn, arguments | {"operands": operands, "settings": supply(_settings, arguments)}
+        )
+
+    return run
+
+
+def passes(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[str, Any]:
+    """The fields of a declaration or an implementation, from a kernel's two passes."""
+
+    def back(g: Array, saved: dict[str, Array], **options: Any) -> dict[str, Array]:
+        return backward(g, saved, supply(_settings, {**options, "q": saved["q"]}))
+
+    return {"forward": _on_operands(forward), "backward": back}
+
+
+_CUDNN = Implementation(
+    "cudnn",
+    platform="cuda",
+    **passes(gpu.forward, gpu.backward),
+    why_unsupported=_on_operands(gpu.why_unsupported),
+    why_slower=_on_operands(gpu.why_slower),
+)
+_CPU = Implementation(
+    "cpu",
+    platform="cpu",
+    **passes(cpu.forward, cpu.backward),
+    why_unsupported=cpu.why_unsupported,
+    plain_jax=True,
+)
 
 
 @rule(
     grads=["q", "k", "v", "bias"],
-    forward=_forward,
-    backward=_backward,
+    **passes(portable.forward, portable.backward),
+    implementations=[_CUDNN, _CPU],
     formula=(
         "q: scale * s @ k; k: scale * s^T @ q; v: p^T @ g; bias: s; "
         "with p the weights, d = g @ v^T and s = p * (d - sum(p * d))"
     ),
-    discrete=["mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset", "dropout_rng"],
+    discrete=_DISCRETE,
     widen=False,
     validate=_validate,
     samples=[
@@ -293,7 +286,7 @@ def dot_product_attention(
     weights = jnp.where(seen, weights, 0)
     if dropout_rate:
         shape = scores.shape[-2:-1] if broadcast_dropout else scores.shape[:-1]
-        seeds = _attention.seeds(jnp.asarray(dropout_rng), shape, scores.shape[-1])
-        keep = jnp.broadcast_to(_attention.kept(*seeds, dropout_rate), scores.shape)
+        seeds = portable.seeds(jnp.asarray(dropout_rng), shape, scores.shape[-1])
+        keep = jnp.broadcast_to(portable.kept(*seeds, dropout_rate), scores.shape)
         weights = jnp.where(keep, weights / (1 - float(dropout_rate)), 0)
     return jnp.einsum("...hts,...shd->...thd", weights, v, precision=precision)

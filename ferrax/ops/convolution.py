@@ -11,23 +11,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax.kernels.windows import (
+from ferrax._util.windows import (
     ZERO_PADDINGS,
     Padding,
     Pairs,
     Sizes,
     as_pairs,
     is_integer,
-    like_sharded,
     pad,
     parse_padding,
     per_axis,
 )
-from ferrax.ops import _convolution
-from ferrax.ops._convolution import Geometry, dilated
-from ferrax.ops._kernel_gradient import kernel_gradient
+from ferrax.kernels.cpu import convolution as cpu
+from ferrax.kernels.cpu.kernel_gradient import kernel_gradient as cpu_kernel_gradient
+from ferrax.kernels.portable import convolution as portable
+from ferrax.kernels.portable.convolution import Geometry, dilated
 from ferrax.ops.arithmetic import add
-from ferrax.rules import rule
+from ferrax.rules import Implementation, rule
+from ferrax.rules.arrays import like_sharded
 
 _COPYING = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
@@ -173,13 +174,15 @@ def _forward(
     precision: Any,
     preferred_element_type: Any,
     out_sharding: Any,
+    correlate: Callable[..., Array] = portable.correlate,
 ) -> tuple[Array, tuple[Array, Array]]:
     """Saves x as it came: neither padded nor cut into patches."""
     options = strides, padding, input_dilation, kernel_dilation, feature_group_count, precision
     plan = _plan(x.shape, kernel.shape, *options)
-    run = functools.partial(plan.run, _convolution.correlate)
+    dtype = jnp.dtype(preferred_element_type or x.dtype)
+    run = functools.partial(plan.run, functools.partial(correlate, dtype=dtype))
     y = like_sharded(run, jax.typeof(x), out_sharding)(x, kernel, bias)
-    return y.astype(preferred_element_type or x.dtype), (x, kernel)
+    return y.astype(dtype), (x, kernel)
 
 
 def _backward(
@@ -192,6 +195,9 @@ def _backward(
     kernel_dilation: Sizes,
     feature_group_count: int,
     precision: Any,
+    input_gradient: Callable[..., Array] = portable.input_gradient,
+    kernel_gradient: Callable[..., Array] = portable.kernel_gradient,
+    bias_gradient: Callable[..., Array] = portable.bias_gradient,
 ) -> dict[str, Array]:
     g, x, kernel = (a.astype(jnp.result_type(g, *saved)) for a in (g, *saved))
     options = strides, padding, input_dilation, kernel_dilation, feature_group_count, precision
@@ -201,7 +207,7 @@ def _backward(
 
     def of_x(g: Array, kernel: Array) -> Array:
         extent = plan.extent(x.shape)
-        grad = _convolution.input_gradient(plan.flatten(g), kernel, extent, plan.geometry)
+        grad = input_gradient(plan.flatten(g), kernel, extent, plan.geometry)
         return jax.vjp(plan.extend, jnp.zeros_like(grad, shape=x.shape))[1](grad)[0]
 
     def of_kernel(g: Array, x: Array) -> Array:
@@ -212,14 +218,30 @@ def _backward(
         "kernel": like_sharded(of_kernel, like["kernel"])(g, x),
     }
     if "bias" in like:
-        grads["bias"] = like_sharded(_convolution.bias_gradient, like["bias"])(g)
+        grads["bias"] = like_sharded(bias_gradient, like["bias"])(g)
     return grads
+
+
+_CPU = Implementation(
+    "cpu",
+    platform="cpu",
+    forward=functools.partial(_forward, correlate=cpu.correlate),
+    backward=functools.partial(
+        _backward,
+        input_gradient=cpu.input_gradient,
+        kernel_gradient=cpu_kernel_gradient,
+        bias_gradient=cpu.bias_gradient,
+    ),
+    why_unsupported=cpu.why_unsupported,
+    plain_jax=True,
+)
 
 
 @rule(
     grads=["x", "kernel", "bias"],
     forward=_forward,
     backward=_backward,
+    implementations=[_CPU],
     formula=(
         "x: g convolved with the reversed, transposed kernel; kernel: patches(x)^T @ g; "
         "bias: the sum of g"
@@ -265,7 +287,7 @@ def conv(
     """
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
     options = strides, padding, input_dilation, kernel_dilation, feature_group_count, precision
-    run = functools.partial(_plan(x.shape, kernel.shape, *options).run, _convolution.native)
+    run = functools.partial(_plan(x.shape, kernel.shape, *options).run, portable.native)
     y = like_sharded(run, jax.typeof(x), out_sharding)(x, kernel, bias)
     return y.astype(preferred_element_type or x.dtype)
 
@@ -320,7 +342,7 @@ def conv_transpose(
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
     _check_kernel(kernel.shape, feature_group_count)
     if transpose_kernel:
-        kernel = _convolution.transpose_kernel(kernel, feature_group_count)
+        kernel = portable.transpose_kernel(kernel, feature_group_count)
     rank = kernel.ndim - 2
     steps = per_axis("strides", strides, rank)
     dilation = per_axis("kernel_dilation", kernel_dilation, rank)

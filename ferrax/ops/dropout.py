@@ -68,7 +68,7 @@ def _backward(g: Array, saved: Array, rate: float, broadcast_dims: Sequence[int]
     return {"x": _thin(g, saved, rate, broadcast_dims)}
 
 
-def _validate_rate(rate: Any) -> None:
+def validate_rate(rate: Any) -> None:
     if not isinstance(rate, numbers.Real) or not 0 <= float(rate) <= 1:
         raise ValueError(
             f"the dropout rate is the share of elements to drop: a number from 0 to 1, "
@@ -77,7 +77,7 @@ def _validate_rate(rate: Any) -> None:
 
 
 def _validate(x: Array, key: Any, rate: float, broadcast_dims: Sequence[int]) -> None:
-    _validate_rate(rate)
+    validate_rate(rate)
     axes_of(x, broadcast_dims)
     raw = jnp.result_type(key) == jnp.uint32 and np.shape(key) in ((2,), (4,))
     if not (raw or (_is_typed(key) and np.ndim(key) == 0)):

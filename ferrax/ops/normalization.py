@@ -1,8 +1,9 @@
 """Layer, RMS, group and batch normalization. They differ in which elements share statistics."""
 
+import functools
 import math
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +13,35 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax._util.axes import Axis, axes_of, fits, one_axis
+from ferrax.kernels.cpu import normalization as cpu
+from ferrax.kernels.gpu import normalization as gpu
 from ferrax.kernels.portable.moments import Frame
-from ferrax.ops import _standardize
-from ferrax.ops._population import Population
-from ferrax.ops._standardize import Saved, affine, mask_of
-from ferrax.rules import rule
+from ferrax.kernels.portable.normalization import Passes, Saved, affine, mask_of
+from ferrax.kernels.portable.population import Population
+from ferrax.rules import Implementation, rule
 from ferrax.rules.arrays import widen
+
+
+def declared_passes(
+    forward: Callable[..., Any], backward: Callable[..., Any], *, over_leading_axes: bool = False
+) -> dict[str, Any]:
+    """The fields of a declaration, from two functions that take the class of their `passes`."""
+
+    def using(passes: type[Passes]) -> dict[str, Any]:
+        return {
+            "forward": functools.partial(forward, passes=passes),
+            "backward": functools.partial(backward, passes=passes),
+        }
+
+    on_cpu = Implementation("cpu", platform="cpu", **using(cpu.Passes), plain_jax=True)
+    on_gpu = Implementation(
+        "gpu",
+        platform="cuda",
+        **using(gpu.Passes),
+        why_unsupported=gpu.why_unsupported,
+        plain_jax=True,
+    )
+    return {**using(Passes), "implementations": [on_cpu, on_gpu][: 1 + over_leading_axes]}
 
 
 def _validate_common(x: Array, epsilon: float, **arrays: Any) -> None:
@@ -39,19 +63,22 @@ def _layer_validate(x: Array, scale: Any, bias: Any, axis: Axis, epsilon: Any, w
     _validate_common(x, epsilon, scale=scale, bias=bias, where=where)
 
 
-def _layer_forward(x: Array, scale: Any, bias: Any, axis: Axis, epsilon: float, where: Any) -> Any:
-    return _standardize.forward(x, scale, bias, where, Population(axes_of(x, axis)), epsilon)[:2]
+def _layer_forward(
+    x: Array, scale: Any, bias: Any, axis: Axis, epsilon: float, where: Any, passes: type[Passes]
+) -> Any:
+    return passes(Population(axes_of(x, axis))).forward(x, scale, bias, where, epsilon)[:2]
 
 
-def _layer_backward(g: Array, saved: Saved, like: Any, axis: Axis) -> dict[str, Array]:
+def _layer_backward(
+    g: Array, saved: Saved, like: Any, axis: Axis, passes: type[Passes]
+) -> dict[str, Array]:
     over = Population(axes_of(g, axis))
-    return _standardize.backward(g, saved, over, _shared(over, like))
+    return passes(over).backward(g, saved, _shared(over, like))
 
 
 @rule(
     grads=["x", "scale", "bias"],
-    forward=_layer_forward,
-    backward=_layer_backward,
+    **declared_passes(_layer_forward, _layer_backward),
     formula=(
         "x: (h - mean(h) - n * mean(h * n)) / sqrt(var + epsilon); scale: g * n; bias: g; "
         "with n the normalized x and h = g * scale"
@@ -95,20 +122,23 @@ def _rms_validate(x: Array, scale: Any, axis: Axis, epsilon: float, where: Any) 
     _layer_validate(x, scale, None, axis, epsilon, where)
 
 
-def _rms_forward(x: Array, scale: Any, axis: Axis, epsilon: float, where: Any) -> Any:
+def _rms_forward(
+    x: Array, scale: Any, axis: Axis, epsilon: float, where: Any, passes: type[Passes]
+) -> Any:
     over = Population(axes_of(x, axis))
-    return _standardize.forward(x, scale, None, where, over, epsilon, center=False)[:2]
+    return passes(over, center=False).forward(x, scale, None, where, epsilon)[:2]
 
 
-def _rms_backward(g: Array, saved: Saved, like: Any, axis: Axis) -> dict[str, Array]:
+def _rms_backward(
+    g: Array, saved: Saved, like: Any, axis: Axis, passes: type[Passes]
+) -> dict[str, Array]:
     over = Population(axes_of(g, axis))
-    return _standardize.backward(g, saved, over, _shared(over, like), center=False)
+    return passes(over, center=False).backward(g, saved, _shared(over, like))
 
 
 @rule(
     grads=["x", "scale"],
-    forward=_rms_forward,
-    backward=_rms_backward,
+    **declared_passes(_rms_forward, _rms_backward),
     formula=(
         "x: (h - n * mean(h * n)) / sqrt(mean(x^2) + epsilon); scale: g * n; "
         "with n the normalized x and h = g * scale"
@@ -164,23 +194,29 @@ def _group_validate(
 
 
 def _group_forward(
-    x: Array, num_groups: int, scale: Any, bias: Any, reduction_axes: Axis, epsilon: Any, where: Any
+    x: Array,
+    num_groups: int,
+    scale: Any,
+    bias: Any,
+    reduction_axes: Axis,
+    epsilon: Any,
+    where: Any,
+    passes: type[Passes],
 ) -> Any:
     over = _groups(x, num_groups, reduction_axes)
-    return _standardize.forward(x, scale, bias, where, over, epsilon)[:2]
+    return passes(over).forward(x, scale, bias, where, epsilon)[:2]
 
 
 def _group_backward(
-    g: Array, saved: Saved, like: Any, num_groups: int, reduction_axes: Axis
+    g: Array, saved: Saved, like: Any, num_groups: int, reduction_axes: Axis, passes: type[Passes]
 ) -> dict[str, Array]:
     over = _groups(g, num_groups, reduction_axes)
-    return _standardize.backward(g, saved, over, _shared(over, like))
+    return passes(over).backward(g, saved, _shared(over, like))
 
 
 @rule(
     grads=["x", "scale", "bias"],
-    forward=_group_forward,
-    backward=_group_backward,
+    **declared_passes(_group_forward, _group_backward, over_leading_axes=True),
     formula="as layer_norm, with the means over each group",
     discrete=["where"],
     widen=False,
@@ -265,6 +301,7 @@ def _batch_forward(
     axis_name: Hashable,
     axis_index_groups: Any,
     return_statistics: bool,
+    passes: type[Passes],
 ) -> Any:
     over = _batch(x, feature_axis, axis_name, axis_index_groups)
     scale, bias, mean, var = _per_feature(over, scale, bias, mean, var)
@@ -273,7 +310,7 @@ def _batch_forward(
         frame = Frame(jnp.ones((), gain.dtype), widen(mean), jnp.zeros((), gain.dtype))
         saved = Saved(x, scale, None, frame, gain)
         return affine(saved.normalized(), scale, bias).astype(x.dtype), saved
-    y, saved, var = _standardize.forward(x, scale, bias, where, over, epsilon)
+    y, saved, var = passes(over).forward(x, scale, bias, where, epsilon)
     return (y, *_statistics_of(saved, var, over)) if return_statistics else y, saved
 
 
@@ -282,9 +319,9 @@ def _statistics_of(saved: Saved, var: Array, over: Population) -> tuple[Array, A
     return mean.squeeze(over.axes), var.squeeze(over.axes)
 
 
-def _fixed_backward(g: Array, saved: Saved, axes: tuple[int, ...]) -> dict[str, Array]:
+def _fixed_backward(g: Array, saved: Saved, passes: Passes) -> dict[str, Array]:
     slope = affine(saved.gain, saved.scale, None)
-    dbias, dscale = _standardize.affine_grads(g, saved, axes)
+    dbias, dscale = passes.affine_grads(g, saved, passes.over.axes)
     dmean, dvar = -dbias * slope, -dscale * slope * saved.gain / 2
     return {"x": g * slope, "scale": dscale, "bias": dbias, "mean": dmean, "var": dvar}
 
@@ -297,22 +334,22 @@ def _batch_backward(
     axis_name: Hashable,
     axis_index_groups: Any,
     return_statistics: bool,
+    passes: type[Passes],
 ) -> dict[str, Array]:
     over = _batch(saved.x, feature_axis, axis_name, axis_index_groups)
     g, *others = g if return_statistics else (g,)
     if "mean" in like:
-        grads = _fixed_backward(widen(g), saved, over.axes)
+        grads = _fixed_backward(widen(g), saved, passes(over))
     else:
         moment_grads = tuple(_per_feature(over, *others)) if others and axis_name is None else None
-        grads = _standardize.backward(g, saved, over, over.axes, moment_grads=moment_grads)
+        grads = passes(over).backward(g, saved, over.axes, moment_grads=moment_grads)
         grads |= dict.fromkeys(("mean", "var"), jnp.zeros_like(saved.gain))  # neither was given
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}
 
 
 @rule(
     grads=["x", "scale", "bias", "mean", "var"],
-    forward=_batch_forward,
-    backward=_batch_backward,
+    **declared_passes(_batch_forward, _batch_backward, over_leading_axes=True),
     formula=(
         "as layer_norm, with the means over the batch; with given statistics, "
         "x: h / sqrt(var + epsilon); mean: minus that; var: -h * n / (2 * (var + epsilon))"

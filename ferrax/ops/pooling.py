@@ -11,21 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.kernels.cpu.memory import in_memory
-from ferrax.kernels.windows import (
-    Padding,
-    Sizes,
-    Windows,
-    is_integer,
-    like_sharded,
-    pad,
-    per_axis,
-    spatial_rank,
-)
-from ferrax.ops import _pooling
+from ferrax._util.windows import Padding, Sizes, Windows, is_integer, pad, per_axis, spatial_rank
+from ferrax.kernels import pooling
 from ferrax.ops.reductions import mean
 from ferrax.rules import rule
-from ferrax.rules.arrays import is_float, widen
+from ferrax.rules.arrays import is_float, like_sharded, widen
 
 
 def _validate(x: Array, window_shape: Sequence[int], strides: Sizes, padding: Padding) -> None:
@@ -51,7 +41,7 @@ def _max_forward(
     windows = Windows.over(x.shape, window_shape, strides, padding)
     if 0 in (*windows.counts, *windows.extent):
         return jnp.full(_pooled_shape(x, windows), -jnp.inf, x.dtype), None
-    maxima = like_sharded(functools.partial(_pooling.maxima, windows=windows), jax.typeof(x))
+    maxima = like_sharded(functools.partial(pooling.maxima, windows=windows), jax.typeof(x))
     return maxima(jax.lax.stop_gradient(x))
 
 
@@ -61,8 +51,8 @@ def _max_backward(
     windows = Windows.over(like["x"].shape, window_shape, strides, padding)
     if saved is None:
         return {"x": jnp.zeros(like["x"].shape, g.dtype)}
-    route = like_sharded(functools.partial(_pooling.to_winners, windows=windows), like["x"])
-    return {"x": in_memory(route(g, saved))}
+    route = like_sharded(functools.partial(pooling.to_winners, windows=windows), like["x"])
+    return {"x": route(g, saved)}
 
 
 @rule(
@@ -132,7 +122,7 @@ def _avg_value(
         return jnp.zeros(_pooled_shape(x, windows), x.dtype)
 
     def average(x: Array) -> Array:
-        return _divided(_pooling.sums(x, windows), windows, count_include_pad)
+        return _divided(pooling.sums(x, windows), windows, count_include_pad)
 
     return like_sharded(average, jax.typeof(x))(x)
 
@@ -150,7 +140,7 @@ def _avg_grad(
         return jnp.zeros(like.shape, g.dtype)
 
     def share(g: Array) -> Array:
-        return _pooling.to_members(_divided(g, windows, count_include_pad), windows)
+        return pooling.to_members(_divided(g, windows, count_include_pad), windows)
 
     return like_sharded(share, like)(g)
 

@@ -33,9 +33,10 @@ def binary_step(x: ArrayLike) -> Array:
 
 
 @rule(
-    # y and not x: the next layer saves y anyway.
-    grads={"x": lambda g, y: jnp.where(y > 0, g, 0)},
+    # y and not x: the next layer saves y anyway. XLA would turn y > 0 into x > 0, and keep both.
+    grads={"x": lambda g, y: jnp.where(y == 0, 0, g)},
     formula="g if x > 0, else 0",
+    widen="if_mixed",
     elementwise=True,
     integers=True,
     kinks={"x": [0]},

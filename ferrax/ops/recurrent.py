@@ -1,5 +1,6 @@
 """Recurrences over whole sequences, with the parameter layouts of NNX's cells."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -9,10 +10,32 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.ops import _scan
-from ferrax.ops._cells import Arrays, Gated, LongShortTerm, Simple, choose
-from ferrax.ops._scan import Saved
-from ferrax.rules import rule
+from ferrax.kernels.cpu import recurrent as cpu
+from ferrax.kernels.portable.cells import Arrays, choose
+from ferrax.kernels.portable.recurrent import Loops, Saved, initial, time_first
+from ferrax.ops._cells import Gated, LongShortTerm, Simple
+from ferrax.rules import Implementation, rule
+
+
+def _with_cpu_loops(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[str, Any]:
+    """The fields of a declaration, from two functions that take the class of their `loops`."""
+
+    def passes(loops: type[Loops]) -> dict[str, Any]:
+        return {
+            "forward": functools.partial(forward, loops=loops),
+            "backward": functools.partial(backward, loops=loops),
+        }
+
+    wide = Implementation(
+        "cpu_features_first",
+        platform="cpu",
+        **passes(cpu.FeaturesFirstLoops),
+        why_unsupported=cpu.FeaturesFirstLoops.why_unsupported,
+        why_slower=cpu.FeaturesFirstLoops.why_slower,
+        plain_jax=True,
+    )
+    narrow = Implementation("cpu", platform="cpu", **passes(cpu.Loops), plain_jax=True)
+    return {**passes(Loops), "implementations": [wide, narrow]}
 
 
 def _validate_lengths(seq_lengths: Any, batch: tuple[int, ...], steps: Any) -> None:
@@ -65,7 +88,7 @@ def _plain(
     reverse: bool,
 ) -> tuple[Array, Arrays]:
     """The reference: `update` takes the two products and the state, and gives the next state."""
-    x, valid = _scan.time_first(jnp.asarray(x), seq_lengths)
+    x, valid = time_first(jnp.asarray(x), seq_lengths)
 
     def step(state: Arrays, inputs: Any) -> tuple[Arrays, Array]:
         x, valid = inputs
@@ -76,7 +99,7 @@ def _plain(
         state = tuple(choose(valid, *pair) for pair in zip(new, state, strict=True))
         return state, choose(valid, new[-1], 0)
 
-    start = _scan.initial(state, x, kernels[1].shape[0])
+    start = initial(state, x, kernels[1].shape[0])
     final, outputs = jax.lax.scan(step, start, (x, valid), reverse=reverse)
     return jnp.moveaxis(outputs, 0, -2).astype(x.dtype), tuple(s.astype(x.dtype) for s in final)
 
@@ -111,28 +134,23 @@ def _simple_forward(
     reverse: bool,
     activation: str,
     residual: bool,
+    loops: type[Loops],
 ) -> Any:
-    outputs, (h,), saved = _scan.forward(
-        Simple(activation, residual),
-        x,
-        input_kernel,
-        hidden_kernel,
-        bias,
-        [h],
-        seq_lengths,
-        reverse,
+    outputs, (h,), saved = loops(Simple(activation, residual), reverse).forward(
+        x, input_kernel, hidden_kernel, bias, [h], seq_lengths
     )
     return (outputs, h), saved
 
 
-def _simple_backward(g: Any, saved: Saved, reverse: bool, activation: str, residual: bool) -> Any:
-    return _scan.backward(Simple(activation, residual), g[0], {"h": g[1]}, saved, reverse)
+def _simple_backward(
+    g: Any, saved: Saved, reverse: bool, activation: str, residual: bool, loops: type[Loops]
+) -> Any:
+    return loops(Simple(activation, residual), reverse).backward(g[0], {"h": g[1]}, saved)
 
 
 @rule(
     grads=["x", "input_kernel", "hidden_kernel", "bias", "h"],
-    forward=_simple_forward,
-    backward=_simple_backward,
+    **_with_cpu_loops(_simple_forward, _simple_backward),
     formula="back through time: dz = dh * activation'(z); dh = g + dz @ hidden_kernel^T",
     discrete=["seq_lengths"],
     widen=False,
@@ -180,22 +198,22 @@ def _lstm_forward(
     h: Any,
     seq_lengths: Any,
     reverse: bool,
+    loops: type[Loops],
 ) -> Any:
-    outputs, state, saved = _scan.forward(
-        LongShortTerm(), x, input_kernel, hidden_kernel, bias, [c, h], seq_lengths, reverse
+    outputs, state, saved = loops(LongShortTerm(), reverse).forward(
+        x, input_kernel, hidden_kernel, bias, [c, h], seq_lengths
     )
     return (outputs, state), saved
 
 
-def _lstm_backward(g: Any, saved: Saved, reverse: bool) -> Any:
+def _lstm_backward(g: Any, saved: Saved, reverse: bool, loops: type[Loops]) -> Any:
     g_outputs, (dc, dh) = g
-    return _scan.backward(LongShortTerm(), g_outputs, {"c": dc, "h": dh}, saved, reverse)
+    return loops(LongShortTerm(), reverse).backward(g_outputs, {"c": dc, "h": dh}, saved)
 
 
 @rule(
     grads=["x", "input_kernel", "hidden_kernel", "bias", "c", "h"],
-    forward=_lstm_forward,
-    backward=_lstm_backward,
+    **_with_cpu_loops(_lstm_forward, _lstm_backward),
     formula="back through time, with the slopes of sigmoid and tanh at the gates' saved inputs",
     discrete=["seq_lengths"],
     widen=False,
@@ -250,21 +268,21 @@ def _gru_forward(
     h: Any,
     seq_lengths: Any,
     reverse: bool,
+    loops: type[Loops],
 ) -> Any:
-    outputs, (h,), saved = _scan.forward(
-        Gated(), x, input_kernel, hidden_kernel, bias, [h], seq_lengths, reverse
+    outputs, (h,), saved = loops(Gated(), reverse).forward(
+        x, input_kernel, hidden_kernel, bias, [h], seq_lengths
     )
     return (outputs, h), saved
 
 
-def _gru_backward(g: Any, saved: Saved, reverse: bool) -> Any:
-    return _scan.backward(Gated(), g[0], {"h": g[1]}, saved, reverse)
+def _gru_backward(g: Any, saved: Saved, reverse: bool, loops: type[Loops]) -> Any:
+    return loops(Gated(), reverse).backward(g[0], {"h": g[1]}, saved)
 
 
 @rule(
     grads=["x", "input_kernel", "hidden_kernel", "bias", "h"],
-    forward=_gru_forward,
-    backward=_gru_backward,
+    **_with_cpu_loops(_gru_forward, _gru_backward),
     formula="back through time, with the slopes of sigmoid and tanh at the gates' saved inputs",
     discrete=["seq_lengths"],
     widen=False,

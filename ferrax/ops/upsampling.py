@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.kernels.windows import like_sharded, per_axis, spatial_rank
+from ferrax._util.windows import per_axis, spatial_rank
 from ferrax.rules import rule
+from ferrax.rules.arrays import like_sharded
 
 Mode = Literal["nearest", "linear"]
 

@@ -1,7 +1,9 @@
-"""How an op is declared and becomes a `jax.custom_vjp`."""
+"""How an op is declared and becomes a `jax.custom_vjp`, and how its implementation is chosen."""
 
 from ferrax.rules._forward_mode import forward_mode
 from ferrax.rules._op import Op
 from ferrax.rules.decorator import registry, rule
+from ferrax.rules.implementations import Implementation
+from ferrax.rules.selection import Device, implementation
 
-__all__ = ["Op", "forward_mode", "registry", "rule"]
+__all__ = ["Device", "Implementation", "Op", "forward_mode", "implementation", "registry", "rule"]

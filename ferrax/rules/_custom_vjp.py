@@ -5,28 +5,27 @@ mode, which a `custom_vjp` refuses. So inside those passes every op is a `custom
 same rule. Formulas may then call other ops, and second derivatives keep the rules' accuracy.
 """
 
+import contextlib
+import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.rules._forward_mode import moving, push_forward, with_some
+from ferrax.rules._call import Call
+from ferrax.rules._dispatch import Dispatch, Passes
+from ferrax.rules._forward_mode import push_forward
 from ferrax.rules.arrays import (
-    as_cotangent,
-    cast,
-    is_float,
-    is_sharded,
     on_mesh_of,
-    spread,
     vary_with,
-    widen,
 )
 from ferrax.rules.contexts import inside_a_rule
-from ferrax.rules.declaration import Rule, supply
+from ferrax.rules.declaration import Rule
+from ferrax.rules.implementations import choose
+from ferrax.rules.selection import PORTABLE, current
 
 
 def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
@@ -34,221 +33,100 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
     arrays = {name: jnp.asarray(x) for name, x in operands.items()}
     types = [jax.typeof(x) for x in arrays.values()]
     arrays = {name: vary_with(on_mesh_of(x, types), types) for name, x in arrays.items()}
-    call = _Call(rule, arrays, options)
+    call = Call(rule, arrays, options, lambda arrays: apply_rule(rule, arrays, options))
     if call.integral:
         return rule.body(**call.aligned(arrays), **options)
 
-    def primal(*xs: Array) -> Any:
-        with jax.named_scope(f"{rule.label}.forward"), inside_a_rule(True):
-            return call.forward(*xs)[0]
+    passes = _Differentiable(rule.label, call, None if rule.forward else call.save)
+    if not rule.implementations:
+        return _attached(rule, call, passes)(*arrays.values())
+    implementation, choice = choose(rule.implementations, call.abstract_arguments())
+    if implementation:
+        portable = _Differentiable(rule.label, call, passes.save, name=PORTABLE)
+        dispatch = Dispatch(rule.name, implementation, call.using(implementation), portable)
+        passes = _Differentiable(rule.label, dispatch, None)
+    with jax.named_scope(choice.scope()):
+        return _attached(rule, call, passes)(*arrays.values())
 
-    @jax.custom_jvp
-    def ruled(y: Any, saved: Any, xs: Sequence[Array]) -> Any:
-        """`y`, with the tangent that the rule gives it."""
-        return y
 
-    def ruled_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        y = ruled(*primals)
-        return y, push_forward(functools.partial(backward, primals[1]), y, tangents[2])
-
-    ruled.defjvp(ruled_jvp, symbolic_zeros=True)
-
-    def forward(*xs: Array) -> tuple[Any, Any]:
-        if rule.forward:  # run it once: XLA does not merge two loops
-            with jax.named_scope(f"{rule.label}.forward"), inside_a_rule(True):
-                y, saved = call.forward(*xs)
-            return ruled(y, saved, xs), saved
-        y = with_tangents(*xs)
-        with jax.named_scope(f"{rule.label}.forward"), inside_a_rule(True):
-            return y, call.save(xs, y)
-
-    def backward(saved: Any, g: Any) -> tuple[Array | None, ...]:
-        with jax.named_scope(f"{rule.label}.backward"), inside_a_rule(True):
-            # JAX may hand a saved constant back as a Python scalar.
-            return call.backward(*jax.tree.map(_as_array, (saved, g)))
-
-    def jvp(xs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        y, saved = forward(*xs)
-        return y, push_forward(functools.partial(backward, saved), y, tangents)
-
-    with_tangents = jax.custom_jvp(primal)
-    with_tangents.defjvp(jvp, symbolic_zeros=True)
+def _attached(rule: Rule, call: Call, passes: "_Differentiable") -> Callable[..., Any]:
+    """The op as a function of its arrays: a `custom_vjp`, or within a rule a `custom_jvp`."""
     if inside_a_rule.value:
-        return with_tangents(*arrays.values())
+        return passes.with_tangents
 
     # Whoever replaces the custom_vjp by what it wraps, as the checker does, must get the
     # derivative of the declared body, and not that of a faster or more careful `value`.
-    unruled = jax.custom_jvp(primal)
-    unruled.defjvp(lambda xs, tangents: jax.jvp(call.body, xs, tangents))
+    with_plain_tangents = jax.custom_jvp(passes.primal)
+    with_plain_tangents.defjvp(lambda xs, tangents: jax.jvp(call.body, xs, tangents))
 
     def wrapped(*xs: Array) -> Any:
-        return unruled(*xs)
+        return with_plain_tangents(*xs)
 
     wrapped.__name__ = wrapped.__qualname__ = rule.label  # how a jaxpr shows the op
     op = jax.custom_vjp(wrapped)
-    op.defvjp(forward, backward)
-    return op(*arrays.values())
+    op.defvjp(passes.forward, passes.backward)
+    return op
+
+
+class _Differentiable:
+    """An op's passes in named scopes, with an output whose tangent also comes from the rule.
+
+    Attributes:
+        save: For the short form, which picks its saved values from the arguments and the output.
+        with_tangents: The op as a `custom_jvp`.
+    """
+
+    def __init__(
+        self, label: str, passes: Passes, save: Callable[..., Any] | None, **changes: Any
+    ) -> None:
+        self._label, self._passes, self.save = label, passes, save
+        # JAX may trace a pass later, when the context that the op was called in has ended.
+        self._selection = dataclasses.replace(current.value, **changes)
+        self.with_tangents = jax.custom_jvp(self.primal)
+        self.with_tangents.defjvp(self._jvp, symbolic_zeros=True)
+
+    @contextlib.contextmanager
+    def _within(self, name: str) -> Iterator[None]:
+        scope = jax.named_scope(f"{self._label}.{name}")
+        with scope, inside_a_rule(True), current(self._selection):
+            yield
+
+    def primal(self, *xs: Array) -> Any:
+        with self._within("forward"):
+            return self._passes.forward(*xs)[0]
+
+    def forward(self, *xs: Array) -> tuple[Any, Any]:
+        if self.save:
+            y = self.with_tangents(*xs)
+            with self._within("forward"):
+                return y, self.save(xs, y)
+        with self._within("forward"):  # run it once: XLA does not merge two loops
+            y, saved = self._passes.forward(*xs)
+        return self._given_tangent(y, saved, xs), saved
+
+    def backward(self, saved: Any, g: Any) -> tuple[Array | None, ...]:
+        with self._within("backward"):
+            # JAX may hand a saved constant back as a Python scalar.
+            return self._passes.backward(*jax.tree.map(_as_array, (saved, g)))
+
+    def _jvp(self, xs: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        y, saved = self.forward(*xs)
+        return y, push_forward(functools.partial(self.backward, saved), y, tangents)
+
+    def _given_tangent(self, y: Any, saved: Any, xs: Sequence[Array]) -> Any:
+        """`y`, with the tangent that the backward pass implies."""
+
+        @jax.custom_jvp
+        def same(y: Any, saved: Any, xs: Sequence[Array]) -> Any:
+            return y
+
+        def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            y = same(*primals)
+            return y, push_forward(functools.partial(self.backward, primals[1]), y, tangents[2])
+
+        same.defjvp(jvp, symbolic_zeros=True)
+        return same(y, saved, xs)
 
 
 def _as_array(x: Any) -> Any:
     return x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)
-
-
-class _Call:
-    """The passes of one rule, for one set of argument types and static options."""
-
-    def __init__(self, rule: Rule, arrays: Mapping[str, Array], options: Mapping[str, Any]) -> None:
-        self.rule = rule
-        self.options = options
-        self.types = {name: jax.typeof(x) for name, x in arrays.items()}
-        self.differentiable = [name for name, x in arrays.items() if is_float(x)]
-        self.promoted = [n for n in arrays if n in self.differentiable or n not in rule.discrete]
-
-        result_type: Any = jax.dtypes.result_type
-        self.dtype, self.weak = result_type(
-            *(arrays[name] for name in self.promoted), return_weak_type_flag=True
-        )
-        self.integral = rule.integers and not self.differentiable
-        if not self.differentiable:
-            self.dtype = jnp.dtype(jnp.float64 if self.dtype.itemsize == 8 else jnp.float32)
-        self.widened = rule.widen and self.dtype.itemsize < 4
-
-        self.rank = max(x.ndim for x in arrays.values())
-        self.layout = None  # under explicit sharding, that of an elementwise result
-        if rule.elementwise and any(map(is_sharded, self.types.values())):
-            ranked = (jax.lax.broadcast_to_rank(x, self.rank) for x in arrays.values())
-            self.layout = jax.typeof(functools.reduce(jnp.add, ranked))
-
-    def aligned(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Elementwise operands at one rank, so that ops broadcast under strict rank promotion."""
-        arrays = {name: jnp.asarray(x) for name, x in arrays.items()}
-        if not self.rule.elementwise:
-            return arrays
-        if self.layout is not None:
-            return {name: spread(x, self.layout) for name, x in arrays.items()}
-        return {name: jax.lax.broadcast_to_rank(x, self.rank) for name, x in arrays.items()}
-
-    def prepared(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Operands as the declared functions see them: in the working precision."""
-        dtype = jnp.float32 if self.widened else self.dtype
-        return {
-            name: cast(x, dtype, self.weak) if name in self.promoted else x
-            for name, x in self.aligned(arrays).items()
-        }
-
-    def value(self, arrays: Mapping[str, Array]) -> Any:
-        return supply(self.rule.value or self.rule.body, {**arrays, **self.options})
-
-    def forward(self, *xs: Array) -> tuple[Any, Any]:
-        arrays = self.prepared(dict(zip(self.types, xs, strict=True)))
-        if self.rule.forward:
-            y, saved = supply(self.rule.forward, {**arrays, **self.options})
-        else:
-            y, saved = self.value(arrays), None
-        return self.rounded(y), saved
-
-    def body(self, *xs: Array) -> Any:
-        arrays = self.prepared(dict(zip(self.types, xs, strict=True)))
-        return self.rounded(self.rule.body(**arrays, **self.options))
-
-    def rounded(self, y: Any) -> Any:
-        if not self.widened:
-            return y
-        return jax.tree.map(lambda x: x.astype(self.dtype) if is_float(x) else x, y)
-
-    def save(self, xs: Sequence[Array], y: Any) -> Any:
-        """What the short form's backward pass needs: only what the formulas name."""
-        arrays = dict(zip(self.types, xs, strict=True))
-        named = {name for arg in self.differentiable for name in self._reads(arg)}
-        if self.widened and self._is_output("y") and "y" in named:
-            return arrays  # a rounded y has lost its tails, so it is computed again
-        return {name: x for name, x in {"y": y, **arrays}.items() if name in named}
-
-    def backward(self, saved: Any, g: Any) -> tuple[Array | None, ...]:
-        if self.widened:
-            g = jax.tree.map(lambda x: widen(x) if is_float(x) else x, g)
-        form = self._long_form if self.rule.backward else self._short_form
-        grads = form(saved, g)
-
-        def finish(name: str) -> Array:
-            what = f"{self.rule.name}: the gradient of {name}"
-            grad = as_cotangent(grads[name], self.types[name], what)
-            return vary_with(grad, [self.types[name]])
-
-        return tuple(finish(name) if name in self.differentiable else None for name in self.types)
-
-    def _is_output(self, name: str) -> bool:
-        return name == "y" and "y" not in self.rule.signature.parameters
-
-    def _reads(self, operand: str) -> list[str]:
-        """The arrays that the formula for an operand names."""
-        assert isinstance(self.rule.grads, Mapping)
-        names = inspect.signature(self.rule.grads[operand]).parameters
-        return [name for name in names if name in self.types or self._is_output(name)]
-
-    def _short_form(self, saved: Mapping[str, Any], g: Any) -> dict[str, Array]:
-        assert isinstance(self.rule.grads, Mapping)
-        operands = {name: x for name, x in saved.items() if name in self.types}
-        arrays = {**saved, **self.prepared(operands)}
-        grads = {}
-        for name in self.differentiable:
-            reads = self._reads(name)
-            if "y" in reads and "y" not in arrays:
-                arrays["y"] = apply_rule(self.rule, arrays, self.options)
-            static = {"like": self.types[name], **self.options}
-            formula = _positional(self.rule.grads[name], reads, static)
-            read = [arrays[key] for key in reads]
-            if self.rule.elementwise and read:
-                grads[name] = _guarded(formula)(g, *read)
-            else:
-                grads[name] = formula(g, *read)
-        return grads
-
-    def _long_form(self, saved: Any, g: Any) -> Mapping[str, Array]:
-        backward = self.rule.backward
-        assert backward is not None
-        grads = supply(backward, {"g": g, "saved": saved, "like": self.types, **self.options})
-        for name in self.differentiable:
-            if not isinstance(grads, Mapping) or grads.get(name) is None:
-                raise TypeError(
-                    f"{self.rule.name}: backward= must return a dict with a gradient for {name!r}."
-                )
-        return grads
-
-
-def _positional(
-    formula: Callable[..., Array], reads: Sequence[str], static: Mapping[str, Any]
-) -> Callable[..., Array]:
-    def run(g: Any, *arrays: Array) -> Array:
-        return supply(formula, {"g": g, **static, **dict(zip(reads, arrays, strict=True))})
-
-    return run
-
-
-def _guarded(formula: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise formula that passes NaN on, and gives 0 for 0 times a slope not finite."""
-
-    def unmasked(g: Array, *arrays: Array) -> Array:
-        # A comparison would swallow a NaN. As a factor of g it survives transposition too.
-        bad = functools.reduce(jnp.logical_or, map(jnp.isnan, arrays))
-        with inside_a_rule(True):  # JAX may call this later, for a higher derivative
-            return jnp.where(bad, g * jnp.where(bad, jnp.nan, 0), formula(g, *arrays))
-
-    @jax.custom_jvp
-    def masked(g: Array, *arrays: Array) -> Array:
-        grad = unmasked(g, *arrays)
-        return jnp.where((g == 0) & jnp.isnan(grad), 0, grad)
-
-    def jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        # Masking wherever g is 0 would also erase the second derivative at a minimum.
-        dead = (primals[0] == 0) & jnp.isnan(unmasked(*map(jax.lax.stop_gradient, primals)))
-
-        def alive(*args: Array) -> Array:
-            return jnp.where(dead, 0, unmasked(*(jnp.where(dead, 1, x) for x in args)))
-
-        given = moving(tangents)
-        chosen = {i: primals[i] for i in given}
-        return masked(*primals), jax.jvp(with_some(alive, primals), [chosen], [given])[1]
-
-    masked.defjvp(jvp, symbolic_zeros=True)
-    return masked

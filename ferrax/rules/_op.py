@@ -11,7 +11,8 @@ import numpy as np
 from ferrax.rules._custom_vjp import apply_rule
 from ferrax.rules.arrays import is_float
 from ferrax.rules.contexts import as_calls, inside_a_rule
-from ferrax.rules.declaration import Rule, supply
+from ferrax.rules.declaration import Rule
+from ferrax.rules.signatures import supply
 
 P = ParamSpec("P")
 

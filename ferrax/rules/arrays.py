@@ -1,6 +1,6 @@
 """Dtypes, shapes and shardings on the way into a rule, and gradients on the way out."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -70,3 +70,38 @@ def as_cotangent(grad: jax.Array, like: Any, what: str) -> jax.Array:
         grad = jnp.sum(widen(grad), (*range(extra), *stretched), keepdims=True)
         grad = jnp.squeeze(grad, tuple(range(extra)))
     return spread(grad.astype(like.dtype), like)
+
+
+def like_sharded(fn: Callable[..., Any], like: Any, out_sharding: Any = None) -> Callable[..., Any]:
+    """`fn`, with results sharded as `out_sharding`, or as `like` along axes that keep their size.
+
+    On a mesh with explicit axes, JAX has no sharding rule for many reshapes, gathers and scatters.
+    """
+    if not is_sharded(like):
+        return fn
+
+    def run(*args: Any) -> Any:
+        def sharding(y: Any) -> Any:
+            axes = zip(like.sharding.spec, like.shape, y.shape, strict=True)
+            return like.sharding.update(spec=jax.P(*(s if m == n else None for s, m, n in axes)))
+
+        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+        shardings = out_sharding
+        if shardings is None:
+            shardings = jax.tree.map(sharding, jax.eval_shape(fn, *plain))
+        axes = like.sharding.mesh.explicit_axes
+        with jax.sharding.use_abstract_mesh(like.sharding.mesh):
+            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings)(*args)
+
+    return run
+
+
+def is_spread(x: Any) -> bool:
+    """Whether XLA may divide an array, or one of this type, among devices as it sees fit."""
+    mesh = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def accumulator(dtype: Any) -> Any:
+    """The dtype in which to sum numbers of `dtype`: at least float32 for floats."""
+    return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype

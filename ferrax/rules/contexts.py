@@ -7,3 +7,6 @@ inside_a_rule = jax.make_user_context(default_value=False)
 
 # While this is set, each op stays one named `jit` call in a trace, as the graph compiler needs.
 as_calls = jax.make_user_context(default_value=False)
+
+# The `checkpoint_name` of small values that take a whole pass to find, such as a norm's statistics.
+ALWAYS_SAVED = "ferrax.statistics"

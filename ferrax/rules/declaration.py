@@ -4,7 +4,10 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
+
+from ferrax.rules.implementations import Implementation
+from ferrax.rules.signatures import needs
 
 # What a gradient formula may ask for beside the op's own arguments.
 _PROVIDED = ("g", "y", "like")
@@ -23,17 +26,19 @@ class Rule:
     elementwise: bool = False
     discrete: Sequence[str] = ()
     integers: bool = False
-    widen: bool = True
+    widen: bool | Literal["if_mixed"] = True
     validate: Callable[..., Any] | None = None
     formula: str = ""
     domain: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     kinks: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
     surrogate: Callable[..., Any] | None = None
+    implementations: Sequence[Implementation] = ()
     package: str = "user"
 
     def __post_init__(self) -> None:
         self._validate_form()
+        self._validate_implementations()
         self._validate_names()
 
     @property
@@ -84,6 +89,15 @@ class Rule:
                 "Remove them, or give a formula per argument in grads=."
             )
 
+    def _validate_implementations(self) -> None:
+        given = self.implementations
+        if not isinstance(given, Sequence) or not all(isinstance(i, Implementation) for i in given):
+            raise TypeError(
+                f"{self.name}: implementations= must be a list of ferrax.rules.Implementation."
+            )
+        if len({each.name for each in given}) < len(given):
+            raise TypeError(f"{self.name}: two implementations have one name. Rename one of them.")
+
     def _validate_names(self) -> None:
         parameters = self.signature.parameters
         for parameter in parameters.values():
@@ -113,28 +127,22 @@ class Rule:
             require("a sample", sample)
         for field in ("value", "forward", "validate"):
             if function := getattr(self, field):
-                require(f"{field}=", _needs(function))
+                require(f"{field}=", needs(function), ["like"] * (field == "forward"))
         if self.surrogate:
-            require("surrogate=", _needs(self.surrogate), ["g"])
-        if self.backward:
-            require("backward=", _needs(self.backward), ["g", "saved", "like"])
-            if unsaved := [name for name in _needs(self.backward) if name in self.operands]:
+            require("surrogate=", needs(self.surrogate), ["g"])
+        backwards = {"backward=": self.backward} if self.backward else {}
+        for each in self.implementations:
+            require(f"forward= of {each.name!r}", needs(each.forward), ["like"])
+            for field in ("why_unsupported", "why_slower"):
+                require(f"{field}= of {each.name!r}", needs(getattr(each, field)), ["device"])
+            backwards[f"backward= of {each.name!r}"] = each.backward
+        for field, backward in backwards.items():
+            require(field, needs(backward), ["g", "saved", "like"])
+            if unsaved := [name for name in needs(backward) if name in self.operands]:
                 raise TypeError(
-                    f"{self.name}: backward= asks for the array {unsaved[0]!r}. "
+                    f"{self.name}: {field} asks for the array {unsaved[0]!r}. "
                     "Return it from forward= among the saved values, and read it from `saved`."
                 )
         if isinstance(self.grads, Mapping):
             for name, formula in self.grads.items():
-                require(f"the gradient of {name}", _needs(formula), _PROVIDED)
-
-
-def _needs(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The names that a declared function asks for: its parameters, less those with defaults."""
-    parameters = inspect.signature(function).parameters.values()
-    return tuple(p.name for p in parameters if p.default is p.empty)
-
-
-def supply(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
-    """Call a declared function with those of `values` that it names."""
-    names = inspect.signature(function).parameters
-    return function(**{name: values[name] for name in names if name in values})
+                require(f"the gradient of {name}", needs(formula), _PROVIDED)

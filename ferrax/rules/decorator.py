@@ -3,10 +3,11 @@
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec
+from typing import Any, Literal, ParamSpec
 
 from ferrax.rules._op import Op
 from ferrax.rules.declaration import Rule
+from ferrax.rules.implementations import Implementation
 
 P = ParamSpec("P")
 
@@ -22,13 +23,14 @@ def rule(
     elementwise: bool = False,
     discrete: Sequence[str] = (),
     integers: bool = False,
-    widen: bool = True,
+    widen: bool | Literal["if_mixed"] = True,
     validate: Callable[..., Any] | None = None,
     formula: str = "",
     domain: Mapping[str, tuple[float, float]] | None = None,
     kinks: Mapping[str, Sequence[float]] | None = None,
     samples: Sequence[Mapping[str, Any]] = (),
     surrogate: Callable[..., Any] | None = None,
+    implementations: Sequence[Implementation] = (),
 ) -> Callable[[Callable[P, Any]], Op[P]]:
     """Declare an op: decorate its plain JAX body, and state its gradients.
 
@@ -48,7 +50,8 @@ def rule(
             not undo broadcasting. In the long form, just the names of those arguments.
         value: Short form: computes the output in place of the body, where the plain body would
             lose digits or time. The body remains the reference.
-        forward: Long form: returns `(y, saved)`, where `saved` is any pytree of arrays.
+        forward: Long form: returns `(y, saved)`, where `saved` is any pytree of arrays. It may
+            also take `like`, the types that the arrays had before they were promoted.
         backward: Long form: takes `g`, `saved`, `like` (by argument name) and static options,
             and returns a dict of gradients by argument name.
         elementwise: Each output element depends only on the same element of the broadcast
@@ -60,6 +63,8 @@ def rule(
         integers: The op maps integers to integers. Otherwise they are converted to floats.
         widen: Compute float16 and bfloat16 in float32 and round once. With `False` the op gets
             its arguments in their common dtype and chooses the dtype of its output.
+            `"if_mixed"` widens only arguments of differing dtypes, for an op such as addition
+            that is correctly rounded in any one dtype.
         validate: Raises `ValueError` or `TypeError` on bad arguments. It runs before tracing,
             so it sees concrete values where there are any. The op's name and the shapes are
             added to its message.
@@ -70,6 +75,8 @@ def rule(
             tuple is a shape to fill with random values, and anything else is the value itself.
         surrogate: For an op whose gradient differs from the derivative on purpose: a function
             of `g` and the arguments, whose sum has the intended gradient as its true one.
+        implementations: Other passes for particular platforms, the preferred one first. The rule
+            declared here serves every call that none of them takes.
     """
     package = sys._getframe(1).f_globals.get("__name__", "user").partition(".")[0]
 
@@ -91,6 +98,7 @@ def rule(
                 kinks=kinks or {},
                 samples=samples,
                 surrogate=surrogate,
+                implementations=implementations,
                 package=package,
             )
         )

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.rules.declaration import Rule, supply
+from ferrax.rules.declaration import Rule
+from ferrax.rules.signatures import supply
 from ferrax.verify._problem import Problem
 from ferrax.verify._search import EVERYWHERE, within
 from ferrax.verify._subject import Pullback, Subject

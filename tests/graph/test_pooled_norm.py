@@ -9,7 +9,7 @@ from support import assert_close, in_float64, normal, quick_jit
 
 import ferrax as fx
 from ferrax import nn, ops
-from ferrax.ops.pooled_norm import _pooled_batch_norm
+from ferrax.ops.fused_norms import _pooled_batch_norm
 
 SCALE, BIAS = np.float32([1.5, -0.5, 0.0, 2.0]), np.float32([0.1, 0.3, 0.2, -0.4])
 POOLS = [((2, 2), (2, 2), "VALID"), ((3, 3), (2, 2), "SAME"), ((2, 3), (1, 2), ((1, 0), (2, 1)))]

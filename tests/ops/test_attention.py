@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_close, assert_each_close, in_float64, normal, quick_jit, wide
 
-from ferrax.ops import _tiles
+from ferrax.kernels.portable import tiles
 from ferrax.ops.attention import dot_product_attention as attention
 from ferrax.ops.positions import rope, sinusoidal_positions
 from ferrax.rules import Op
@@ -26,8 +26,8 @@ slow = pytest.mark.slow
 @contextlib.contextmanager
 def small_tiles(tile=40, cpu=True):
     """Cuts tiny inputs as long ones are cut: into bands, loops and remainders."""
-    budget = _tiles.Budget(whole=0, tile=tile, rows=2, most_rows=2, cpu=cpu)
-    with mock.patch.multiple(_tiles, CACHE=budget, WIDE=budget):
+    budget = tiles.Budget(whole=0, tile=tile, rows=2, most_rows=2, cpu=cpu)
+    with mock.patch.multiple(tiles, CACHE=budget, WIDE=budget):
         yield Op(attention.rule)  # a new op, which has no traces with other tiles
 
 
@@ -109,11 +109,11 @@ def test_tiles_add_up_to_the_whole(tiles, sizes, options):
     keys=st.integers(1, 3000),
     behind=st.none() | st.integers(0, 3000),
     ahead=st.integers(0, 200),
-    budget=st.sampled_from([_tiles.CACHE, _tiles.WIDE]),
+    budget=st.sampled_from([tiles.CACHE, tiles.WIDE]),
 )
 def test_every_query_is_in_one_tile_with_all_its_keys(length, keys, behind, ahead, budget):
     q, k = (jax.ShapeDtypeStruct(s, np.float32) for s in [(99, length, 3, 2, 8), (99, keys, 3, 8)])
-    plan = _tiles.plan(q, k, behind, ahead, budget)
+    plan = tiles.plan(q, k, behind, ahead, budget)
     done = 0
     for band in plan.bands:
         assert band.first == done

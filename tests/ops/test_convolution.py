@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import normal, quick_jit
 
-from ferrax.ops._convolution import Geometry, _by_phases
-from ferrax.ops._kernel_gradient import _from_shifts
+from ferrax.kernels.cpu.convolution import Geometry, _by_phases
+from ferrax.kernels.cpu.kernel_gradient import _from_shifts
 from ferrax.ops.convolution import conv, conv_transpose
 
 

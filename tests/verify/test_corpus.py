@@ -15,7 +15,7 @@ import ferrax as fx
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.rules.arrays import is_float
-from ferrax.rules.declaration import supply
+from ferrax.rules.signatures import supply
 from ferrax.verify._samples import calls
 
 

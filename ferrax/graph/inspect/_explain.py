@@ -1,14 +1,29 @@
 """What a step is made of and what it costs, without running it."""
 
 import collections
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ferrax._util.tables import Table, amount, size
 from ferrax.graph.inspect._drawing import draw, listed
+from ferrax.graph.inspect._gpu_cost import Kernel, kernels_of
 from ferrax.graph.inspect._program import Program
 from ferrax.graph.inspect._steps import steps_of
+from ferrax.graph.inspect._target import Gpu, Target, current_gpu, explaining_failures
 from ferrax.graph.jit._compile import Compiled
+
+# JAX reserves this share of a GPU's memory at the start, and allocates only within it.
+_RESERVED_SHARE = 0.75
+
+
+class ImplementationUse(NamedTuple):
+    """How many calls of an op got one implementation, and why they got no other one."""
+
+    op: str
+    name: str
+    reason: str
+    calls: int
 
 
 class Explanation:
@@ -25,19 +40,49 @@ class Explanation:
             `while` one step.
         peak_bytes: XLA's figure for arguments, outputs and temporaries, on one device.
         temporary_bytes: The temporaries among those.
+        implementations: For the ops that have several: `op`, `name`, `reason` and `calls`.
+        device: Within `ferrax.target`, the name of the GPU. Otherwise it is `None`, and so are
+            the rest.
+        device_bytes: The memory of that GPU.
+        kernels: What XLA compiled for it, each with its `name`, `kind`, `launches`,
+            `moved_bytes`, `flops` and `modelled_seconds`.
+        moved_bytes: What all kernels read and write.
+        flops_by_dtype: Of products, convolutions and attention, by the dtype of their operands.
+        modelled_seconds: A rough time, from each kernel's bytes and FLOPs. Nothing was run.
     """
 
-    def __init__(self, program: Program, lowered: Any) -> None:
+    def __init__(self, program: Program, lowered: Any, gpu: Gpu | None = None) -> None:
         self.steps = tuple(steps_of(program))
         self.rules = tuple(dict.fromkeys(step.rule for step in self.steps if step.rule))
         self.rewrites = tuple(dict.fromkeys(step.rewrite for step in self.steps if step.rewrite))
         self.saved_bytes = sum(step.saved_bytes for step in self.steps)
         self.flops = sum(step.flops for step in self.steps)
-        memory = lowered.compile().memory_analysis()
+        uses = collections.Counter(
+            (step.name, *step._choice)
+            for step in self.steps
+            if step._choice and step.phase != "backward"
+        )
+        self.implementations = tuple(ImplementationUse(*use, calls) for use, calls in uses.items())
+        with explaining_failures() if gpu else contextlib.nullcontext():
+            compiled = lowered.compile()
+        memory = compiled.memory_analysis()
         self.temporary_bytes: int = memory.temp_size_in_bytes
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         self.peak_bytes: int = memory.argument_size_in_bytes + outputs + self.temporary_bytes
         self._lowered = lowered
+
+        self.device = gpu.name if gpu else None
+        self.device_bytes = gpu.memory if gpu else None
+        self.kernels: tuple[Kernel, ...] | None = None
+        self.moved_bytes: int | None = None
+        self.flops_by_dtype: dict[str, int] | None = None
+        self.modelled_seconds: float | None = None
+        if gpu:
+            self.kernels = tuple(kernels_of(compiled.as_text(), gpu))
+            self.moved_bytes = sum(kernel.moved_bytes for kernel in self.kernels)
+            flops = (collections.Counter(kernel.flops) for kernel in self.kernels)
+            self.flops_by_dtype = dict(sum(flops, collections.Counter()).most_common())
+            self.modelled_seconds = sum(kernel.modelled_seconds for kernel in self.kernels)
 
         called = [step.module for step in self.steps if step.phase != "update"]
         self._titles = {
@@ -68,8 +113,30 @@ class Explanation:
             f"Saved for the backward pass: {size(self.saved_bytes)}",
             f"FLOPs: {amount(self.flops)}",
             f"Peak memory: {size(self.peak_bytes)} ({size(self.temporary_bytes)} temporary)",
+            *(
+                f"{use.op} x{use.calls}: {use.name}" + f" ({use.reason})" * bool(use.reason)
+                for use in self.implementations
+            ),
+            *self._about_the_gpu(),
         ]
         return Table(["Module", "Ops", "Saved", "FLOPs"], rows, 2, notes)
+
+    def _about_the_gpu(self) -> list[str]:
+        if self.kernels is None or self.device_bytes is None:
+            return []
+        share = self.peak_bytes / self.device_bytes
+        verdict = "it fits" if share <= 1 else "it does not fit"
+        if _RESERVED_SHARE < share <= 1:
+            verdict += " only if XLA_PYTHON_CLIENT_MEM_FRACTION is raised from 0.75"
+        launches = sum(kernel.launches for kernel in self.kernels)
+        flops = ", ".join(f"{amount(n)} in {t}" for t, n in (self.flops_by_dtype or {}).items())
+        return [
+            f"Compiled for {self.device}, not run",
+            f"Memory: {share:.0%} of {size(self.device_bytes)}, so {verdict}",
+            f"Moved: {size(self.moved_bytes or 0)} in {launches} kernel launches",
+            f"FLOPs of products, convolutions and attention: {flops or 'none'}",
+            f"Modelled time: {1e3 * (self.modelled_seconds or 0):.3g} ms",
+        ]
 
     def __repr__(self) -> str:
         return self._table().text()
@@ -82,9 +149,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Show the ops of `fn(*args, **kwargs)` by module, with their rules, rewrites and costs.
 
     `fn` is a training step, a module or any other function, compiled or not. It is traced and
-    compiled, but not run, and its arguments do not change.
+    compiled, but not run, and its arguments do not change. They may be abstract: models from
+    `nnx.eval_shape`, and `jax.ShapeDtypeStruct`s. Within `ferrax.target` it is compiled for that
+    GPU.
     """
+    gpu = current_gpu()
+    device = gpu and Target(gpu).devices()[0]
     program = Program(fn, args, kwargs)
+    if gpu:
+        return Explanation(program, program.lower(device), gpu)
     if isinstance(getattr(fn, "__func__", None), Compiled):
         fn, args = fn.__func__, (fn.__self__, *args)  # type: ignore[attr-defined]
     if isinstance(fn, Compiled):

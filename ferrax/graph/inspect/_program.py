@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.nodes import by_name, dotted, is_node, is_variable, leaves, take
-from ferrax.graph.ir.jaxprs import declared_op, equations
+from ferrax.graph.ir.jaxprs import declared_op, donated_inputs, equations
 from ferrax.graph.jit._compile import Compiled, unbound
 from ferrax.rules.contexts import as_calls
 
@@ -97,6 +98,13 @@ class Program:
             for x in jax.tree.leaves(leaf)
         ] + [(path, leaf) for path, leaf in paths if not is_node(leaf) and traced(leaf)]
 
+        self._donated = set()
+        if compiled:
+            owner: Any = getattr(fn, "__func__", fn)
+            keys, nodes = owner._donations(len(args))
+            given_up = [given.get(key) for key in keys] + [state] * nodes
+            self._donated = set(map(id, _arrays(given_up, is_array)))
+
         # With one model, paths start inside it.
         alone = sum(isinstance(node, nnx.Module) for node in self._nodes) == 1
         self.modules = {
@@ -142,9 +150,17 @@ class Program:
         self.calls = [(paths[index], output) for index, output in calls]
         return jaxpr
 
-    def lower(self) -> Any:
-        run = jax.jit(jax.extend.core.jaxpr_as_fun(self.jaxpr))
-        return run.lower(*(x for _, x in self.inputs))
+    def lower(self, absent_device: Any = None) -> Any:
+        """With the donations that `fn` asks for, and maybe for a device that cannot hold arrays."""
+        inner = donated_inputs(self.jaxpr)
+        donated = [i for i, (_, x) in enumerate(self.inputs) if inner[i] or id(x) in self._donated]
+        run = jax.jit(jax.extend.core.jaxpr_as_fun(self.jaxpr), donate_argnums=donated)
+        arrays = [x for _, x in self.inputs]
+        if absent_device is not None:
+            arrays = _placed(arrays, self.jaxpr.in_avals, absent_device)
+        with warnings.catch_warnings():  # state that does not change is no output here
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return run.lower(*arrays)
 
     def module_at(self, scope: str) -> str | None:
         """The path of the innermost module that a scope names."""
@@ -155,6 +171,31 @@ class Program:
 _HOLE = object()
 
 
+def _placed(arrays: Sequence[Any], types: Sequence[Any], device: Any) -> list[Any]:
+    """The arrays' types on a device, or on the mesh of such devices that some of them name."""
+    shardings = [getattr(x, "sharding", None) for x in arrays]
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.NamedSharding) and s.mesh.size > 1]
+    if any(mesh.abstract_mesh.abstract_device.device_kind != device.device_kind for mesh in meshes):
+        raise ValueError(
+            "An argument is sharded over other devices than the target's. Give it as a "
+            "jax.ShapeDtypeStruct, on a mesh of gpu.devices(n) from `with fx.target(...) as gpu`."
+        )
+    whole = (
+        jax.NamedSharding(meshes[0], jax.P())
+        if meshes
+        else jax.sharding.SingleDeviceSharding(device)
+    )
+    return [
+        jax.ShapeDtypeStruct(
+            like.shape,
+            like.dtype,
+            weak_type=like.weak_type,
+            sharding=given if getattr(given, "mesh", None) in meshes else whole,
+        )
+        for like, given in zip(types, shardings, strict=True)
+    ]
+
+
 def _primitives(jaxpr: Any) -> list[Any]:
     return [equation.primitive for equation in equations(jaxpr, lambda e: not declared_op(e))]
 
@@ -163,10 +204,14 @@ def _modules(nodes: Any) -> list[tuple[Any, nnx.Module]]:
     return [(path, x) for path, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Module)]
 
 
-def _arrays(tree: Any) -> list[Any]:
+def _is_result(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | float)
+
+
+def _arrays(tree: Any, wanted: Callable[[Any], bool] = _is_result) -> list[Any]:
     flat = take(tree, lambda _: True)[0]
     flat = jax.tree.leaves([nnx.state([x]) if is_node(x) else x for x in flat])
-    return [x for x in flat if isinstance(x, jax.Array | np.ndarray | np.generic | float)]
+    return list(filter(wanted, flat))
 
 
 def _is_pytree(module: nnx.Module) -> bool:

@@ -15,11 +15,13 @@ from ferrax.graph.ir.jaxprs import (
     body,
     custom_rule,
     declared_op,
+    equations,
     jax_function,
     scope,
     without_dead_code,
 )
 from ferrax.graph.ir.splicing import REWRITE_SCOPE
+from ferrax.rules.implementations import Choice
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -51,6 +53,12 @@ class Step:
     flops: int
     saved_bytes: int = 0
     _sources: Sequence["Step"] = dataclasses.field(default=(), repr=False)
+    _choice: Choice | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def implementation(self) -> str | None:
+        """For an op that has several implementations, the one that this call got."""
+        return self._choice.name if self._choice else None
 
     @property
     def is_plumbing(self) -> bool:
@@ -143,6 +151,7 @@ class _Walk(Interpreter):
             rewrites[-1] if rewrites else None,
             flops,
             _sources=[arg.step for arg in args if arg.step],
+            _choice=_choice(equation, self._scope) if op and op.rule.implementations else None,
         )
         for arg in args if backward else ():
             if arg.step and arg.step.phase == "forward" and arg not in self._saved:
@@ -150,6 +159,12 @@ class _Walk(Interpreter):
                 step.saved_bytes += arg.bytes
         self.steps.append(step)
         return step
+
+
+def _choice(equation: Any, outer_scope: str) -> Choice | None:
+    """The implementation of a call of an op, which a scope in it or around it names."""
+    inner = equations(body(equation), lambda _: False)
+    return next(filter(None, map(Choice.in_scope, [*map(scope, inner), outer_scope])), None)
 
 
 def _bytes(aval: Any) -> int:

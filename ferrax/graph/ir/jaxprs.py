@@ -16,6 +16,7 @@ from jax.interpreters import partial_eval
 import ferrax
 from ferrax.rules import Op
 from ferrax.rules.decorator import lookup
+from ferrax.rules.kernel_call import KERNEL_CALL
 
 _FERRAX = ferrax.__path__[0] + os.sep
 _JAX = jax.__path__[0] + os.sep
@@ -80,6 +81,8 @@ def jax_function(equation: JaxprEqn) -> str | None:
 def body(equation: JaxprEqn) -> Any:
     """The jaxpr of a call or a custom rule. Other equations have none."""
     name = equation.primitive.name
+    if name == KERNEL_CALL:
+        return equation.params["portable"]
     return equation.params.get("call_jaxpr" if name in RULES else CALLS.get(name, ""))
 
 
@@ -92,6 +95,20 @@ def without_dead_code(traced: Any) -> Any:
     """A jaxpr less what XLA would drop, such as the gradient of the data."""
     live, _ = partial_eval.dce_jaxpr(opened(traced), [True] * len(traced.out_avals), True)
     return live
+
+
+def donated_inputs(jaxpr: Any) -> list[bool]:
+    """For each input, whether it goes straight to a `jit` that donates it."""
+    jaxpr = opened(jaxpr)
+    donated = {
+        id(variable)
+        for equation in jaxpr.eqns
+        for variable, flag in zip(
+            equation.invars, equation.params.get("donated_invars", ()), strict=False
+        )
+        if flag
+    }
+    return [id(variable) in donated for variable in jaxpr.invars]
 
 
 def with_equations(jaxpr: Any, new: Sequence[JaxprEqn]) -> Any:

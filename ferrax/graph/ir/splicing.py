@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
 from ferrax.graph.ir.jaxprs import equations, with_equations
 from ferrax.rules.contexts import as_calls
+from ferrax.rules.selection import current
 
 # Keyed by the original jaxpr. A `jit` inside an eager `grad` would otherwise get a new jaxpr, and
 # be compiled again, on every call.
@@ -25,7 +26,14 @@ class Proposal(NamedTuple):
     also: Sequence[Node]
 
 
-Proposals = Callable[[Node], Iterable[Proposal]]  # best first
+class Proposals(Protocol):
+    @property
+    def enters_checkpoints(self) -> bool: ...
+
+    def __call__(self, node: Node) -> Iterable[Proposal]:
+        """What could replace a node, the best first."""
+
+
 REWRITE_SCOPE = "rewrite."
 
 
@@ -41,7 +49,7 @@ def rewritten(traced: Any, active: Sequence[bool], propose: Proposals) -> Any:
 def _rewritten(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
     if not any(active):
         return jaxpr
-    memo, key = _MEMO.setdefault(jaxpr, {}), (tuple(active), propose)
+    memo, key = _MEMO.setdefault(jaxpr, {}), (tuple(active), propose, current.value)
     if key not in memo:
         memo[key] = _rewrite(jaxpr, active, propose)
     return memo[key] or jaxpr
@@ -71,7 +79,7 @@ def _rewrite(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
 
 def _entered(equation: JaxprEqn, args: Sequence[Node], propose: Proposals) -> JaxprEqn:
     name = ENTERED.get(equation.primitive.name)
-    if name is None:
+    if name is None or (equation.primitive.name == "remat2" and not propose.enters_checkpoints):
         return equation
     old, active = equation.params[name], activity(equation, [arg.active for arg in args])[0]
     if name == "branches":

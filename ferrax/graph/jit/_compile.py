@@ -105,8 +105,20 @@ class Compiled:
         return result
 
     def _static_keys(self) -> set[Any]:
-        """As in JAX, a static argument may be passed by its position or by its name."""
         keys = {*self._options.get("static_argnums", ()), *self._options.get("static_argnames", ())}
+        return self._with_aliases(keys)
+
+    def _donations(self, count: int) -> tuple[set[Any], bool]:
+        """The places among `count` arguments and the names that are donated, and whether the
+        variables of all modules and optimizers are."""
+        numbers = (i % count for i in self._options.get("donate_argnums", ()))
+        names = self._options.get("donate_argnames", ())
+        return self._with_aliases(
+            {*numbers, *([names] if isinstance(names, str) else names)}
+        ), self._donate
+
+    def _with_aliases(self, keys: set[Any]) -> set[Any]:
+        """As in JAX, an argument may be passed by its position or by its name."""
         pairs = enumerate(positional_names(self._fn))
         return keys.union(*(pair for pair in pairs if not keys.isdisjoint(pair)))
 

@@ -23,8 +23,9 @@ from ferrax.graph.rewrites._patterns import (
     operands,
 )
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
-from ferrax.ops.pooled_norm import _pooled_batch_norm
+from ferrax.ops.fused_norms import pooled_batch_norm, rectified_batch_norm
 from ferrax.rules import Op
+from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
 
@@ -205,7 +206,8 @@ def _product(node: Node) -> dict[str, Any] | None:
         return None
     if kernel.type.ndim != 2 or not all(_is_float(each) for each in (x, kernel)):
         return None
-    return {"x": x, "kernel": kernel, "precision": precision}
+    options = {"precision": precision, "logits_dtype": node.type.dtype}
+    return {"x": x, "kernel": kernel, "tied": kernel.primitive == "transpose", **options}
 
 
 def linear_into_cross_entropy(node: Node) -> Call | None:
@@ -219,9 +221,28 @@ def linear_into_cross_entropy(node: Node) -> Call | None:
     projection = _projection(logits)
     if projection is None or not feeds_only(logits, node):
         return None
-    # The op returns the dtype of its operands, and logits are cast up for the sake of the loss.
-    wide = {name: _widened(arg, logits.type.dtype) for name, arg in projection.items()}
-    return call(jnp.astype, Call(losses.linear_cross_entropy, kwargs=wide | loss), node.type.dtype)
+    # Logits are often cast up for the sake of the loss. The products keep the dtype that they had.
+    return Call(losses.linear_cross_entropy, kwargs=projection | loss | {"dtype": node.type.dtype})
+
+
+def _rectified(node: Node) -> Node | None:
+    """x, if `node` is relu(x)."""
+    found = declared(node, ops.relu)
+    if not found and node.equation and jax_function(node.equation) == "relu":
+        found = match(node, jax.nn.relu, x=node.type)
+    return found["x"] if found else None
+
+
+def _training_batch_norm(y: Node, user: Node) -> dict[str, Any] | None:
+    """The arguments, if `y` is a plain batch norm with its channels last that only `user` reads."""
+    norm = declared(y, ops.batch_norm)
+    if norm is None or not feeds_only(y, user):
+        return None
+    if any(norm[name] is not None for name in ("mean", "where", "axis_name")):
+        return None
+    if norm["feature_axis"] % y.type.ndim != y.type.ndim - 1:
+        return None
+    return {name: norm[name] for name in ("x", "scale", "bias", "epsilon")}
 
 
 def batch_norm_into_pool(node: Node) -> Call | None:
@@ -229,22 +250,26 @@ def batch_norm_into_pool(node: Node) -> Call | None:
     pool = _either(node, ops.max_pool, _substitutions.max_pool)
     if pool is None:
         return None
-    y, relu = pool.pop("x"), False
-    if found := declared(y, ops.relu) or (
-        y.equation and jax_function(y.equation) == "relu" and match(y, jax.nn.relu, x=y.type)
-    ):
-        y, relu = found["x"], True
-    norm = declared(y, ops.batch_norm)
-    if norm is None or not feeds_only(y, node):
-        return None
-    if any(norm[name] is not None for name in ("mean", "where", "axis_name")):
-        return None
-    if norm["feature_axis"] % y.type.ndim != y.type.ndim - 1:
+    pooled = pool.pop("x")
+    y = _rectified(pooled) or pooled
+    if (norm := _training_batch_norm(y, node)) is None:
         return None
 
     def joined(**arguments: Any) -> Any:
-        pooled, *statistics = _pooled_batch_norm(**arguments)
-        return [ops.relu(pooled) if relu else pooled, *statistics][: len(y.outputs)]
+        maxima, *statistics = pooled_batch_norm(**arguments)
+        return [maxima if y is pooled else ops.relu(maxima), *statistics][: len(y.outputs)]
 
-    arguments = {name: norm[name] for name in ("x", "scale", "bias", "epsilon")}
-    return Call(joined, kwargs=arguments | pool, also=y.outputs[1:])
+    return Call(joined, kwargs=norm | pool, also=y.outputs[1:])
+
+
+def batch_norm_into_relu(node: Node) -> Call | None:
+    """On a GPU, `relu(batch_norm(x))` takes its mask from x, and writes no masked gradient."""
+    y = _rectified(node) if current.value.device.platform == "cuda" else None
+    if y is None or (norm := _training_batch_norm(y, node)) is None:
+        return None
+
+    def joined(**arguments: Any) -> Any:
+        outputs: Any = rectified_batch_norm(**arguments)
+        return outputs[: len(y.outputs)]
+
+    return Call(joined, kwargs=norm, also=y.outputs[1:])

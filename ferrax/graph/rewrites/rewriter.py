@@ -16,7 +16,9 @@ from ferrax.graph.ir.eager import is_eager, keeping_arrays_real
 from ferrax.graph.ir.splicing import Proposal, rewritten
 from ferrax.graph.rewrites import _fusions, _substitutions
 from ferrax.graph.rewrites._patterns import Call
+from ferrax.graph.rewrites._recomputation import recompute_activations
 from ferrax.rules.contexts import as_calls
+from ferrax.rules.selection import current
 
 Rewrites = bool | Collection[str] | Mapping[str, bool]
 
@@ -29,6 +31,7 @@ _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     for finder in (
         _fusions.linear_into_cross_entropy,
         _fusions.batch_norm_into_pool,
+        _fusions.batch_norm_into_relu,
         _fusions.sigmoid_into_bce,
         _fusions.log_of_softmax,
         _fusions.log_of_sigmoid,
@@ -46,6 +49,7 @@ _FINDERS: dict[str, Callable[[Node], Call | None]] = {
         _substitutions.log,
         _substitutions.sqrt,
         _substitutions.div,
+        recompute_activations,
     )
 }
 
@@ -60,6 +64,7 @@ class Rewriter:
     """A choice of rewrites."""
 
     names: tuple[str, ...]
+    enters_checkpoints: bool = True
 
     @classmethod
     def of(cls, rewrites: Rewrites) -> "Rewriter":
@@ -87,6 +92,14 @@ class Rewriter:
                     return found.run(dict(zip(nodes, values, strict=True)))
 
                 yield Proposal(name, run, nodes, found.also)
+
+    def _applied(self, traced: Any, active: Sequence[bool]) -> Any:
+        last = recompute_activations.__name__
+        traced = rewritten(traced, active, Rewriter(tuple(n for n in self.names if n != last)))
+        if last not in self.names or current.value.device.platform != "cuda":
+            return traced
+        # Within a checkpoint, the activations would be computed a third time.
+        return rewritten(traced, active, Rewriter((last,), enters_checkpoints=False))
 
     def run(self, fn: Callable[..., Any], args: Sequence[Any], moving: Sequence[Any]) -> Any:
         """`fn(*args)`, rewritten wherever it depends on the arrays in `moving`.
@@ -123,7 +136,7 @@ class Rewriter:
             wanted = set(map(id, moving))
             active = [id(const) in wanted for const in traced.consts]
             graphdef, tree, with_tracers = rebuilders
-            result, flat = with_tracers(jaxpr_as_fun(rewritten(traced, active, self))())
+            result, flat = with_tracers(jaxpr_as_fun(self._applied(traced, active))())
             with nnx.merge_context(tag, False) as merger:
                 _, returned = merger.merge(graphdef, jax.tree.unflatten(tree, flat))
         return take(result, lambda x: x is _HOLE)[1](returned)

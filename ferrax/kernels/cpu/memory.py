@@ -3,14 +3,19 @@
 import jax
 from jax import Array
 
+from ferrax.rules.selection import current, on_cpu
+
 # Below this many elements, the plain form of a pass is as fast and compiles sooner.
 _LARGE = 2**15
 
-OLD_XLA = jax.__version_info__ < (0, 11)  # its CPU back end is slow in other places
+# The CPU back end of jax 0.10 is slower at wide convolutions, products of patches and fused
+# concatenations, and it drops barriers before it fuses.
+OLD_XLA = jax.__version_info__ < (0, 11)
 
 
 def is_large(x: Array) -> bool:
-    return isinstance(x.size, int) and x.size >= _LARGE
+    """Selected by name, the CPU implementation takes its forms for large arrays at any size."""
+    return isinstance(x.size, int) and x.size >= (1 if current.value.name == "cpu" else _LARGE)
 
 
 def chunk_size(total: int, most: int) -> int:
@@ -23,16 +28,14 @@ def in_memory(x: Array) -> Array:
     """`x`, computed once. On CPU, XLA would compute a large array again for each of its readers."""
     if not is_large(x):
         return x
-    return jax.lax.platform_dependent(x, cpu=_fence, default=lambda x: x)
+    return on_cpu(_fence, lambda x: x, x)
 
 
 def after(first: Array, x: Array) -> Array:
     """`x`, once `first` is there. On CPU, XLA would work on it early, and keep the results."""
     if not is_large(first):
         return x
-    return jax.lax.platform_dependent(
-        first, x, cpu=lambda *both: jax.lax.optimization_barrier(both)[1], default=lambda _, x: x
-    )
+    return on_cpu(lambda *both: jax.lax.optimization_barrier(both)[1], lambda _, x: x, first, x)
 
 
 @jax.custom_jvp

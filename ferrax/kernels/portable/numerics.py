@@ -1,11 +1,9 @@
 """Arithmetic that keeps its range: products that respect zero, and exact powers of two."""
 
-import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 
@@ -45,32 +43,3 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     for coefficient in coefficients[1:]:
         total = total * x + coefficient
     return total
-
-
-def decay(x: Array) -> Array:
-    """exp(-|x|)."""
-    x = -jnp.abs(x)
-    if x.dtype != jnp.float32 or jax.typeof(x).weak_type:  # a bitcast would lose the weak type
-        return jnp.exp(x)
-    return jax.lax.platform_dependent(x, cpu=_exp_of_negative, default=jnp.exp)
-
-
-# (exp(r) - 1 - r) / r^2, highest power first: minimax to 3e-9 of exp(r) for |r| <= log(2) / 2.
-_EXP_POLYNOMIAL = (0.00138145598, 0.0083687357, 0.0416683899, 0.166665205, 0.499999934)
-_LOG2_HIGH = 0.693359375  # 9 bits, so that its multiples are exact
-_ROUNDER = 1.5 * 2**23  # in a sum with this, the last bit of a float32 is worth 1
-
-
-def _exp_of_negative(x: Array) -> Array:
-    """exp(x) for float32 x <= 0, as 2^k * exp(r), to 1 ULP.
-
-    Accurate slopes need an exponential in the backward pass too. XLA's own covers all inputs at
-    about twice the cost, and is written to memory if two results use it.
-    """
-    x = jnp.maximum(x, -88.0)
-    k = jax.lax.bitcast_convert_type(x * math.log2(math.e) + _ROUNDER, jnp.int32)
-    k = k - np.float32(_ROUNDER).view(np.int32)
-    whole = k.astype(jnp.float32)
-    r = (x - whole * _LOG2_HIGH) - whole * (math.log(2) - _LOG2_HIGH)
-    series = polynomial(_EXP_POLYNOMIAL, r)
-    return (1 + r * (1 + r * series)) * jax.lax.bitcast_convert_type((k + 127) << 23, jnp.float32)

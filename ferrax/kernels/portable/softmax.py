@@ -29,6 +29,12 @@ def shift(x: Array, axis: Axis) -> Array:
     return x - jnp.maximum(peak(x, axis), -largest)
 
 
+def exp_below(x: Array, peak: Array) -> Array:
+    """exp(x - peak). Entries at +inf give 1, and a row of -inf gives zeros."""
+    largest = jnp.finfo(x.dtype).max
+    return jnp.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
+
+
 def _sum(x: Array, axis: Axis) -> Array:
     return jnp.sum(x, axis, keepdims=True)
 

@@ -1,4 +1,4 @@
-"""The elements that share a mean and a variance, and fast reductions over them."""
+"""The elements that share a mean and a variance, and reductions over them."""
 
 import dataclasses
 import functools
@@ -10,50 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.cpu.memory import is_large
-from ferrax.rules.arrays import is_sharded
+from ferrax.rules.arrays import is_sharded, widen
 
-_MAX_SLICES = 16
+# Where in a population the pivot's candidates lie. The fractions are irregular, so that in an
+# image or a batch they share no border, row or example.
+_PLACES = (0.09, 0.32, 0.53, 0.71, 0.94)
 
 
-def _can_slice(x: Array, axis: int) -> bool:
+def can_slice(x: Array, axis: int) -> bool:
     like = jax.typeof(x)
     return x.shape[axis] != 0 and not (is_sharded(like) and like.sharding.spec[axis])
-
-
-def _reduce(v: Array, axes: Sequence[int], pair: Any, reduce: Callable[..., Array]) -> Array:
-    """`reduce` over `axes`, which stay at size 1. `pair` is its elementwise form."""
-
-    def plain(v: Array) -> Array:
-        return reduce(v, axis=tuple(axes), keepdims=True)
-
-    choices = [
-        (slices, axis)
-        for axis in axes
-        for slices in range(4, _MAX_SLICES + 1)
-        if is_large(v) and _can_slice(v, axis) and v.shape[axis] % slices == 0
-        if axis < v.ndim - 1
-    ]
-    if not choices:
-        return plain(v)
-    # The first axis is the one that may be spread over devices.
-    slices, axis = max(choices, key=lambda c: (c[1] > 0, -abs(c[0] - 8), -c[1]))
-
-    def folded(v: Array) -> Array:
-        # On CPU, XLA writes most operands of a reduction to memory first. Combining slices is
-        # elementwise, so it fuses with whatever makes `v`, and only a fraction is written.
-        step = v.shape[axis] // slices
-        parts = (jax.lax.slice_in_dim(v, i * step, (i + 1) * step, 1, axis) for i in range(slices))
-        v = functools.reduce(pair, parts)
-        # The select changes no value. It keeps XLA from moving the folding into the reduction.
-        return plain(jnp.where(jnp.isnan(v), jnp.nan, v))
-
-    return jax.lax.platform_dependent(v, cpu=folded, default=plain)
-
-
-def total(v: Array, axes: Sequence[int]) -> Array:
-    """The sum over `axes`, which stay at size 1."""
-    return _reduce(v, axes, jnp.add, jnp.sum)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,12 +34,26 @@ class Population:
     axis_name: Hashable = None
     axis_index_groups: Any = None
 
+    def reduce(
+        self, v: Array, axes: Sequence[int], reduce: Callable[..., Array], pair: Any
+    ) -> Array:
+        """`reduce` over `axes`, which stay at size 1. `pair` is its elementwise form."""
+        return reduce(v, axis=tuple(axes), keepdims=True)
+
+    def totals(self, terms: Sequence[Array], axes: Sequence[int]) -> list[Array]:
+        """The sums of arrays of one shape over any axes, which stay at size 1."""
+        return [self.reduce(v, axes, jnp.sum, jnp.add) for v in terms]
+
     def sum(self, v: Array) -> Array:
-        return self._merge(total(v, self.axes), jnp.sum, jax.lax.psum)
+        return self.merged_sum(self.totals([v], self.axes)[0])
+
+    def merged_sum(self, total: Array) -> Array:
+        """From a total over `axes`, that over the group of channels and the devices too."""
+        return self._merge(total, jnp.sum, jax.lax.psum)
 
     def max(self, v: Array) -> Array:
         reduce = functools.partial(jnp.max, initial=-jnp.inf)
-        local = _reduce(jax.lax.stop_gradient(v), self.axes, jnp.maximum, reduce)
+        local = self.reduce(jax.lax.stop_gradient(v), self.axes, reduce, jnp.maximum)
         return self._merge(local, reduce, jax.lax.pmax)
 
     def count(self, x: Array, mask: Array | None) -> Array:
@@ -88,13 +68,31 @@ class Population:
         """The least and the greatest of a few members, or of all where a few cannot be picked."""
         if mask is not None:
             return -self.max(jnp.where(mask, -x, -jnp.inf)), self.max(jnp.where(mask, x, -jnp.inf))
-        if not all(_can_slice(x, axis) for axis in self.axes):
+        if not all(can_slice(x, axis) for axis in self.axes):
             return -self.max(-x), self.max(x)
         first, last = (
             x[tuple(end if axis in self.axes else slice(None) for axis in range(x.ndim))]
             for end in (slice(1), slice(-1, None))
         )
         return -self.max(-jnp.minimum(first, last)), self.max(jnp.maximum(first, last))
+
+    def typical_member(self, x: Array) -> Array | None:
+        """The median of five members, or `None` where members cannot be picked by position."""
+        if not all(can_slice(x, axis) and isinstance(x.shape[axis], int) for axis in self.axes):
+            return None
+
+        def member(i: int) -> Array:
+            index = [slice(None)] * x.ndim
+            for turn, axis in enumerate(self.axes):
+                start = int(_PLACES[(i + 2 * turn) % len(_PLACES)] * x.shape[axis])
+                index[axis] = slice(start, start + 1)
+            return widen(x[tuple(index)])
+
+        a, b, c, d, e = map(member, range(len(_PLACES)))
+        # Of the first four, these are the two in the middle.
+        u = jnp.maximum(jnp.minimum(a, b), jnp.minimum(c, d))
+        v = jnp.minimum(jnp.maximum(a, b), jnp.maximum(c, d))
+        return self.max(jnp.clip(e, jnp.minimum(u, v), jnp.maximum(u, v)))
 
     def _merge(self, v: Array, reduce: Callable[..., Array], collective: Any) -> Array:
         if self.group_size > 1:

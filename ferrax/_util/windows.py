@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.rules.arrays import is_sharded
-
 Sizes = int | Sequence[int] | None
 Padding = str | int | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]
@@ -94,30 +92,6 @@ def crop(
 def offsets(sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
     """Every position in a window, in row-major order."""
     return itertools.product(*map(range, sizes))
-
-
-def like_sharded(fn: Callable[..., Any], like: Any, out_sharding: Any = None) -> Callable[..., Any]:
-    """`fn`, with results sharded as `out_sharding`, or as `like` along axes that keep their size.
-
-    On a mesh with explicit axes, JAX has no sharding rule for many reshapes, gathers and scatters.
-    """
-    if not is_sharded(like):
-        return fn
-
-    def run(*args: Any) -> Any:
-        def sharding(y: Any) -> Any:
-            axes = zip(like.sharding.spec, like.shape, y.shape, strict=True)
-            return like.sharding.update(spec=jax.P(*(s if m == n else None for s, m, n in axes)))
-
-        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
-        shardings = out_sharding
-        if shardings is None:
-            shardings = jax.tree.map(sharding, jax.eval_shape(fn, *plain))
-        axes = like.sharding.mesh.explicit_axes
-        with jax.sharding.use_abstract_mesh(like.sharding.mesh):
-            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=shardings)(*args)
-
-    return run
 
 
 class Windows(NamedTuple):

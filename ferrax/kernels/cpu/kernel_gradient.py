@@ -1,6 +1,5 @@
-"""The gradient of a convolution's kernel, with the conventions of `_convolution`."""
+"""The gradient of a convolution's kernel on one CPU, with the conventions of `convolution`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,58 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ferrax._util.windows import crop, offsets
+from ferrax.kernels.cpu.convolution import MOST_TAPS, through_eigen
 from ferrax.kernels.cpu.memory import OLD_XLA, after, chunk_size, in_memory, is_large
-from ferrax.kernels.windows import crop, offsets
-from ferrax.ops._convolution import (
-    _MOST_TAPS,
-    Geometry,
-    _accumulator,
-    _on_one_cpu,
-    _padded,
-    _without_cropping,
-    dilated,
-    native,
-    through_eigen,
-    transpose_kernel,
-)
-from ferrax.rules.arrays import vary_with
+from ferrax.kernels.portable import convolution as portable
+from ferrax.kernels.portable.convolution import Geometry, dilated, native, padded, transpose_kernel
+from ferrax.rules.arrays import vary_with, widen
 
 _CHUNK_ELEMENTS = 2**19  # of patches at a time, so that they stay in the cache
 _CHUNK_POSITIONS = 512  # at least, or adding up the chunks' results would dominate
 
 
 def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
-    def tuned(x: Array, g: Array) -> Array:
-        # The transposed convolution has the same gradient, and takes its patches from g. That
-        # skips the zeros of a dilated input, or else copies less where g has fewer channels.
-        ours = math.prod(geometry.input_dilation), x.shape[-1]
-        if ours <= (math.prod(geometry.strides), g.shape[-1]):
-            return _in_chunks(x, g, geometry)
-        swapped = _in_chunks(g, x, geometry.transposed(x.shape[1:-1]))
-        return transpose_kernel(swapped, geometry.groups)
-
-    return _on_one_cpu(tuned, functools.partial(_native_kernel_gradient, geometry=geometry), x, g)
-
-
-def _native_kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
-    x, geometry = _without_cropping(x, geometry.of_kernel_gradient(x.shape[1:-1]))
-    rank = len(geometry.sizes)
-    images = (rank + 1, 0, *range(1, rank + 1))
-    # All three arrays share one order of axes. Asked for the kernel's order, XLA partitions the
-    # convolution wrongly where its groups are sharded, as they are under a sharded vmap.
-    grad = jax.lax.conv_general_dilated(
-        x,
-        g,
-        geometry.strides,
-        geometry.padding,
-        geometry.input_dilation,
-        geometry.kernel_dilation,
-        jax.lax.ConvDimensionNumbers(images, images, images),
-        batch_group_count=geometry.groups,
-        precision=geometry.precision,
-        preferred_element_type=_accumulator(x),
-    )
-    return jnp.moveaxis(grad, 0, -1)
+    x, g = widen(x), widen(g)
+    # The transposed convolution has the same gradient, and takes its patches from g. That
+    # skips the zeros of a dilated input, or else copies less where g has fewer channels.
+    ours = math.prod(geometry.input_dilation), x.shape[-1]
+    if ours <= (math.prod(geometry.strides), g.shape[-1]):
+        return _in_chunks(x, g, geometry)
+    swapped = _in_chunks(g, x, geometry.transposed(x.shape[1:-1]))
+    return transpose_kernel(swapped, geometry.groups)
 
 
 def _sum_over_chunks(part: Callable[[Any, int], Array], total: int, most: int) -> Array:
@@ -82,7 +49,7 @@ def _sum_over_chunks(part: Callable[[Any, int], Array], total: int, most: int) -
 def _in_chunks(x: Array, g: Array, geometry: Geometry) -> Array:
     """The kernel's gradient, from a few examples at a time, or a few rows of a large one."""
     channels, features, area = x.shape[-1], g.shape[-1], math.prod(g.shape[1:-1])
-    long, taps = sum(geometry.sizes) > _MOST_TAPS, math.prod(geometry.sizes)
+    long, taps = sum(geometry.sizes) > MOST_TAPS, math.prod(geometry.sizes)
     # Copying patches does not pay if the matmul is narrow, or the copies are short or strided.
     narrow = features <= 16 or (channels < 8 and taps > 9) or len(geometry.sizes) == 1
     strided = max(geometry.strides) > 1 and channels < 16
@@ -92,7 +59,7 @@ def _in_chunks(x: Array, g: Array, geometry: Geometry) -> Array:
     by_eigen = by_eigen and channels >= 3 and features >= 16
     small = x.size + g.size <= 4 * _CHUNK_ELEMENTS
     if dense and (narrow or strided) and small and channels > 1 and not (long or by_eigen):
-        return _native_kernel_gradient(x, g, geometry)
+        return portable.kernel_gradient(x, g, geometry)
     if by_eigen or (dense and (long or (narrow and channels >= 4 and len(x) >= 16))):
         form = _by_convolution
         positions = max(16 * area, _CHUNK_ELEMENTS // max(channels, features))
@@ -112,7 +79,7 @@ def _in_chunks(x: Array, g: Array, geometry: Geometry) -> Array:
         xs, gs = (jax.lax.dynamic_slice_in_dim(a, start, size) for a in (x, g))
         if area <= 2 * positions:
             return form(xs, gs, geometry)
-        xs, step, inner = _padded(xs, geometry), geometry.strides[0], geometry.unpadded()
+        xs, step, inner = padded(xs, geometry), geometry.strides[0], geometry.unpadded()
 
         def some_rows(start: Any, size: int) -> Array:
             height = (size - 1) * step + geometry.spans[0]
@@ -151,7 +118,7 @@ def _gathered(a: Array, places: Sequence[np.ndarray]) -> Array:
 
 def _sliced(x: Array, geometry: Geometry) -> Array:
     """All patches, an axis at a time. With few channels, indices would outweigh what they fetch."""
-    counts, x = geometry.counts(x.shape[1:-1]), _padded(x, geometry)
+    counts, x = geometry.counts(x.shape[1:-1]), padded(x, geometry)
     for i, step in reversed(list(enumerate(geometry.strides))):
         starts = range(0, geometry.spans[i], geometry.kernel_dilation[i])
         shifts = [
@@ -190,7 +157,7 @@ def _from_shifts(x: Array, g: Array, geometry: Geometry) -> Array:
 def _from_patches(x: Array, g: Array, geometry: Geometry) -> Array:
     """im2col for groups, with the positions last: the layout in which XLA multiplies fastest."""
     groups, rank = geometry.groups, len(geometry.sizes)
-    patches = jnp.moveaxis(_padded(x, geometry), -1, 0)
+    patches = jnp.moveaxis(padded(x, geometry), -1, 0)
     patches = patches.reshape(groups, -1, *patches.shape[1:])
     # With many channels, the shifts along the first axis are not copied side by side, but get
     # a matmul each. That axis then goes before the batch, so that each shift is one long run.
@@ -228,7 +195,7 @@ def _tap_by_tap(x: Array, g: Array, geometry: Geometry) -> Array:
     """A loop over the kernel's positions, for depthwise kernels and very long grouped ones."""
     groups, counts = geometry.groups, g.shape[1:-1]
     inputs, outputs = x.shape[-1] // groups, g.shape[-1] // groups
-    x = _padded(x if inputs > 1 or outputs == 1 else jnp.repeat(x, outputs, -1), geometry)
+    x = padded(x if inputs > 1 or outputs == 1 else jnp.repeat(x, outputs, -1), geometry)
     shape = (len(x), *map(dilated, counts, geometry.strides), x.shape[-1])
 
     def one_tap(starts: Array) -> Array:

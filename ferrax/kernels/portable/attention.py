@@ -1,4 +1,4 @@
-"""The forward and backward passes of attention. `_tiles` names the axes and runs the loops."""
+"""The forward and backward passes of attention. `tiles` names the axes and runs the loops."""
 
 import dataclasses
 import functools
@@ -10,10 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.portable.softmax import shift, softmax_grad
-from ferrax.ops import _tiles
-from ferrax.ops._tiles import Arrays, Plan
+from ferrax.kernels.gpu.sums import peak_and_sum
+from ferrax.kernels.portable import tiles
+from ferrax.kernels.portable.softmax import exp_below, shift, softmax_grad
+from ferrax.kernels.portable.tiles import Arrays, Budget, Plan
 from ferrax.rules.arrays import is_sharded, vary_with, widen
+from ferrax.rules.selection import on_cpu, on_platform
+
+# For an accelerator. Compiled for an H100, computing the weights again moves a third more bytes, and
+# each further band costs a dozen kernel launches.
+BUDGET = Budget(
+    whole=2**24, tile=2**27, rows=256, most_rows=1024, bands=4, kept=512, most_kept=2**27
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,83 +64,76 @@ def _ungrouped(x: Array) -> Array:
     return jax.lax.collapse(x, x.ndim - 3, x.ndim - 1)
 
 
-def _keeps_weights(operands: Arrays, settings: Settings) -> bool:
-    """The same on every platform, as what is saved must be."""
+def keeps_weights(operands: Arrays, settings: Settings, budget: Budget) -> bool:
+    """Whether the forward pass saves the weights, in place of computing them again."""
     q, keys = operands["q"], operands["k"].shape[-3]
     scores = math.prod(q.shape[:-1]) * keys
     if not isinstance(scores, int) or is_sharded(jax.typeof(q)) or "query_offset" in operands:
         return False
     skips = settings.behind is not None or settings.ahead is not None
-    most = min(_tiles.CACHE.kept, _tiles.CACHE.rows) if skips else _tiles.CACHE.kept
-    return keys <= most and scores <= _tiles.WIDE.whole
+    most = min(budget.kept, budget.rows) if skips else budget.kept
+    return keys <= most and scores <= budget.most_kept
 
 
-def forward(operands: Arrays, settings: Settings) -> tuple[Array, Arrays]:
-    """The output, and the operands with whatever else is saved."""
-    keep = _keeps_weights(operands, settings)  # here, where an explicit mesh still shows
+def is_masked(operands: Arrays, settings: Settings) -> bool:
+    by_position = settings.behind is not None or settings.ahead is not None
+    return by_position or any(name in operands for name in (*_MASKS, "bias"))
+
+
+def forward(
+    operands: Arrays, settings: Settings, budget: Budget = BUDGET, *, guarded: bool = True
+) -> tuple[Array, Arrays]:
+    """The output, and the operands with whatever else is saved.
+
+    With `guarded=False`, a masked value that is not finite may reach the output.
+    """
+    keep = keeps_weights(operands, settings, budget)  # here, where an explicit mesh still shows
 
     def run(operands: Arrays) -> Arrays:
         q, v, arrays = operands["q"], operands["v"], _arranged(operands, settings)
-        if keep:
-            found = _forward(settings, Plan(), arrays, keep=True)
-        else:
-            found = _tiled(_forward, arrays, settings, operands)
+        plan = Plan() if keep else _plan(arrays, settings, operands, budget)
+        found = _forward(settings, plan, arrays, keep, guarded)
         return {**found, "y": found["y"].astype(q.dtype).reshape(*q.shape[:-1], v.shape[-1])}
 
-    found = _on_auto_axes(run, operands, {"y": "q"})
+    found = on_auto_axes(run, operands, lambda: {"y": jax.typeof(operands["q"]).sharding})
     return found.pop("y"), operands | found
 
 
-def backward(g: Array, operands: Arrays, settings: Settings) -> Arrays:
+def backward(g: Array, operands: Arrays, settings: Settings, budget: Budget = BUDGET) -> Arrays:
     names = [name for name in ("q", "k", "v", "bias") if name in operands]
 
     def run(operands: Arrays) -> Arrays:
         arrays = _arranged(operands, settings)
         arrays["y"] = operands["y"].reshape(*arrays["q"].shape[:-1], g.shape[-1])
-        if saved := {name: operands[name] for name in ("weights", "total") if name in operands}:
-            grads = _backward(settings, Plan(), arrays | saved)
-        else:
-            grads = _tiled(_backward, arrays, settings, operands)
+        saved = {name: operands[name] for name in ("weights", "total") if name in operands}
+        plan = Plan() if saved else _plan(arrays, settings, operands, budget)
+        if plan.bands and not budget.splits_heads:  # or XLA keeps the forward pass's scores
+            arrays["q"], arrays["y"] = jax.lax.optimization_barrier((arrays["q"], arrays["y"]))
+        grads = _backward(settings, plan, arrays | saved)
         return {name: grads[name].reshape(operands[name].shape) for name in names}
 
-    return _on_auto_axes(run, {**operands, "y": g}, {name: name for name in names})
+    return on_auto_axes(
+        run, {**operands, "y": g}, lambda: {n: jax.typeof(operands[n]).sharding for n in names}
+    )
 
 
-def _on_auto_axes(
-    run: Callable[[Arrays], Arrays], operands: Arrays, like: Mapping[str, str]
+def on_auto_axes(
+    run: Callable[[Arrays], Arrays], operands: Arrays, shardings: Callable[[], Mapping[str, Any]]
 ) -> Arrays:
-    """On an explicit mesh, leave the inside to the compiler and shard each result `like` one
-    operand."""
+    """On an explicit mesh, leave the inside to the compiler and give the results `shardings()`."""
     if not is_sharded(jax.typeof(operands["q"])):
         return run(operands)
-    shardings = {name: jax.typeof(operands[model]).sharding for name, model in like.items()}
-    return jax.sharding.auto_axes(run, out_sharding=shardings)(operands)
+    return jax.sharding.auto_axes(run, out_sharding=shardings())(operands)
 
 
-def _tiled(
-    passes: Callable[[Settings, Plan, Arrays], Arrays],
-    arrays: Arrays,
-    settings: Settings,
-    operands: Arrays,
-) -> Arrays:
+def _plan(arrays: Arrays, settings: Settings, operands: Arrays, budget: Budget) -> Plan:
     # With an offset that is only known at run time, any tile may need any key.
     reach = (None, None) if "query_offset" in operands else (settings.behind, settings.ahead)
-    cpu, other = (
-        _tiles.plan(arrays["q"], arrays["k"], *reach, budget)
-        for budget in (_tiles.CACHE, _tiles.WIDE)
-    )
-    mesh = jax.typeof(arrays["q"]).sharding.mesh
-    if cpu == other or mesh.auto_axes:  # a loop over a sharded batch would gather it
-        return passes(settings, other, arrays)
-    return jax.lax.platform_dependent(
-        arrays,
-        cpu=functools.partial(passes, settings, cpu),
-        default=functools.partial(passes, settings, other),
-    )
+    return tiles.plan(arrays["q"], arrays["k"], *reach, budget)
 
 
 def _arranged(operands: Arrays, settings: Settings) -> Arrays:
-    """The operands in the layouts of `_tiles`. Whatever masks is left as small as it came."""
+    """The operands in the layouts of `tiles`. Whatever masks is left as small as it came."""
     q, k = operands["q"], operands["k"]
     *batch, length, heads, features = q.shape
     keys, key_heads = k.shape[-3:-1]
@@ -201,10 +202,40 @@ def _weights(settings: Settings, tile: Arrays) -> tuple[Array, Array]:
     if settings.ahead is not None:
         visible.append(tile["column"] <= tile["row"] + settings.ahead)
     seen = functools.reduce(jnp.logical_and, visible) if visible else True
-    e = jnp.exp(shift(jnp.where(seen, scores, -jnp.inf), -1))
-    total = jnp.sum(e, -1, keepdims=True)
+    scores = jnp.where(seen, scores, -jnp.inf)
+    if is_sharded(jax.typeof(scores)):
+        e, total = _exponentials(scores)
+    else:
+        e, total = on_platform("cuda", _exponentials_in_one_pass, _exponentials, scores)
     # Not maximum(total, 1), whose slope is halved where a lone key makes the two equal.
     return jnp.where(seen, e * (1 / jnp.where(total == 0, 1, total)), 0), total
+
+
+def _exponentials(scores: Array) -> tuple[Array, Array]:
+    e = jnp.exp(shift(scores, -1))
+    return e, jnp.sum(e, -1, keepdims=True)
+
+
+@jax.custom_jvp
+def _exponentials_in_one_pass(scores: Array) -> tuple[Array, Array]:
+    peak, total = peak_and_sum(scores, True)
+    return exp_below(scores, peak[..., None]), total[..., None]
+
+
+_exponentials_in_one_pass.defjvp(functools.partial(jax.jvp, _exponentials))
+
+
+def _scores_gradient(dp: Array, p: Array, masked: bool) -> Array:
+    """`softmax_grad`, with all its sums in one pass over the tile."""
+    products = jnp.where(p == 0, 0, p * dp) if masked else p * dp
+    top = p > 2 / 3
+    total, others, weight = (
+        jnp.sum(v, -1, keepdims=True)
+        for v in (products, jnp.where(top, 0, products), jnp.where(top, 0, p))
+    )
+    # At a weight near 1, dp - total would cancel. A row's gradient sums to 0.
+    ds = jnp.where(top, total * weight - others, p * (dp - total))
+    return jnp.where(p == 0, 0, ds) if masked else ds
 
 
 def _dropped(settings: Settings, tile: Arrays, x: Array) -> Array:
@@ -236,7 +267,7 @@ def _zeros(shape: tuple[int, ...], dtype: Any, arrays: Arrays) -> Array:
     return vary_with(jnp.zeros(shape, dtype), [jax.typeof(x) for x in arrays.values()])
 
 
-def _forward(settings: Settings, plan: Plan, arrays: Arrays, keep: bool = False) -> Arrays:
+def _forward(settings: Settings, plan: Plan, arrays: Arrays, keep: bool, guarded: bool) -> Arrays:
     def zeros(arrays: Arrays) -> Arrays:
         q, v = arrays["q"], arrays["v"]
         return {"y": _zeros((*q.shape[:-1], v.shape[-1]), q.dtype, arrays)}
@@ -246,13 +277,9 @@ def _forward(settings: Settings, plan: Plan, arrays: Arrays, keep: bool = False)
         y = settings.over_keys(_dropped(settings, tile, p), tile["v"]).astype(tile["q"].dtype)
         return {"y": y, "weights": p, "total": total} if keep else {"y": y}
 
-    rows = _tiles.over_queries(attend, plan, zeros)
-    careful = _tiles.over_heads(lambda heads: rows(_quarantined(heads)), plan, zeros)
-    if not (plan.decoding and _is_masked(arrays)):
-        return careful(arrays)
-    # A value that is not finite shows in the output, so a finite output needed no quarantine.
-    hasty = _tiles.over_heads(rows, plan, zeros)(arrays)
-    return jax.lax.cond(jnp.all(jnp.isfinite(hasty["y"])), lambda: hasty, lambda: careful(arrays))
+    rows = tiles.over_queries(attend, plan, zeros)
+    stage = (lambda heads: rows(_quarantined(heads))) if guarded else rows
+    return tiles.over_heads(stage, plan, zeros)(arrays)
 
 
 def _backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
@@ -272,7 +299,11 @@ def _backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         g = jnp.where(total == 0, 0, g)
 
         dp = _dropped(settings, tile, settings.over_features(g, tile["v"]))
-        ds = softmax_grad(dp, p, -1, where=p != 0 if _is_masked(tile) else None)
+        masked = _is_masked(tile)
+        ds = on_cpu(
+            lambda: softmax_grad(dp, p, -1, where=p != 0 if masked else None),
+            lambda: _scores_gradient(dp, p, masked),
+        )
         scaled = ds * settings.scale
         grads = {
             "q": settings.over_keys(scaled, _finite(tile["k"])),
@@ -286,5 +317,5 @@ def _backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
             grads["bias"] = jnp.sum(ds if along_keys else 0 * ds, shared, keepdims=True)
         return grads
 
-    rows = _tiles.over_queries(gradients, plan, zeros)
-    return _tiles.over_heads(lambda heads: rows(_quarantined(heads)), plan, zeros)(arrays)
+    rows = tiles.over_queries(gradients, plan, zeros)
+    return tiles.over_heads(lambda heads: rows(_quarantined(heads)), plan, zeros)(arrays)

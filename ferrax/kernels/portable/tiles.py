@@ -38,22 +38,22 @@ class Budget:
         tile: The scores that a tile aims for.
         rows: The fewest queries that keep its matrix products efficient.
         most_rows: A cap on the queries, which keeps memory linear in the length.
-        cpu: One CPU device does all the work, so loops over the batch and the heads are cheap,
-            and so are branches.
+        bands: Into how many parts causal queries are cut, each with its own number of keys and
+            compiled on its own. With n of them, (n + 1) / 2n of the scores are computed.
+        splits_heads: Also loop over the batch and the heads, which only one device can afford.
         kept: Up to this many keys, none of which tiles could skip, saving the weights beats
             computing them again.
+        most_kept: A cap on the weights that one call saves.
     """
 
     whole: int
     tile: int
     rows: int
     most_rows: int
-    cpu: bool
+    bands: int
+    splits_heads: bool = False
     kept: int = 0
-
-
-CACHE = Budget(whole=2**18, tile=2**18, rows=128, most_rows=256, cpu=True, kept=512)
-WIDE = Budget(whole=2**24, tile=2**27, rows=256, most_rows=1024, cpu=False)
+    most_kept: int = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,6 @@ class Plan:
     steps: tuple[tuple[Label, int], ...] = ()
     bands: tuple[Band, ...] = ()
     behind: int | None = None  # how far before its first query a tile's keys start
-    decoding: bool = False  # so few queries that one more pass over the keys would dominate
 
 
 def plan(q: Array, k: Array, behind: int | None, ahead: int | None, budget: Budget) -> Plan:
@@ -87,31 +86,26 @@ def plan(q: Array, k: Array, behind: int | None, ahead: int | None, budget: Budg
     }
     outer["k"] = heads
     count = math.prod(outer.values())
-    decoding = budget.cpu and 0 < group * length <= 16 and keys >= 64
     # With few queries, the keys take more room than the scores.
     if not length or count * max(group * length, features) * keys <= budget.whole:
-        return Plan(decoding=decoding)
+        return Plan()
 
-    row = keys * group * (1 if budget.cpu else count)
+    row = keys * group * (1 if budget.splits_heads else count)
     rows = min(max(budget.tile // row, budget.rows), budget.most_rows)
     if behind is not None or ahead is not None:
-        rows = min(rows, max(budget.rows, length // _BANDS))
+        rows = min(rows, max(budget.rows, length // budget.bands))
     rows = _step(length, rows)
-    bands = _bands(length, keys, rows, behind, ahead)
+    bands = _bands(length, keys, rows, behind, ahead, budget.bands)
 
     steps = []
-    if budget.cpu:
+    if budget.splits_heads:
         head = max(group * rows, features) * max(band.width for band in bands)
         room = max(budget.tile // head, 1)
         for label, size in reversed(outer.items()):
             if room < size:
                 steps.append((label, _step(size, room)))
             room = max(room // size, 1)
-    return Plan(tuple(steps), bands, behind, decoding)
-
-
-# Each band is compiled on its own. With four, causal attention computes 5/8 of the scores.
-_BANDS = 4
+    return Plan(tuple(steps), bands, behind)
 
 
 def _step(size: int, most: int) -> int:
@@ -122,13 +116,13 @@ def _step(size: int, most: int) -> int:
 
 
 def _bands(
-    length: int, keys: int, rows: int, behind: int | None, ahead: int | None
+    length: int, keys: int, rows: int, behind: int | None, ahead: int | None, count: int
 ) -> tuple[Band, ...]:
     if ahead is None:
         return (Band(0, length, rows, keys),)
     if behind is not None and 2 * (behind + rows + ahead) <= keys:
         return (Band(0, length, rows, behind + rows + ahead),)
-    stride = rows * -(-length // (rows * _BANDS))
+    stride = rows * -(-length // (rows * count))
     bands: list[Band] = []
     for first in range(0, length, stride):
         last = min(first + stride, length)

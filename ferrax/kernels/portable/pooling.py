@@ -3,29 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.kernels.windows import Windows, crop, offsets, pad
+from ferrax._util.windows import Windows, crop, offsets, pad
 from ferrax.rules.arrays import widen
 
-# Up to here a loop over a window is unrolled into one fused kernel. Past it, the size of the
-# program does not depend on the window.
-_MOST_TAPS = 32
-_MOST_OVERLAPS = 9
-# A window of more elements is cheaper one axis at a time.
-MOST_AT_ONCE = 9
+# Up to this many windows on one element, its gradient is a sum of shifted copies in one fused
+# kernel. Past it, a scatter keeps the size of the program independent of the window.
+MOST_OVERLAPS = 9
 
 
-def _stages(windows: Windows) -> list[Windows]:
-    return [windows] if windows.volume <= MOST_AT_ONCE else list(windows.by_axis())
-
-
-def _index_dtype(windows: Windows) -> np.dtype:
+def index_dtype(windows: Windows) -> np.dtype:
     """The smallest type that holds every position in a window, and -1 for none."""
     return np.min_scalar_type(-windows.volume)
 
@@ -34,37 +26,19 @@ def _broadcast(values: Array, like: Array) -> Array:
     return jnp.broadcast_to(values, like.shape)
 
 
+def without_padding(y: Array, winner: Array, windows: Windows) -> Array:
+    """The winners, but for padding, which ties with a window of -inf and would come first."""
+    if not any(before > 0 for before, _ in windows.padding):
+        return winner
+    first = jnp.zeros(y.shape, jnp.int32)
+    for axis, size in enumerate(windows.sizes):
+        first = first * size + _broadcast(jnp.clip(-windows.starts(axis), 0, size - 1), y)
+    return jnp.where(y == -jnp.inf, first.astype(winner.dtype), winner)
+
+
 def maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     """Each window's maximum, and the row-major position in the window of its first occurrence."""
-    native = functools.partial(_maxima_by_reduction, windows=windows)
-    if max(windows.sizes) <= _MOST_TAPS:
-        unrolled = functools.partial(_maxima_by_taps, windows=windows)
-        y, winner = jax.lax.platform_dependent(x, cpu=unrolled, default=native)
-    else:
-        y, winner = native(x)
-    if any(before > 0 for before, _ in windows.padding):
-        # Padding ties with a window of -inf, and would come first.
-        first = jnp.zeros(y.shape, jnp.int32)
-        for axis, size in enumerate(windows.sizes):
-            first = first * size + _broadcast(jnp.clip(-windows.starts(axis), 0, size - 1), y)
-        winner = jnp.where(y == -jnp.inf, first.astype(winner.dtype), winner)
-    return y, winner
 
-
-def _maxima_by_taps(x: Array, windows: Windows) -> tuple[Array, Array]:
-    winner, span = jnp.zeros(x.shape, _index_dtype(windows)), 1
-    for stage in _stages(windows):
-        taps, inner = stage.taps(x, -np.inf), stage.taps(winner, 0)
-        x = functools.reduce(jnp.maximum, taps)
-        for i in reversed(range(len(taps))):
-            position = inner[i] + i * span if span > 1 else jnp.full_like(inner[i], i)
-            wins = (taps[i] == x) | jnp.isnan(taps[i])
-            winner = position if i == len(taps) - 1 else jnp.where(wins, position, winner)
-        span *= len(taps)
-    return x, winner
-
-
-def _maxima_by_reduction(x: Array, windows: Windows) -> tuple[Array, Array]:
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         (u, i), (v, j) = a, b
         tied = (u == v) | ((u != u) & (v != v))
@@ -78,7 +52,7 @@ def _maxima_by_reduction(x: Array, windows: Windows) -> tuple[Array, Array]:
     for axis, size in enumerate(windows.sizes):
         coordinate = place // math.prod(windows.extent[axis + 1 :]) % windows.extent[axis]
         winner = winner * size + coordinate - _broadcast(windows.starts(axis), place)
-    winner = jnp.where(place == nothing[1], 0, winner).astype(_index_dtype(windows))
+    winner = jnp.where(place == nothing[1], 0, winner).astype(index_dtype(windows))
     # A reduction of its own, so that inference does not pay for the positions.
     return windows.reduce(x, nothing[0], jax.lax.max), winner
 
@@ -94,13 +68,13 @@ def at_winners(x: Array, winner: Array, windows: Windows) -> Array:
 def to_winners(g: Array, winner: Array, windows: Windows) -> Array:
     """The gradient of the input: each window's gradient at the position of its maximum."""
     overlaps = math.prod(windows.overlaps)
-    if overlaps > _MOST_OVERLAPS:
+    if overlaps > MOST_OVERLAPS:
         return _scatter(widen(g), winner, windows)
 
     def share(g: Array, winner: Array, *, position: Array) -> Array:
         return jnp.where(winner == position, g, 0)
 
-    return _gather_shares(share, (widen(g) if overlaps > 1 else g, winner), windows)
+    return gather_shares(share, (widen(g) if overlaps > 1 else g, winner), windows)
 
 
 def _scatter(g: Array, winner: Array, windows: Windows) -> Array:
@@ -120,7 +94,7 @@ def _scatter(g: Array, winner: Array, windows: Windows) -> Array:
     return dx.reshape(*batch, *windows.extent, channels)
 
 
-def _gather_shares(
+def gather_shares(
     share: Callable[..., Array], pooled: tuple[Array, ...], windows: Windows
 ) -> Array:
     """Sum, for each input element, `share(*pooled, position=)` over the windows that hold it.
@@ -148,7 +122,7 @@ def _gather_shares(
             offset = jax.lax.broadcasted_iota(jnp.int32, (*split, channels), axis) + back * stride
             position = position * size + offset
             inside = inside if (back + 1) * stride <= size else inside & (offset < size)
-        position = jnp.where(inside, position, -1).astype(_index_dtype(windows))
+        position = jnp.where(inside, position, -1).astype(index_dtype(windows))
         starts = [extra - back for extra, back in zip(reach, shift, strict=True)]
         shifted = (over_blocks(crop(array, starts, blocks)) for array in padded)
         shares.append(share(*shifted, position=position))
@@ -158,40 +132,12 @@ def _gather_shares(
     return pad(dx, [(-before, n + before - have) for (before, _), n, have in edges])
 
 
-def _native_sums(x: Array, windows: Windows) -> Array:
-    return windows.reduce(x, np.zeros((), x.dtype), jax.lax.add)
-
-
 def sums(x: Array, windows: Windows) -> Array:
     """Each window's sum."""
-
-    def by_taps(x: Array) -> Array:
-        for stage in _stages(windows):
-            x = functools.reduce(jnp.add, stage.taps(x, 0))
-        return x
-
-    native = functools.partial(_native_sums, windows=windows)
-    if max(windows.sizes) > _MOST_TAPS:
-        return native(x)
-    return jax.lax.platform_dependent(x, cpu=by_taps, default=native)
+    return windows.reduce(x, np.zeros((), x.dtype), jax.lax.add)
 
 
 def to_members(g: Array, windows: Windows) -> Array:
     """The transpose of `sums`: each window's gradient at all of its elements."""
-
-    def native(g: Array) -> Array:
-        x = jnp.zeros_like(g, shape=(*g.shape[: -1 - windows.rank], *windows.extent, g.shape[-1]))
-        return jax.vjp(functools.partial(_native_sums, windows=windows), x)[1](g)[0]
-
-    def share(g: Array, *, position: Any) -> Array:
-        return jnp.where(position >= 0, g, 0)
-
-    def by_shifts(g: Array) -> Array:
-        at_once = math.prod(windows.overlaps) <= _MOST_OVERLAPS
-        for stage in [windows] if at_once else reversed(list(windows.by_axis())):
-            g = _gather_shares(share, (g,), stage)
-        return g
-
-    if max(windows.overlaps) > _MOST_OVERLAPS:
-        return native(g)
-    return jax.lax.platform_dependent(g, cpu=by_shifts, default=native)
+    x = jnp.zeros_like(g, shape=(*g.shape[: -1 - windows.rank], *windows.extent, g.shape[-1]))
+    return jax.vjp(functools.partial(sums, windows=windows), x)[1](g)[0]

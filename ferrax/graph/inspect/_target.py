@@ -1,0 +1,162 @@
+"""Compiling for a GPU that is not there."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ferrax._util.arguments import require_counts
+from ferrax.rules import Device
+from ferrax.rules.selection import current, selecting
+
+_KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+_HOW_TO_INSTALL = (
+    "Compiling for a GPU that is not there needs Linux, Python 3.12 or newer, and the extra "
+    '"target", which brings jax 0.11.2 with its CUDA plugin (2 GB). In a clone of Ferrax, run: '
+    'pip install ".[target]"'
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu(Device):
+    """A GPU as NVIDIA's data sheets describe it. Rates are per second, without sparsity.
+
+    Attributes:
+        memory: The bytes that the driver leaves to a program.
+        shared_memory: The bytes for one core.
+        single_rate: FLOPs of float32 products, on tensor cores as TF32 where there are such.
+    """
+
+    _: dataclasses.KW_ONLY
+    memory: int
+    bandwidth: float
+    half_rate: float
+    single_rate: float
+    cores: int
+    lanes: int
+    gigahertz: float
+    cache: int
+    shared_memory: int
+    threads: int
+
+    def description(self) -> str:
+        """The text of XLA's `GpuTargetConfigProto`."""
+        major, minor = self.compute_capability
+        fields = {
+            "core_count": self.cores,
+            "fpus_per_core": self.lanes,
+            "clock_rate_ghz": self.gigahertz,
+            "memory_bandwidth": int(self.bandwidth),
+            "device_memory_size": self.memory,
+            "l2_cache_size": self.cache,
+            "shared_memory_per_core": self.shared_memory,
+            # From Ampere on, the driver keeps 1 KiB of it.
+            "shared_memory_per_block_optin": self.shared_memory - _KIB * (major >= 8),
+            "shared_memory_per_block": 48 * _KIB,
+            "threads_per_core_limit": self.threads,
+            "threads_per_block_limit": 1024,
+            "threads_per_warp": 32,
+            "registers_per_core_limit": 65536,
+            "registers_per_block_limit": 65536,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 65535,
+            "block_dim_limit_z": 65535,
+            "cuda_compute_capability": f"{{ major: {major} minor: {minor} }}",
+        }
+        chip = " ".join(f"{name}: {value}" for name, value in fields.items())
+        return (
+            f'gpu_device_info {{ {chip} }} platform_name: "CUDA" runtime_version {{ major: 13 }} '
+            f'dnn_version_info {{ major: 9 minor: 19 }} device_description_str: "{self.name}"'
+        )
+
+
+_A100 = Gpu(
+    "cuda", "NVIDIA A100-SXM4-80GB", (8, 0), memory=79 * _GIB, bandwidth=2.039e12,
+    half_rate=312e12, single_rate=156e12, cores=108, lanes=64, gigahertz=1.41, cache=40 * _MIB,
+    shared_memory=164 * _KIB, threads=2048,
+)  # fmt: skip
+GPUS = {
+    "h100": Gpu(
+        "cuda", "NVIDIA H100 80GB HBM3", (9, 0), memory=79 * _GIB, bandwidth=3.352e12,
+        half_rate=989e12, single_rate=495e12, cores=132, lanes=128, gigahertz=1.98,
+        cache=50 * _MIB, shared_memory=228 * _KIB, threads=2048,
+    ),
+    "a100": _A100,
+    "a100-40gb": dataclasses.replace(
+        _A100, name="NVIDIA A100-SXM4-40GB", memory=39 * _GIB, bandwidth=1.555e12
+    ),
+    "l4": Gpu(
+        "cuda", "NVIDIA L4", (8, 9), memory=22 * _GIB, bandwidth=0.3e12, half_rate=121e12,
+        single_rate=60e12, cores=58, lanes=128, gigahertz=2.04, cache=48 * _MIB,
+        shared_memory=100 * _KIB, threads=1536,
+    ),
+    "t4": Gpu(
+        "cuda", "Tesla T4", (7, 5), memory=29 * _GIB // 2, bandwidth=0.32e12, half_rate=65e12,
+        single_rate=8.1e12, cores=40, lanes=64, gigahertz=1.59, cache=4 * _MIB,
+        shared_memory=64 * _KIB, threads=1024,
+    ),
+}  # fmt: skip
+
+
+class Target:
+    """What `with ferrax.target(...)` gives."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def devices(self, count: int = 1) -> list[Any]:
+        """Devices that can be compiled for, but hold no arrays. A mesh may be made of them."""
+        require_counts(count=count)
+        return _devices(self._gpu, count)
+
+
+@contextlib.contextmanager
+def target(name: str) -> Iterator[Target]:
+    """Within this context, ops choose their implementations as for a GPU, present or not.
+
+    `ferrax.explain` then compiles for that GPU, which needs the extra `target`. Functions that are
+    called still run on the devices at hand, with portable code in place of a GPU's kernels.
+
+    Args:
+        name: `"h100"`, `"a100"` (80 GB), `"a100-40gb"`, `"l4"` or `"t4"`.
+    """
+    if (gpu := GPUS.get(str(name).lower())) is None:
+        raise ValueError(f"There is no target named {name!r}. Use one of: {', '.join(GPUS)}.")
+    with selecting(target=gpu):
+        yield Target(gpu)
+
+
+def current_gpu() -> Gpu | None:
+    """The GPU of the `target` context that this runs in."""
+    device = current.value.target
+    return device if isinstance(device, Gpu) else None
+
+
+@functools.cache
+def _devices(gpu: Gpu, count: int) -> list[Any]:
+    from jax.experimental import topologies
+
+    if not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)):
+        raise ImportError(f"JAX's CUDA plugin is not installed. {_HOW_TO_INSTALL}")
+    with explaining_failures():
+        jax.devices()  # loads the plugin
+        options = {"topology": f"1x1x{count}", "target_config": gpu.description()}
+        return list(topologies.get_topology_desc(gpu.name, "cuda", **options).devices)
+
+
+@contextlib.contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Name the likely cause if XLA's GPU compiler fails on a JAX where it is not known to work."""
+    try:
+        yield
+    except (RuntimeError, NotImplementedError) as error:
+        if jax.__version__ == "0.11.2" and importlib.util.find_spec("nvidia"):
+            raise
+        raise RuntimeError(
+            f"jax {jax.__version__}, as installed, could not compile this without a device. "
+            f"{_HOW_TO_INSTALL}"
+        ) from error

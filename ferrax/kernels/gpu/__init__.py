@@ -1,0 +1,1 @@
+"""cuDNN's attention, and forms for XLA's GPU back end."""

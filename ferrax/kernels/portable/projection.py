@@ -1,0 +1,92 @@
+"""The products of `linear_cross_entropy`, for one chunk of rows at a time."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ferrax.kernels.portable.numerics import exponent, power_of_two
+from ferrax.kernels.portable.products import rounded_once
+from ferrax.rules.arrays import accumulator, widen
+
+# Each chunk rewrites the kernel's gradient. On an H100, a product of about 1,000 rows takes as long
+# as that, so a chunk has twice as many on each device, and at least 128 MiB of logits.
+_FEWEST_ROWS, _FEWEST_LOGITS = 2048, 2**26
+_ALIGNMENT = 128  # cuBLAS has its fast kernels only for aligned rows, and 50,257 classes are not
+
+
+class Projection:
+    """`x @ kernel` and its gradients.
+
+    Args:
+        kernel: `(features, classes)`, in the dtype of all the operands.
+        logits_dtype: What the logits are rounded to.
+        tied: Hold the kernel and its gradient as `(classes, features)`, as an embedding is.
+    """
+
+    alignment = _ALIGNMENT
+
+    def __init__(self, kernel: Array, logits_dtype: Any, precision: Any, tied: bool) -> None:
+        self.features, self.classes = kernel.shape
+        self._padding = -self.classes % self.alignment if isinstance(self.classes, int) else 0
+        self.logits_dtype, self.precision, self._tied = logits_dtype, precision, tied
+        self._axes = "cf" if tied else "fc"
+        self.kernel = self._padded(kernel.T, 0) if tied else self._padded(kernel)
+
+    def chunk_size(self, rows: int) -> int:
+        mesh = jax.typeof(self.kernel).sharding.mesh
+        devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+        wanted = devices * max(_FEWEST_ROWS, _FEWEST_LOGITS // self.classes)
+        return max(1, min(wanted, math.ceil(rows / 2)))
+
+    def _padded(self, x: Array, axis: int = 1) -> Array:
+        return (
+            jnp.pad(x, [(0, self._padding * (i == axis)) for i in (0, 1)]) if self._padding else x
+        )
+
+    def product(self, subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
+        def einsum(dtype: Any) -> Array:
+            return jnp.einsum(
+                subscripts, a, b, precision=self.precision, preferred_element_type=dtype
+            )
+
+        return rounded_once(einsum, dtype)
+
+    def logits(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
+        """The logits in at least float32, and the same as the padded array that holds them."""
+        stored = self.product(f"rf,{self._axes}->rc", x, self.kernel, self.logits_dtype)
+        if bias is not None:
+            stored += self._padded(bias[None])
+        return widen(stored[:, : self.classes]), stored
+
+    def zero_gradient(self) -> Array:
+        """Where the kernel's gradient is summed. `finished` then gives it the kernel's shape."""
+        return jnp.zeros(self.kernel.shape, accumulator(self.kernel.dtype))
+
+    def finished(self, gradient: Array) -> Array:
+        return gradient[: self.classes].T if self._tied else gradient[:, : self.classes]
+
+    def gradients(self, grad: Array, x: Array) -> dict[str, Array]:
+        """From the gradient of a chunk's logits, those of its x, the kernel and the bias."""
+        bias, wide = self.bias_gradient(grad), grad.dtype
+        unit: Any = 1
+        if x.dtype == jnp.float16:  # a probability over the number of rows is below its range
+            unit = power_of_two(14 - exponent(jnp.max(jnp.abs(grad), initial=0)), wide)
+        grad = self._padded((grad * unit).astype(x.dtype))
+        if self._tied:
+            of_kernel = self.product("rc,rf->cf", grad, x, wide)
+        else:
+            of_kernel = self.product("fr,rc->fc", self.transposed(x), grad, wide)
+        return {
+            "x": self.product(f"rc,{self._axes}->rf", grad, self.kernel, wide) / unit,
+            "kernel": of_kernel / unit,
+            "bias": bias,
+        }
+
+    def bias_gradient(self, grad: Array) -> Array:
+        return jnp.sum(grad, 0)
+
+    def transposed(self, x: Array) -> Array:
+        return x.T

@@ -17,8 +17,8 @@ from rich.text import Text
 
 from ferrax.cli._output import STYLES, BadInput, console, one_line
 from ferrax.rules import Op
-from ferrax.verify._report import SEVERITY, Report
-from ferrax.verify._targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
+from ferrax.verify.report.results import SEVERITY, Report
+from ferrax.verify.targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
 
 MAX_ELEMENTS = 10_000_000
 

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from ferrax.cli._output import console
 from ferrax.rules.declaration import Rule
-from ferrax.verify._targets import built_in
+from ferrax.verify.targets import built_in
 
 
 def _call(rule: Rule) -> str:

@@ -10,10 +10,10 @@ import numpy as np
 
 from ferrax._util.nodes import is_node, leaves
 from ferrax.rules import Op
-from ferrax.verify import _samples
-from ferrax.verify._case import Case, problem_of
-from ferrax.verify._problem import Domain, name_of
-from ferrax.verify._report import SEVERITY, Finding, Report
+from ferrax.verify.checks._example import Case, problem_of
+from ferrax.verify.inputs import samples
+from ferrax.verify.inputs._call import Domain, name_of
+from ferrax.verify.report.results import SEVERITY, Finding, Report
 
 
 def check(
@@ -55,7 +55,7 @@ def check(
     if example_args or kwargs:
         calls = [(example_args, kwargs or {})]
     elif isinstance(fn, Op):
-        bound = (fn.rule.signature.bind(**sample) for sample in _samples.calls(fn.rule, rng))
+        bound = (fn.rule.signature.bind(**sample) for sample in samples.calls(fn.rule, rng))
         calls = [(call.args, call.kwargs) for call in bound]
     else:
         raise TypeError(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ferrax.verify._targets import Target
+    from ferrax.verify.targets import Target
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,7 +35,7 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 class _Rules(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
-        from ferrax.verify._targets import resolve
+        from ferrax.verify.targets import resolve
 
         try:
             targets = resolve(self.name)

@@ -12,7 +12,7 @@ from support import OPS, assert_close, in_float64, normal, quick_jit, wide
 import ferrax as fx
 from ferrax import ops
 from ferrax.rules.signatures import supply
-from ferrax.verify._samples import calls
+from ferrax.verify.inputs.samples import calls
 
 P = jax.P
 BATCH = 4
@@ -121,8 +121,8 @@ def case(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param.startswith("large"):
             patch.setattr("ferrax.kernels.cpu.memory._LARGE", 1)
-            patch.setattr("ferrax.kernels.cpu.recurrent._LANES", 1)
-            patch.setattr("ferrax.kernels.cpu.recurrent._FEWEST_WEIGHTS", 1)
+            patch.setattr("ferrax.ops._features_first._LANES", 1)
+            patch.setattr("ferrax.ops._features_first._FEWEST_WEIGHTS", 1)
         yield Case(ALL[request.param])
     jax.clear_caches()
 

@@ -16,7 +16,7 @@ from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.rules.arrays import is_float
 from ferrax.rules.signatures import supply
-from ferrax.verify._samples import calls
+from ferrax.verify.inputs.samples import calls
 
 
 def every_fourth_unless_slow(names):

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrax.verify._differences import Slopes, longest_step, slopes_of, typical
-from ferrax.verify._subject import Evaluation, Probe, Subject, finfo, peak
+from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of, typical
+from ferrax.verify.numerics._traced import Evaluation, Probe, Subject, finfo, peak
 
 # Outside these magnitudes a difference is taken to be a guard, such as 1e-12 in a denominator.
 ORDINARY = (1e-4, 1e7)

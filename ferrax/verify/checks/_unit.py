@@ -12,11 +12,11 @@ import numpy as np
 from ferrax import rules
 from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule
-from ferrax.verify._judge import Mismatch
-from ferrax.verify._render import SMALL, Curves, literal
-from ferrax.verify._report import Finding, Verdict
-from ferrax.verify._sites import is_declared
-from ferrax.verify._subject import Flat, Probe, Subject, pullback_of
+from ferrax.verify.inputs._custom_rules import is_declared
+from ferrax.verify.numerics._comparison import Mismatch
+from ferrax.verify.numerics._traced import Flat, Probe, Subject, pullback_of
+from ferrax.verify.report._render import SMALL, Curves, literal
+from ferrax.verify.report.results import Finding, Verdict
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import CustomRule
-from ferrax.verify import _transforms
-from ferrax.verify._causes import likely_cause
-from ferrax.verify._findings import Accused
-from ferrax.verify._judge import Mismatch, Trial
-from ferrax.verify._precision import precision_loss
-from ferrax.verify._report import Finding
-from ferrax.verify._sites import Site, Sites, is_declared, is_one_call
-from ferrax.verify._subject import Probe, Subject
+from ferrax.verify.checks import _transforms
+from ferrax.verify.checks._causes import likely_cause
+from ferrax.verify.checks._precision import precision_loss
+from ferrax.verify.checks._unit import Accused
+from ferrax.verify.inputs._custom_rules import Site, Sites, is_declared, is_one_call
+from ferrax.verify.numerics._comparison import Mismatch, Trial
+from ferrax.verify.numerics._traced import Probe, Subject
+from ferrax.verify.report.results import Finding
 
 _SITES_PER_RULE = 2  # away from the example, a rule that is used in many places is tried in these
 _DROWNED = (

@@ -12,7 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.verify._exact import ARITHMETIC, GROWING, Exact, is_foreign, is_inexact, is_short, names
+from ferrax.verify.numerics._float64 import (
+    ARITHMETIC,
+    GROWING,
+    Exact,
+    is_foreign,
+    is_inexact,
+    is_short,
+    names,
+)
 
 _REDUCTIONS = names("reduce_sum reduce_prod")
 _ROUNDING = ARITHMETIC | _REDUCTIONS | names(

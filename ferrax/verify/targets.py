@@ -16,7 +16,7 @@ import numpy as np
 
 from ferrax.rules import Op, registry
 from ferrax.verify._check import check
-from ferrax.verify._report import Report
+from ferrax.verify.report.results import Report
 
 DEFAULT_SHAPE = (4, 4)
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
-from ferrax.verify._exact import Exact, Program
-from ferrax.verify._findings import Accused
-from ferrax.verify._judge import Trial
-from ferrax.verify._report import Finding
-from ferrax.verify._search import cotangents
-from ferrax.verify._subject import Arrays, Probe, Subject, finfo, peak, pullback_of
+from ferrax.verify.checks._unit import Accused
+from ferrax.verify.inputs._search import cotangents
+from ferrax.verify.numerics._comparison import Trial
+from ferrax.verify.numerics._float64 import Exact, Program
+from ferrax.verify.numerics._traced import Arrays, Probe, Subject, finfo, peak, pullback_of
+from ferrax.verify.report.results import Finding
 
 
 def brief(error: BaseException) -> str:

@@ -12,14 +12,12 @@ import numpy as np
 
 from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.rules import Op
-from ferrax.verify import _samples
-from ferrax.verify._exact import Exact, Program
-from ferrax.verify._findings import curves, saved_bytes
-from ferrax.verify._investigation import Investigation
-from ferrax.verify._problem import Domain, Problem, name_of
-from ferrax.verify._report import Finding, Report
-from ferrax.verify._search import Search
-from ferrax.verify._sites import (
+from ferrax.verify.checks._runner import Investigation
+from ferrax.verify.checks._transforms import brief
+from ferrax.verify.checks._unit import curves, saved_bytes
+from ferrax.verify.inputs import samples
+from ferrax.verify.inputs._call import Domain, Problem, name_of
+from ferrax.verify.inputs._custom_rules import (
     all_rules,
     is_deliberate,
     outer_rules,
@@ -28,15 +26,17 @@ from ferrax.verify._sites import (
     stopped_gradients,
     without_rules,
 )
-from ferrax.verify._subject import Probe, Subject, peak, pullback_of
-from ferrax.verify._transforms import brief
+from ferrax.verify.inputs._search import Search
+from ferrax.verify.numerics._float64 import Exact, Program
+from ferrax.verify.numerics._traced import Probe, Subject, peak, pullback_of
+from ferrax.verify.report.results import Finding, Report
 
 _LARGE = 100_000  # input elements above which the search is thinned
 
 
 def problem_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Problem:
     """A Python float is differentiated if it can be. In `nondiff_argnums` it cannot."""
-    fixed = _samples.options(fn.rule) if isinstance(fn, Op) else ()
+    fixed = samples.options(fn.rule) if isinstance(fn, Op) else ()
     problem = Problem(fn, args, kwargs, fixed)
     settings = [x.name for x in problem.inputs if x.role == "setting"]
     reached = {
@@ -142,7 +142,7 @@ class Case:
         if self.reference is not None:
             return self._given_reference(subject)
         if self.declaration and self.declaration.surrogate:
-            return subject.trace(_samples.intended(self.declaration, self.problem, subject))
+            return subject.trace(samples.intended(self.declaration, self.problem, subject))
         return plain_reference(subject, self._targets)
 
     def _given_reference(self, subject: Subject) -> Any:

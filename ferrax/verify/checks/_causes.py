@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from ferrax.verify._judge import Mismatch
-from ferrax.verify._subject import Probe, Subject, peak
+from ferrax.verify.numerics._comparison import Mismatch
+from ferrax.verify.numerics._traced import Probe, Subject, peak
 
 _PLACES = {
     "zeros": "at exact zeros",

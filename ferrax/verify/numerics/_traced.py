@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
-from ferrax.verify._exact import (
+from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
     Bounded,
     Exact,
@@ -20,7 +20,7 @@ from ferrax.verify._exact import (
     foreign_precision,
     names,
 )
-from ferrax.verify._jitter import Jittered
+from ferrax.verify.numerics._rounding import Jittered
 
 Arrays = list[np.ndarray]
 # Of the differentiated arrays and a list of other arrays, giving a list of float arrays.

@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.nodes import is_node
-from ferrax.verify._search import EVERYWHERE, Interval
-from ferrax.verify._subject import Arrays, Flat
+from ferrax.verify.inputs._search import EVERYWHERE, Interval
+from ferrax.verify.numerics._traced import Arrays, Flat
 
 Domain = Interval | Mapping[str | int, Interval] | None
 

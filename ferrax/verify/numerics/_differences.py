@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ferrax.verify._subject import Arrays, Evaluation, Probe, Subject, peak
+from ferrax.verify.numerics._traced import Arrays, Evaluation, Probe, Subject, peak
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from ferrax.rules.declaration import Rule
 from ferrax.rules.signatures import supply
-from ferrax.verify._problem import Problem
-from ferrax.verify._search import EVERYWHERE, within
-from ferrax.verify._subject import Pullback, Subject
+from ferrax.verify.inputs._call import Problem
+from ferrax.verify.inputs._search import EVERYWHERE, within
+from ferrax.verify.numerics._traced import Pullback, Subject
 
 
 def options(rule: Rule) -> list[str]:

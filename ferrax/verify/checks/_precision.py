@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from ferrax.verify._judge import Mismatch, Trial
-from ferrax.verify._subject import Evaluation, finfo, peak
+from ferrax.verify.numerics._comparison import Mismatch, Trial
+from ferrax.verify.numerics._traced import Evaluation, finfo, peak
 
 _MODERATE = 1e4
 

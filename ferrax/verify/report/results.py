@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ferrax.verify import _render
+from ferrax.verify.report import _render
 
 Verdict = Literal["pass", "fragile", "wrong", "inconclusive"]
 SEVERITY: tuple[Verdict, ...] = ("wrong", "inconclusive", "fragile", "pass")

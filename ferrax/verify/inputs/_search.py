@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations, literals
-from ferrax.verify._exact import is_inexact
-from ferrax.verify._subject import Arrays, Probe, Subject, finfo
+from ferrax.verify.numerics._float64 import is_inexact
+from ferrax.verify.numerics._traced import Arrays, Probe, Subject, finfo
 
 Interval = tuple[float, float]
 EVERYWHERE = (-math.inf, math.inf)

@@ -9,7 +9,7 @@ import numpy as np
 from ferrax._util.text import escaped, printable
 
 if TYPE_CHECKING:
-    from ferrax.verify._report import Finding, Report
+    from ferrax.verify.report.results import Finding, Report
 
 _COLOURS = {"pass": "#1a7f37", "fragile": "#b26a00", "wrong": "#cf222e", "inconclusive": "#6e7781"}
 _RULE, _TRUE = "#d9480f", "#1c7ed6"

@@ -14,9 +14,9 @@ from jax.custom_derivatives import SymbolicZero
 from ferrax import rules
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule, equations
-from ferrax.verify._exact import Bounded, Program, is_inexact
-from ferrax.verify._search import cotangents
-from ferrax.verify._subject import Flat, Probe, Subject, pullback_of
+from ferrax.verify.inputs._search import cotangents
+from ferrax.verify.numerics._float64 import Bounded, Program, is_inexact
+from ferrax.verify.numerics._traced import Flat, Probe, Subject, pullback_of
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _RULES = os.path.dirname(rules.__file__) + os.sep

@@ -1,0 +1,1 @@
+"""The checks of a rule, the order in which they run, and the findings that they give."""

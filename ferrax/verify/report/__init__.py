@@ -1,0 +1,1 @@
+"""The report that `check` returns, and its text and HTML forms."""

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ferrax.verify._check import check
-    from ferrax.verify.report.results import Finding, Report
+    from ferrax.verify.report._finding import Finding
+    from ferrax.verify.report.results import Report
 
 __all__ = ["Finding", "Report", "check"]
+_MODULES = {"Finding": "report._finding", "Report": "report.results", "check": "_check"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "_check" if name == "check" else "report.results"
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from ferrax._util.nodes import is_node, leaves
 from ferrax.rules import Op
-from ferrax.verify.checks._example import Case, problem_of
+from ferrax.verify.checks._example import Case
 from ferrax.verify.inputs import samples
-from ferrax.verify.inputs._call import Domain, name_of
-from ferrax.verify.report.results import SEVERITY, Finding, Report
+from ferrax.verify.inputs._call import Domain, name_of, problem_of
+from ferrax.verify.report._finding import Finding
+from ferrax.verify.report.results import SEVERITY, Report
 
 
 def check(

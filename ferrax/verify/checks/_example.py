@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.rules import Op
 from ferrax.verify.checks._runner import Investigation
 from ferrax.verify.checks._transforms import brief
-from ferrax.verify.checks._unit import curves, saved_bytes
 from ferrax.verify.inputs import samples
-from ferrax.verify.inputs._call import Domain, Problem, name_of
+from ferrax.verify.inputs._call import Domain, Problem, name_of, subject_of
 from ferrax.verify.inputs._custom_rules import (
     all_rules,
     is_deliberate,
@@ -29,50 +28,11 @@ from ferrax.verify.inputs._custom_rules import (
 from ferrax.verify.inputs._search import Search
 from ferrax.verify.numerics._float64 import Exact, Program
 from ferrax.verify.numerics._traced import Probe, Subject, peak, pullback_of
-from ferrax.verify.report.results import Finding, Report
+from ferrax.verify.report._finding import Finding
+from ferrax.verify.report._measurements import curves, saved_bytes
+from ferrax.verify.report.results import Report
 
 _LARGE = 100_000  # input elements above which the search is thinned
-
-
-def problem_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Problem:
-    """A Python float is differentiated if it can be. In `nondiff_argnums` it cannot."""
-    fixed = samples.options(fn.rule) if isinstance(fn, Op) else ()
-    problem = Problem(fn, args, kwargs, fixed)
-    settings = [x.name for x in problem.inputs if x.role == "setting"]
-    reached = {
-        name: _gets_gradient(Problem(fn, args, kwargs, [*fixed, *(set(settings) - {name})]), name)
-        for name in settings
-    }
-    problem = Problem(fn, args, kwargs, [*fixed, *(name for name in settings if not reached[name])])
-    problem.held = [name for name in settings if reached[name] is False]
-    if not problem.inputs:
-        raise TypeError(
-            f"The example for {name_of(fn)} has nothing to differentiate. Pass float arrays."
-        )
-    return problem
-
-
-def _gets_gradient(problem: Problem, name: str) -> bool | None:
-    """Whether the rules give a setting a gradient. `None` if the call needs its value to trace."""
-    subject = _subject(problem)
-    try:
-        ones = [np.ones(y.shape) for y in subject.output_types]
-        result = subject.in_working_precision(Probe("example", problem.example, ones))
-    except Exception:  # `if alpha > 0`, nondiff_argnums, and whatever else needs the value
-        return None
-    return isinstance(problem.fn, Op) or bool(result.grads[subject.names.index(name)].any())
-
-
-def _subject(problem: Problem, least: Any = None, **options: Any) -> Subject:
-    types = [
-        jax.ShapeDtypeStruct(
-            x.value.shape,
-            x.dtype if least is None else jnp.promote_types(x.dtype, least),
-            weak_type=x.role == "setting",
-        )
-        for x in problem.inputs
-    ]
-    return Subject(problem.flat(), [x.name for x in problem.inputs], types, **options)
 
 
 class Case:
@@ -88,7 +48,7 @@ class Case:
             arguments = {x.argument for x in problem.inputs}
             domain = {k: v for k, v in self.declaration.domain.items() if k in arguments}
         self.domains = problem.domains(domain)
-        self.subject = _subject(problem, reference=self._reference_of)
+        self.subject = subject_of(problem, reference=self._reference_of)
 
     def report(self, thorough: bool) -> Report:
         if untraceable := self._untraceable():
@@ -196,7 +156,7 @@ class Case:
         """A half-precision call traced in float32, where its constants keep their digits."""
         if all(like.dtype.itemsize >= 4 for like in self.subject.types):
             return None
-        wider = _subject(self.problem, jnp.float32, reference=self._reference_of)
+        wider = subject_of(self.problem, jnp.float32, reference=self._reference_of)
         try:
             wider.rule, wider.reference  # noqa: B018
         except Exception:  # the function insists on its dtype

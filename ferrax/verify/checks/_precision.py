@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from ferrax.verify.numerics._comparison import Mismatch, Trial
+from ferrax.verify.numerics._comparison import Comparison, Mismatch
 from ferrax.verify.numerics._traced import Evaluation, finfo, peak
 
 _MODERATE = 1e4
 
 
-def precision_loss(trial: Trial) -> Mismatch | None:
+def precision_loss(trial: Comparison) -> Mismatch | None:
     """A gradient that is NaN, infinite or without one right digit, though the answer fits."""
     subject, probe, exact = trial.subject, trial.probe, trial.exact
     working = subject.in_working_precision(probe)

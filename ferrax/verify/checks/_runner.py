@@ -12,10 +12,12 @@ from ferrax.verify.checks import _transforms
 from ferrax.verify.checks._causes import likely_cause
 from ferrax.verify.checks._precision import precision_loss
 from ferrax.verify.checks._unit import Accused
-from ferrax.verify.inputs._custom_rules import Site, Sites, is_declared, is_one_call
-from ferrax.verify.numerics._comparison import Mismatch, Trial
+from ferrax.verify.inputs._call_sites import Site, Sites
+from ferrax.verify.inputs._custom_rules import is_declared, is_one_call
+from ferrax.verify.numerics._comparison import Mismatch
+from ferrax.verify.numerics._derivative import Trial
 from ferrax.verify.numerics._traced import Probe, Subject
-from ferrax.verify.report.results import Finding
+from ferrax.verify.report._finding import Finding
 
 _SITES_PER_RULE = 2  # away from the example, a rule that is used in many places is tried in these
 _DROWNED = (

@@ -10,10 +10,10 @@ import numpy as np
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.verify.checks._unit import Accused
 from ferrax.verify.inputs._search import cotangents
-from ferrax.verify.numerics._comparison import Trial
+from ferrax.verify.numerics._derivative import Trial
 from ferrax.verify.numerics._float64 import Exact, Program
 from ferrax.verify.numerics._traced import Arrays, Probe, Subject, finfo, peak, pullback_of
-from ferrax.verify.report.results import Finding
+from ferrax.verify.report._finding import Finding
 
 
 def brief(error: BaseException) -> str:

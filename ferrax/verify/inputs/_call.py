@@ -12,8 +12,10 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.nodes import is_node
+from ferrax.rules import Op
+from ferrax.rules.declaration import Rule
 from ferrax.verify.inputs._search import EVERYWHERE, Interval
-from ferrax.verify.numerics._traced import Arrays, Flat
+from ferrax.verify.numerics._traced import Arrays, Flat, Probe, Subject
 
 Domain = Interval | Mapping[str | int, Interval] | None
 
@@ -151,6 +153,51 @@ class Problem:
         position = path[1].idx if path[0].idx == 1 else -1
         argument = _argument_name(self.fn, position) if path[0].idx == 1 else path[1].key
         return argument + jax.tree_util.keystr(path[2:]), argument, position
+
+
+def problem_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Problem:
+    """A Python float is differentiated if it can be. In `nondiff_argnums` it cannot."""
+    fixed = _option_names(fn.rule) if isinstance(fn, Op) else ()
+    problem = Problem(fn, args, kwargs, fixed)
+    settings = [x.name for x in problem.inputs if x.role == "setting"]
+    reached = {
+        name: _gets_gradient(Problem(fn, args, kwargs, [*fixed, *(set(settings) - {name})]), name)
+        for name in settings
+    }
+    problem = Problem(fn, args, kwargs, [*fixed, *(name for name in settings if not reached[name])])
+    problem.held = [name for name in settings if reached[name] is False]
+    if not problem.inputs:
+        raise TypeError(
+            f"The example for {name_of(fn)} has nothing to differentiate. Pass float arrays."
+        )
+    return problem
+
+
+def subject_of(problem: Problem, least: Any = None, **options: Any) -> Subject:
+    types = [
+        jax.ShapeDtypeStruct(
+            x.value.shape,
+            x.dtype if least is None else jnp.promote_types(x.dtype, least),
+            weak_type=x.role == "setting",
+        )
+        for x in problem.inputs
+    ]
+    return Subject(problem.flat(), [x.name for x in problem.inputs], types, **options)
+
+
+def _gets_gradient(problem: Problem, name: str) -> bool | None:
+    """Whether the rules give a setting a gradient. `None` if the call needs its value to trace."""
+    subject = subject_of(problem)
+    try:
+        ones = [np.ones(y.shape) for y in subject.output_types]
+        result = subject.in_working_precision(Probe("example", problem.example, ones))
+    except Exception:  # `if alpha > 0`, nondiff_argnums, and whatever else needs the value
+        return None
+    return isinstance(problem.fn, Op) or bool(result.grads[subject.names.index(name)].any())
+
+
+def _option_names(rule: Rule) -> list[str]:
+    return [name for name in rule.signature.parameters if name not in rule.operands]
 
 
 def name_of(fn: Any) -> str:

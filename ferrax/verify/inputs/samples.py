@@ -14,10 +14,6 @@ from ferrax.verify.inputs._search import EVERYWHERE, within
 from ferrax.verify.numerics._traced import Pullback, Subject
 
 
-def options(rule: Rule) -> list[str]:
-    return [name for name in rule.signature.parameters if name not in rule.operands]
-
-
 def calls(rule: Rule, rng: np.random.Generator) -> list[dict[str, Any]]:
     """The declared samples as keyword arguments, after those that every such op gets."""
     samples = list(rule.samples)

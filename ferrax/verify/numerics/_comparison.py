@@ -7,18 +7,17 @@ rule is convicted by finite differences of the function, and only beyond all mea
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of, typical
+from ferrax.verify.numerics._differences import typical
 from ferrax.verify.numerics._traced import Evaluation, Probe, Subject, finfo, peak
 
 # Outside these magnitudes a difference is taken to be a guard, such as 1e-12 in a denominator.
 ORDINARY = (1e-4, 1e7)
 # Outside these, a right formula can cancel even in float64.
 _TAME = (1e-2, 30)
-_COORDINATES = 2  # suspects confirmed in each input, where they cannot all be done at once
 _SECOND_LOOKS = 4
 
 
@@ -34,7 +33,7 @@ class Mismatch:
     extreme: bool = False
 
 
-class Trial:
+class Comparison:
     """One subject at one probe."""
 
     def __init__(self, subject: Subject, probe: Probe, rng: np.random.Generator) -> None:
@@ -97,16 +96,6 @@ class Trial:
     def suspect(self) -> bool:
         return any(self.suspicion(i).any() for i in range(len(self.probe.xs)))
 
-    def mismatch(self) -> Mismatch | None:
-        """The first fault that finite differences confirm."""
-        for i in range(len(self.probe.xs)):
-            suspicion = self.suspicion(i)
-            if suspicion.any():
-                confirm = self._all_at_once if self.subject.pointwise[i] else self._one_by_one
-                if found := confirm(i, suspicion):
-                    return found
-        return None
-
     def departure(self) -> Mismatch | None:
         """The first difference from a reference that is to be believed, derivative or not."""
         for i, got in enumerate(self.exact.rule.grads):
@@ -122,7 +111,7 @@ class Trial:
                 self._note_excused(i, ..., self.inside(i), np.abs(got - want), np.abs(want))
         return None
 
-    def is_drowned(self, judge: Callable[["Trial"], Mismatch | None]) -> bool:
+    def is_drowned(self, judge: Callable[[Self], Mismatch | None]) -> bool:
         """Whether `judge`, which found no fault here, was kept from comparing by rounding noise.
 
         A threshold or a zero of the slope does that at single points, so it must happen nearby too.
@@ -131,7 +120,7 @@ class Trial:
             return False
         for _ in range(_SECOND_LOOKS):
             xs = [x * self.rng.uniform(0.999, 1, x.shape) for x in self.probe.xs]
-            beside = Trial(self.subject, self.probe.at(xs), self.rng)
+            beside = type(self)(self.subject, self.probe.at(xs), self.rng)
             if judge(beside) or beside._drowned:
                 return True
         return False
@@ -165,134 +154,6 @@ class Trial:
     @functools.cached_property
     def _neighbour(self) -> Evaluation:
         return self._nearby()
-
-    @functools.cached_property
-    def _around(self) -> list[np.ndarray]:
-        """For each input, the least and the greatest gradient right around the probe."""
-        count = 64 if sum(x.size for x in self.probe.xs) < 1000 else 16
-        runs = zip(*(self._nearby().rule.grads for _ in range(count)), strict=True)
-        return [np.stack([np.min(grads, 0), np.max(grads, 0)]) for grads in runs]
-
-    @property
-    def _smooth(self) -> bool:
-        level = 1e-9 * peak(*self._around)
-        return not any(
-            np.any(high - low > 1e-3 * peak(low, high) + level) for low, high in self._around
-        )
-
-    def _along(self, directions: dict[int, np.ndarray], unit: np.ndarray, summed: bool) -> Slopes:
-        return slopes_of(
-            self.subject, self.probe, self.exact, self.noise.ys, directions, unit, summed
-        )
-
-    def _contradicts(self, argument: int, found: Slopes, at: Any) -> np.ndarray:
-        """Whether the slopes rule out the gradient at an index, or at `...` for every element."""
-        got, noise = self.exact.rule.grads[argument][at], self.noise.rule.grads[argument][at]
-        allowed = self._allowed(argument, found.size)
-        known = np.isfinite(found.error) & (found.size <= finfo(self.subject.types[argument])[2])
-        if not self.probe.typical:
-            # Far out, even the shortest step can skip whole periods of a sine.
-            resolved = (
-                np.abs(self.probe.xs[argument][at]) * max(self.subject.precision, 1e-12) < 1e-4
-            )
-            if self.exact.reference is not None:
-                agreed = found.distance(self.exact.reference.grads[argument][at]) <= allowed
-                resolved |= agreed & (found.error <= 1e-3 * found.size)
-            known &= resolved
-        if self.noise.reference is not None:  # it shows what the function's rounded constants do
-            theirs = self.noise.reference.grads[argument][at]
-            noise = noise + np.where(np.isfinite(theirs), theirs, 0)
-        off = found.distance(got) > allowed + 8 * noise
-        excused = known & ~off & self.inside(argument)[at]
-        self._note_excused(argument, at, excused, found.distance(got), found.size)
-        return known & np.where(np.isfinite(got), off, self._moderate(argument))
-
-    def _moderate(self, argument: int) -> np.ndarray:
-        """Where a NaN is in the formula itself. Further out, it may be float64 that overflowed."""
-        if self.subject.pointwise[argument]:
-            return np.abs(self.probe.xs[argument]) <= 30
-        return np.array(not self._extreme and peak(*self.probe.xs) <= 30)
-
-    def _note(self, argument: int, found: Slopes, at: Any, suspects: np.ndarray) -> None:
-        """Record what finite differences that did not convict the rule had to say."""
-        reference = self.exact.reference or self.exact.rule
-        level = max(
-            1e-3 * peak(*self.exact.rule.grads, *reference.grads), 1e-9 * peak(*self.exact.ys)
-        )
-        blurred = suspects & ~(found.error <= level * (30 if self.subject.loops else 1))
-        self.undecided |= bool(blurred.sum() > self.inside(argument)[at].sum() / 2)
-        if self._is_value_noisy and self.exact.reference:
-            got, want = self.exact.rule.grads[argument][at], reference.grads[argument][at]
-            self._note_excused(argument, at, blurred, np.abs(got - want), np.abs(want))
-        self.overruled |= bool(
-            np.any(suspects & (found.distance(reference.grads[argument][at]) > level / 10))
-        )
-
-    @property
-    def _is_value_noisy(self) -> bool:
-        """Whether rounding can make the function itself jump, at inputs like the example."""
-        return self.probe.typical and peak(*self.noise.ys) > 1e-3 * peak(*self.exact.ys)
-
-    def _all_at_once(self, argument: int, suspicion: np.ndarray) -> Mismatch | None:
-        x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
-        found = self._along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
-        bad = (suspicion > 0) & self._contradicts(argument, found, ...)
-        if len(self.probe.xs) > 1 and bad.any():
-            # Where several inputs tie, slopes along the axes do not bound a subgradient.
-            low, high = self._around[argument]
-            reach = 1e-3 * (high - low)
-            kinked = high - low > 1e-3 * np.maximum(np.abs(low), np.abs(high))
-            bad &= ~(kinked & (low - reach <= got) & (got <= high + reach))
-        if bad.any():
-            return self.simplest(argument, bad, got, (found.low + found.high) / 2)
-        self._note(argument, found, ..., suspicion > 0)
-        tied = len(self.probe.xs) > 1 and self.probe.kind == "ties"
-        return self._along_ties(argument) if tied else None
-
-    def _one_by_one(self, argument: int, suspicion: np.ndarray) -> Mismatch | None:
-        x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
-        count = _COORDINATES if self.exact.reference is not None else 4 * _COORDINATES
-        count = min(count, int(np.count_nonzero(suspicion)))
-        worst = list(np.argsort(-suspicion, axis=None)[:count])
-        if self.probe.kind == "generic" and self.exact.reference is not None:
-            # A small element can be far off beside the rounding of a large one.
-            worst.append(np.argmax(suspicion / (np.abs(np.nan_to_num(got)) + 1e-300)))
-        for flat in dict.fromkeys(worst):
-            index = tuple(map(int, np.unravel_index(flat, x.shape)))
-            if np.isfinite(got[index]) and not self._smooth:
-                return self._along_ties(argument)
-            direction = np.zeros(x.shape)
-            direction[index] = 1
-            found = self._along({argument: direction}, longest_step(x)[index], summed=True)
-            if self._contradicts(argument, found, index):
-                expected = float(found.low + found.high) / 2
-                return Mismatch(self.probe, argument, index, got[index], expected, self._extreme)
-            self._note(argument, found, index, np.array(True))
-        return None
-
-    def _along_ties(self, argument: int) -> Mismatch | None:
-        """Along a direction that keeps every tie and zero, all valid subgradients agree."""
-        xs, grads = self.probe.xs, self.exact.rule.grads
-        if self.probe.kind in ("threshold", "sweep", "extreme") or not all(
-            map(np.all, self._finite)
-        ):
-            return None
-        sizes = np.unique(np.concatenate([np.abs(x).ravel() for x in xs]))
-        rates = self.rng.uniform(-1, 1, sizes.size)
-        moves = [
-            np.nan_to_num(x, posinf=0, neginf=0) * rates[np.searchsorted(sizes, np.abs(x))]
-            for x in xs
-        ]
-        found = self._along(dict(enumerate(moves)), np.array(0.25), summed=True)
-        terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
-        noises = zip(self.noise.rule.grads, moves, strict=True)
-        slack = self.subject.tolerance * (found.size + np.abs(terms).sum() / 100) + 1e-35
-        if self.probe.typical and found.high - found.low <= 2 * found.error + slack:
-            self._drowned |= bool(found.distance(terms.sum()) > 10 * slack)
-        slack += 8 * sum(np.sum(noise * np.abs(move)) for noise, move in noises)
-        if found.high - found.low <= 2 * found.error + slack < found.distance(terms.sum()):
-            return Mismatch(self.probe, argument, None, terms.sum(), float(found.low))
-        return None
 
     @property
     def _extreme(self) -> bool:

@@ -3,53 +3,18 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from ferrax.verify.report import _render
+from ferrax.verify.report._finding import Finding, Verdict
+from ferrax.verify.report._plot import Curves
 
-Verdict = Literal["pass", "fragile", "wrong", "inconclusive"]
 SEVERITY: tuple[Verdict, ...] = ("wrong", "inconclusive", "fragile", "pass")
 
 _MAX_JSON_ELEMENTS = 4096
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Finding:
-    """One thing that is amiss. Fields that do not apply are `None`.
-
-    Attributes:
-        verdict: What it amounts to.
-        message: What is amiss.
-        rule: The name of the rule at fault.
-        location: The `file:line` of its backward pass, or else of its definition.
-        argument: The input whose gradient is off.
-        index: The element of that input.
-        got: What the rule gives there.
-        expected: What it should give.
-        cause: The likely slip.
-        inputs: The float inputs at which it fails, by name.
-        cotangents: One for each float output.
-        function: The rule as a function of just `inputs`, giving a list of outputs.
-        reproduce: Code that shows the fault.
-    """
-
-    verdict: Verdict
-    message: str
-    _: dataclasses.KW_ONLY
-    rule: str | None = None
-    location: str | None = None
-    argument: str | None = None
-    index: tuple[int, ...] | None = None
-    got: float | None = None
-    expected: float | None = None
-    cause: str | None = None
-    inputs: Mapping[str, np.ndarray] | None = None
-    cotangents: tuple[np.ndarray, ...] | None = None
-    function: Callable[..., Any] | None = None
-    reproduce: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +39,7 @@ class Report:
     probes: int = 0
     saved_bytes: int | None = None
     plain_saved_bytes: int | None = None
-    _curves: _render.Curves | None = None
+    _curves: Curves | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -100,10 +65,21 @@ class Report:
         return json.dumps(self.to_dict(), allow_nan=False)
 
     def __repr__(self) -> str:
-        return _render.as_text(self)
+        return _render.as_text(self.name, self.verdict, self.findings, self._footer())
 
     def _repr_html_(self) -> str:
-        return _render.as_html(self, self._curves)
+        return _render.as_html(self.name, self.verdict, self.findings, self._footer(), self._curves)
+
+    def _footer(self) -> list[str]:
+        lines = [f"warning: {warning}" for warning in self.warnings]
+        if self.probes:
+            tested = f"; rules tested: {', '.join(self.rules)}" if self.rules else ""
+            lines.append(f"inputs tried: {self.probes}{tested}")
+        if self.saved_bytes is not None:
+            plain = self.plain_saved_bytes
+            beside = "" if plain is None else f" (plain autodiff: {plain:,})"
+            lines.append(f"bytes saved for the backward pass: {self.saved_bytes:,}{beside}")
+        return lines
 
 
 def _plain(x: Any) -> Any:

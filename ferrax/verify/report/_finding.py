@@ -1,0 +1,45 @@
+"""One finding of a check."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+Verdict = Literal["pass", "fragile", "wrong", "inconclusive"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Finding:
+    """One thing that is amiss. Fields that do not apply are `None`.
+
+    Attributes:
+        verdict: What it amounts to.
+        message: What is amiss.
+        rule: The name of the rule at fault.
+        location: The `file:line` of its backward pass, or else of its definition.
+        argument: The input whose gradient is off.
+        index: The element of that input.
+        got: What the rule gives there.
+        expected: What it should give.
+        cause: The likely slip.
+        inputs: The float inputs at which it fails, by name.
+        cotangents: One for each float output.
+        function: The rule as a function of just `inputs`, giving a list of outputs.
+        reproduce: Code that shows the fault.
+    """
+
+    verdict: Verdict
+    message: str
+    _: dataclasses.KW_ONLY
+    rule: str | None = None
+    location: str | None = None
+    argument: str | None = None
+    index: tuple[int, ...] | None = None
+    got: float | None = None
+    expected: float | None = None
+    cause: str | None = None
+    inputs: Mapping[str, np.ndarray] | None = None
+    cotangents: tuple[np.ndarray, ...] | None = None
+    function: Callable[..., Any] | None = None
+    reproduce: str | None = None

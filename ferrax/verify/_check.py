@@ -10,9 +10,9 @@ import numpy as np
 
 from ferrax._util.nodes import is_node, leaves
 from ferrax.rules import Op
-from ferrax.verify.checks._example import Case
+from ferrax.verify.checks._example import ExampleCheck
 from ferrax.verify.inputs import samples
-from ferrax.verify.inputs._call import Domain, name_of, problem_of
+from ferrax.verify.inputs._call import Domain, example_call_of, name_of
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report.results import SEVERITY, Report
 
@@ -57,7 +57,7 @@ def check(
         calls = [(example_args, kwargs or {})]
     elif isinstance(fn, Op):
         bound = (fn.rule.signature.bind(**sample) for sample in samples.calls(fn.rule, rng))
-        calls = [(call.args, call.kwargs) for call in bound]
+        calls = [(example.args, example.kwargs) for example in bound]
     else:
         raise TypeError(
             f"check needs example arguments for {name_of(fn)}, as in check(fn, jnp.ones(3)). "
@@ -66,8 +66,10 @@ def check(
     reports: list[Report] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
         for args, keywords in calls:
-            case = Case(problem_of(fn, args, keywords), reference, domain, rng)
-            reports.append(case.report(thorough=not (reports or quick)))
+            example_check = ExampleCheck(
+                example_call_of(fn, args, keywords), reference, domain, rng
+            )
+            reports.append(example_check.report(thorough=not (reports or quick)))
             if quick or reports[-1].verdict == "wrong":
                 break
         report = _merged(reports)
@@ -78,7 +80,7 @@ def check(
 
 
 def _with_other_indices(
-    fn: Callable[..., Any], call: Any, reference: Any, domain: Domain, rng: np.random.Generator
+    fn: Callable[..., Any], example: Any, reference: Any, domain: Domain, rng: np.random.Generator
 ) -> list[str]:
     """Try other masks and repeated indices. A rule may rightly exclude them, so this only warns."""
 
@@ -90,11 +92,13 @@ def _with_other_indices(
         signed = jnp.issubdtype(x.dtype, jnp.signedinteger)  # raw random keys are unsigned
         return np.full(x.shape, np.asarray(x).flat[0]) if signed else x
 
-    varied = jax.tree.map(vary, call, is_leaf=is_node)
-    if all(a is b for a, b in zip(leaves(call), leaves(varied), strict=True)):
+    varied = jax.tree.map(vary, example, is_leaf=is_node)
+    if all(a is b for a, b in zip(leaves(example), leaves(varied), strict=True)):
         return []
     try:
-        report = Case(problem_of(fn, *varied), reference, domain, rng).report(thorough=False)
+        report = ExampleCheck(example_call_of(fn, *varied), reference, domain, rng).report(
+            thorough=False
+        )
     except Exception:  # the function may refuse them in any way
         return []
     wrong = any(finding.verdict == "wrong" for finding in report.findings)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from ferrax.verify.numerics._comparison import Mismatch
-from ferrax.verify.numerics._traced import Probe, Subject, peak
+from ferrax.verify.numerics._traced import Probe, TracedFunction, max_abs
 
 _PLACES = {
     "zeros": "at exact zeros",
@@ -14,23 +14,23 @@ _PLACES = {
 }
 
 
-def likely_cause(subject: Subject, mismatch: Mismatch) -> str | None:
+def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
     probe, i = mismatch.probe, mismatch.argument
-    exact = subject.evaluate(probe)
+    exact = traced.evaluate(probe)
     got = exact.rule.grads[i]
     if not np.isfinite(mismatch.got):
         return "0/0 or 0 * inf: guard the division, or avoid it"
     if probe.kind in _PLACES:
         return f"right for ordinary inputs, but not {_PLACES[probe.kind]}"
-    if not probe.typical:
+    if not probe.like_example:
         return "right near the example only. If such inputs never occur, say so with domain="
     want = None if exact.reference is None else exact.reference.grads[i]
     if want is not None and mismatch.index is not None:
-        believable = _same(want[mismatch.index], np.array(mismatch.expected))
-        want = want if believable else None
-    if cause := _about_cotangent(subject, probe, i, got):
+        confirmed = _same(want[mismatch.index], np.array(mismatch.expected))
+        want = want if confirmed else None
+    if cause := _cotangent_cause(traced, probe, i, got):
         return cause
-    if want is not None and (cause := _by_comparison(subject, probe, i, got, want)):
+    if want is not None and (cause := _cause_from_reference(traced, probe, i, got, want)):
         return cause
     if not got.any():
         return "the gradient is dropped: the rule returns zeros or None"
@@ -40,17 +40,19 @@ def likely_cause(subject: Subject, mismatch: Mismatch) -> str | None:
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= 2e-5 * peak(a, b)))
+    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= 2e-5 * max_abs(a, b)))
 
 
-def _gradient(subject: Subject, probe: Probe, i: int, **changes: list[np.ndarray]) -> np.ndarray:
-    return subject.evaluate(dataclasses.replace(probe, **changes)).rule.grads[i]  # type: ignore[arg-type]
+def _gradient(
+    traced: TracedFunction, probe: Probe, i: int, **changes: list[np.ndarray]
+) -> np.ndarray:
+    return traced.evaluate(dataclasses.replace(probe, **changes)).rule.grads[i]  # type: ignore[arg-type]
 
 
-def _about_cotangent(subject: Subject, probe: Probe, i: int, got: np.ndarray) -> str | None:
+def _cotangent_cause(traced: TracedFunction, probe: Probe, i: int, got: np.ndarray) -> str | None:
     if not got.any():
         return None
-    other = _gradient(subject, probe, i, gs=[-3 * g for g in probe.gs])
+    other = _gradient(traced, probe, i, gs=[-3 * g for g in probe.gs])
     if _same(other, got):
         return "the cotangent is ignored: multiply by it"
     if not _same(other, -3 * got):
@@ -58,14 +60,14 @@ def _about_cotangent(subject: Subject, probe: Probe, i: int, got: np.ndarray) ->
     if max(g.size for g in probe.gs) > 1:
         first = [np.where(np.arange(g.size).reshape(g.shape) == 0, g, 0) for g in probe.gs]
         # Each element by its own size: the others may just be small, as in a tail.
-        unchanged = np.allclose(_gradient(subject, probe, i, gs=first), got, 2e-5, 0)
+        unchanged = np.allclose(_gradient(traced, probe, i, gs=first), got, 2e-5, 0)
         if got.size >= probe.gs[0].size and unchanged and got.ravel()[1:].any():
             return "only the first element of the cotangent is read"
     return None
 
 
-def _by_comparison(
-    subject: Subject, probe: Probe, i: int, got: np.ndarray, want: np.ndarray
+def _cause_from_reference(
+    traced: TracedFunction, probe: Probe, i: int, got: np.ndarray, want: np.ndarray
 ) -> str | None:
     if not (np.isfinite(want).all() and want.any() and got.any()):
         return None
@@ -76,38 +78,38 @@ def _by_comparison(
     if any(_same(got, g) for g in probe.gs):
         return "the cotangent is returned unchanged"
     stretch = max(g.size for g in probe.gs) / got.size
-    if proportional and _holds_elsewhere(subject, probe, i, factor):
+    if proportional and _holds_elsewhere(traced, probe, i, factor):
         averaged = stretch > 1 and np.isclose(factor, 1 / stretch)
         hint = ": a mean over the broadcast axis where a sum is needed" if averaged else ""
         return f"a constant factor of {factor:.6g}{hint}"
     if stretch > 1 and len(probe.gs) == 1 and _broadcasts(got.shape, probe.gs[0].shape):
         return "a sum over a broadcast axis is missing, or is over the wrong axis"
-    if _is_transposed(subject, probe, i, got, want):
+    if _is_transposed(traced, probe, i, got, want):
         return "a missing or extra transpose"
     if len(probe.gs) > 1:
         for k in range(len(probe.gs)):
             gs = [g * (j != k) for j, g in enumerate(probe.gs)]
-            partial = subject.evaluate(dataclasses.replace(probe, gs=gs)).reference
+            partial = traced.evaluate(dataclasses.replace(probe, gs=gs)).reference
             if partial and _same(got, partial.grads[i]):
                 return f"the cotangent of output {k} is ignored"
     return None
 
 
-def _holds_elsewhere(subject: Subject, probe: Probe, i: int, factor: float) -> bool:
+def _holds_elsewhere(traced: TracedFunction, probe: Probe, i: int, factor: float) -> bool:
     """Any two numbers are in some ratio. It is a constant only if a second point agrees.
 
     The elements of one point are not enough: they may be equal, or share a term such as a norm.
     """
     for stretch in (0.83, 1.17):  # one of them may leave the domain
         moved = [np.where(x == 0, stretch - 1, stretch * x) for x in probe.xs]
-        other = subject.evaluate(probe.at(moved))
+        other = traced.evaluate(probe.at(moved))
         if other.reference and np.isfinite(want := other.reference.grads[i]).all():
             return _same(other.rule.grads[i], factor * want)
     return False
 
 
 def _is_transposed(
-    subject: Subject, probe: Probe, i: int, got: np.ndarray, want: np.ndarray
+    traced: TracedFunction, probe: Probe, i: int, got: np.ndarray, want: np.ndarray
 ) -> bool:
     def square(x: np.ndarray) -> bool:
         return x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1
@@ -117,7 +119,7 @@ def _is_transposed(
         arrays = getattr(probe, field)
         for k in (k for k, x in enumerate(arrays) if square(x)):
             flipped = [x.mT if j == k else x for j, x in enumerate(arrays)]
-            candidates.append(_gradient(subject, probe, i, **{field: flipped}))
+            candidates.append(_gradient(traced, probe, i, **{field: flipped}))
     return any(_same(candidate, want) for candidate in candidates)
 
 

@@ -11,22 +11,22 @@ from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.verify.checks import _transforms
 from ferrax.verify.checks._causes import likely_cause
 from ferrax.verify.checks._precision import precision_loss
-from ferrax.verify.checks._unit import Accused
-from ferrax.verify.inputs._call_sites import Site, Sites
+from ferrax.verify.checks._unit import UnitUnderTest
+from ferrax.verify.inputs._call_sites import CallSite, CallSites
 from ferrax.verify.inputs._custom_rules import is_declared, is_one_call
 from ferrax.verify.numerics._comparison import Mismatch
-from ferrax.verify.numerics._derivative import Trial
-from ferrax.verify.numerics._traced import Probe, Subject
+from ferrax.verify.numerics._derivative import DerivativeComparison
+from ferrax.verify.numerics._traced import Probe, TracedFunction
 from ferrax.verify.report._finding import Finding
 
 _SITES_PER_RULE = 2  # away from the example, a rule that is used in many places is tried in these
-_DROWNED = (
+_MASKED_BY_NOISE = (
     "the gradient seems wrong, but one rounding could change it as much, so nothing was compared. "
     "Look for a comparison of two values that are equal but for rounding"
 )
 
 
-class Investigation:
+class Runner:
     """Gathers findings and warnings about a subject.
 
     A difference in the whole function is not yet a fault: at a kink, valid subgradients need not
@@ -42,30 +42,30 @@ class Investigation:
 
     def __init__(
         self,
-        subject: Subject,
+        traced: TracedFunction,
         targets: Sequence[CustomRule],
-        call: str | None,
+        source: str | None,
         rng: np.random.Generator,
         *,
-        believe_reference: bool = False,
-        own_reference: bool = False,
+        surrogate: bool = False,
+        user_reference: bool = False,
     ) -> None:
-        self.subject, self.targets, self.rng = subject, targets, rng
-        self.whole = Accused(subject, targets[0] if len(targets) == 1 else None, call)
-        self.believe_reference, self.own_reference = believe_reference, own_reference
+        self.traced, self.targets, self.rng = traced, targets, rng
+        self.whole = UnitUnderTest(traced, targets[0] if len(targets) == 1 else None, source)
+        self.surrogate, self.user_reference = surrogate, user_reference
         self.findings: dict[tuple[str | None, str], Finding] = {}
         self.warnings: list[str] = []
         self.confirmed = False  # some ordinary probe has shown agreement that means something
-        self.reached = [False] * len(subject.names)  # which inputs have had a gradient
+        self.reached = [False] * len(traced.names)  # which inputs have had a gradient
         self.probes = 0
         self._called: set[CustomRule] = set()
 
     @functools.cached_property
-    def _sites(self) -> Sites | None:
+    def _sites(self) -> CallSites | None:
         """`None` if the function is one rule, or if its rules cannot be taken aside."""
-        if is_one_call(self.subject.forward) or "shard_map" in self.subject.primitives:
+        if is_one_call(self.traced.forward) or "shard_map" in self.traced.primitives:
             return None
-        return Sites(self.subject, self.targets)
+        return CallSites(self.traced, self.targets)
 
     def run(
         self,
@@ -73,37 +73,37 @@ class Investigation:
         *,
         formula: bool = True,
         precision: bool = True,
-        once: bool = True,
+        transforms: bool = True,
     ) -> None:
         """The flags say what to check. `once` stands for the checks of `_transforms`."""
         ordinary = []
         for probe in probes:
-            if self._settled or (probe.kind == "extreme" and self.subject.reference is None):
+            if self._all_rules_wrong or (probe.kind == "extreme" and self.traced.reference is None):
                 continue
-            self._parts_at = functools.cache(functools.partial(self._parts, probe))
+            self._units_at = functools.cache(functools.partial(self._units, probe))
             try:
-                trial = Trial(self.subject, probe, self.rng)
+                comparison = DerivativeComparison(self.traced, probe, self.rng)
             except Exception:
-                if probe.kind == "example" or self.subject.precision == 2.0**-52:
+                if probe.kind == "example" or self.traced.epsilon == 2.0**-52:
                     raise
                 continue  # a callback has refused the input, so that is outside the domain
             self.probes += 1
-            if probe.typical and self.targets:
-                self._parts_at(False)  # notes which rules are reached
+            if probe.like_example and self.targets:
+                self._units_at(False)  # notes which rules are reached
             self.reached = [
                 seen or bool(np.any(grad != 0))
-                for seen, grad in zip(self.reached, trial.exact.rule.grads, strict=True)
+                for seen, grad in zip(self.reached, comparison.exact.rule.grads, strict=True)
             ]
             if probe.kind == "example":
-                self._vet_example(trial)
-            if probe.kind == "generic" and trial.informative:
+                self._check_example(comparison)
+            if probe.kind == "generic" and comparison.informative:
                 ordinary.append(probe)
             if formula:
-                self._check_formula(trial)
-            if precision and self.targets and not self.believe_reference:
-                self._check_precision(trial)
-        if once and ordinary and not self._settled:
-            self._check_once(ordinary, formula)
+                self._check_formula(comparison)
+            if precision and self.targets and not self.surrogate:
+                self._check_precision(comparison)
+        if transforms and ordinary and not self._all_rules_wrong:
+            self._check_transforms(ordinary, formula)
 
     @property
     def untested(self) -> list[CustomRule]:
@@ -113,7 +113,7 @@ class Investigation:
         return [rule for rule in self.targets if rule not in self._called]
 
     @property
-    def _settled(self) -> bool:
+    def _all_rules_wrong(self) -> bool:
         wrong = {name for name, verdict in self.findings if verdict == "wrong"}
         return None in wrong or (bool(wrong) and wrong >= {rule.name for rule in self.targets})
 
@@ -124,38 +124,41 @@ class Investigation:
             elif result and result not in self.warnings:
                 self.warnings.append(result)
 
-    def _has(self, accused: Accused, *verdicts: str) -> bool:
-        name = accused.rule and accused.rule.name
+    def _has(self, unit: UnitUnderTest, *verdicts: str) -> bool:
+        name = unit.rule and unit.rule.name
         return any((name, verdict) in self.findings for verdict in verdicts)
 
-    def _parts(self, probe: Probe, everywhere: bool = False) -> list[tuple[Accused, Probe]]:
+    def _units(self, probe: Probe, all_sites: bool = False) -> list[tuple[UnitUnderTest, Probe]]:
         """Each rule with the inputs that it gets at `probe`."""
         if self._sites is None:
             return [(self.whole, probe)]
-        self._sites.visit(probe)
+        self._sites.record_at(probe)
         self._called |= {site.rule for site in self._sites.all if site.calls}
         seen: collections.Counter[CustomRule] = collections.Counter()
 
-        def wanted(site: Site) -> bool:
+        def wanted(site: CallSite) -> bool:
             seen[site.rule] += 1
-            return everywhere or seen[site.rule] <= _SITES_PER_RULE
+            return all_sites or seen[site.rule] <= _SITES_PER_RULE
 
         return [
-            (Accused(site.subject, site.rule), inner)
+            (UnitUnderTest(site.traced, site.rule), inner)
             for site in filter(wanted, self._sites.all)
             for inner in site.probes(probe, self.rng)
         ]
 
-    def _trials(
-        self, trial: Trial, everywhere: bool, *done: str
-    ) -> Iterator[tuple[Accused, Trial]]:
-        for accused, probe in self._parts_at(everywhere):
-            if not self._has(accused, *done):
-                whole = accused is self.whole
-                yield accused, trial if whole else Trial(accused.subject, probe, self.rng)
+    def _comparisons(
+        self, comparison: DerivativeComparison, all_sites: bool, *skip_verdicts: str
+    ) -> Iterator[tuple[UnitUnderTest, DerivativeComparison]]:
+        for unit, probe in self._units_at(all_sites):
+            if not self._has(unit, *skip_verdicts):
+                whole = unit is self.whole
+                yield (
+                    unit,
+                    comparison if whole else DerivativeComparison(unit.traced, probe, self.rng),
+                )
 
-    def _vet_example(self, trial: Trial) -> None:
-        exact = trial.exact
+    def _check_example(self, comparison: DerivativeComparison) -> None:
+        exact = comparison.exact
         if any(np.isnan(y).any() for y in exact.ys):
             reason = "the function gives NaN at the example. Pass an example inside its domain"
         elif exact.reference and any(
@@ -167,78 +170,91 @@ class Investigation:
             return
         self._add(Finding("inconclusive", reason))
 
-    def _check_formula(self, trial: Trial) -> None:
-        kind = trial.probe.kind
-        if self.believe_reference:
-            if kind in ("generic", "scaled") and (found := trial.departure()):
+    def _check_formula(self, comparison: DerivativeComparison) -> None:
+        kind = comparison.probe.kind
+        if self.surrogate:
+            if kind in ("generic", "scaled") and (found := comparison.reference_mismatch()):
                 message = "the gradient is not the intended one"
                 self._add(
-                    self.whole.about("wrong", message, found, likely_cause(self.subject, found))
+                    self.whole.mismatch_finding(
+                        "wrong", message, found, likely_cause(self.traced, found)
+                    )
                 )
-            elif trial.is_drowned(Trial.departure):
-                self._add(self.whole.finding("inconclusive", _DROWNED))
-            self.confirmed |= kind == "generic" and trial.informative
+            elif comparison.is_masked_by_noise(DerivativeComparison.reference_mismatch):
+                self._add(self.whole.finding("inconclusive", _MASKED_BY_NOISE))
+            self.confirmed |= kind == "generic" and comparison.informative
             return
         decided = True
-        if kind != "extreme" and _transforms.forward_pass(self.whole, trial):
-            for accused, inner in self._trials(trial, True, "wrong"):
-                self._add(_transforms.forward_pass(accused, inner))
-        if trial.suspect:
-            everywhere = trial.probe.typical
-            for accused, inner in self._trials(trial, everywhere, "wrong"):
-                self._try(accused, inner)
+        if kind != "extreme" and _transforms.forward_pass(self.whole, comparison):
+            for unit, inner in self._comparisons(comparison, True, "wrong"):
+                self._add(_transforms.forward_pass(unit, inner))
+        if comparison.differs_from_reference:
+            all_sites = comparison.probe.like_example
+            for unit, inner in self._comparisons(comparison, all_sites, "wrong"):
+                self._confirm(unit, inner)
                 decided &= not inner.undecided
-            if self.own_reference and self._sites and kind == "generic" and not self._settled:
-                self._try(self.whole, trial)
-        self.confirmed |= kind in ("example", "generic", "scaled") and decided and trial.informative
+            if (
+                self.user_reference
+                and self._sites
+                and kind == "generic"
+                and not self._all_rules_wrong
+            ):
+                self._confirm(self.whole, comparison)
+        self.confirmed |= (
+            kind in ("example", "generic", "scaled") and decided and comparison.informative
+        )
 
-    def _try(self, accused: Accused, trial: Trial) -> None:
-        found = trial.mismatch()
+    def _confirm(self, unit: UnitUnderTest, comparison: DerivativeComparison) -> None:
+        found = comparison.mismatch()
         if found is None:
-            if not self._has(accused, "inconclusive") and trial.is_drowned(Trial.mismatch):
-                self._add(accused.finding("inconclusive", _DROWNED))
-            elif trial.overruled and trial.probe.kind == "generic":
+            if not self._has(unit, "inconclusive") and comparison.is_masked_by_noise(
+                DerivativeComparison.mismatch
+            ):
+                self._add(unit.finding("inconclusive", _MASKED_BY_NOISE))
+            elif comparison.reference_refuted and comparison.probe.kind == "generic":
                 self._add(
                     "the reference disagrees, but finite differences show the rule to be right"
                 )
-        elif "while" in accused.subject.primitives and not found.probe.typical:
+        elif "while" in unit.traced.primitives and not found.probe.like_example:
             self._add(
                 "far from the example the rule differs, perhaps as its loop stops early there"
             )
-        elif not (found.extreme and self._has(accused, "fragile")):
-            self._add(self._conviction(accused, found))
+        elif not (found.extreme and self._has(unit, "fragile")):
+            self._add(self._finding_for(unit, found))
 
-    def _conviction(self, accused: Accused, found: Mismatch) -> Finding:
+    def _finding_for(self, unit: UnitUnderTest, found: Mismatch) -> Finding:
         if found.extreme:
             message = "the gradient is not the derivative at inputs of extreme size"
-            return accused.about("fragile", message, found, "an epsilon or a clamp in the rule")
+            return unit.mismatch_finding(
+                "fragile", message, found, "an epsilon or a clamp in the rule"
+            )
         message = "the gradient is not the derivative"
         if not np.isfinite(found.got):
             message = f"the gradient is {found.got} where the function has a finite slope"
-        return accused.about("wrong", message, found, likely_cause(accused.subject, found))
+        return unit.mismatch_finding("wrong", message, found, likely_cause(unit.traced, found))
 
-    def _check_precision(self, trial: Trial) -> None:
-        for accused, inner in self._trials(trial, False, "wrong", "fragile"):
+    def _check_precision(self, comparison: DerivativeComparison) -> None:
+        for unit, inner in self._comparisons(comparison, False, "wrong", "fragile"):
             if found := precision_loss(inner):
-                dtype = accused.subject.types[found.argument].dtype
+                dtype = unit.traced.types[found.argument].dtype
                 how = "loses all its digits" if np.isfinite(found.got) else f"gives {found.got}"
                 message = f"the formula is right, but in {dtype} it {how}"
                 cause = "cancellation, or an intermediate value that leaves the range"
-                self._add(accused.about("fragile", message, found, cause))
+                self._add(unit.mismatch_finding("fragile", message, found, cause))
 
-    def _check_once(self, probes: Sequence[Probe], formula: bool) -> None:
-        first, second = (self._parts(probe) for probe in (probes[0], probes[-1]))
+    def _check_transforms(self, probes: Sequence[Probe], formula: bool) -> None:
+        first, second = (self._units(probe) for probe in (probes[0], probes[-1]))
         seen = set()
-        for (accused, probe), (other, twin) in itertools.product(first, second):
-            if other.subject is not accused.subject or accused.rule in seen:
+        for (unit, probe), (other, other_probe) in itertools.product(first, second):
+            if other.traced is not unit.traced or unit.rule in seen:
                 continue
-            seen.add(accused.rule)
-            results: list[Finding | str | None] = [_transforms.cotangent_dtypes(accused)]
-            if formula and not any(results) and not self._has(accused, "wrong"):
-                results += _transforms.under_vmap(accused, [probe, twin])
-                if accused is self.whole and not (accused.rule and is_declared(accused.rule)):
-                    results.append(_transforms.without_jit(accused, probe))
-                if not self.believe_reference:
-                    results += _transforms.second_order(accused, probe, self.rng)
-            name = f"{accused.rule.name}: " if accused.rule else ""
+            seen.add(unit.rule)
+            results: list[Finding | str | None] = [_transforms.cotangent_dtypes(unit)]
+            if formula and not any(results) and not self._has(unit, "wrong"):
+                results += _transforms.under_vmap(unit, [probe, other_probe])
+                if unit is self.whole and not (unit.rule and is_declared(unit.rule)):
+                    results.append(_transforms.without_jit(unit, probe))
+                if not self.surrogate:
+                    results += _transforms.second_order(unit, probe, self.rng)
+            name = f"{unit.rule.name}: " if unit.rule else ""
             self._add(*(name + r if isinstance(r, str) else r for r in results))

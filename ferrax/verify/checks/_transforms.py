@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
-from ferrax.verify.checks._unit import Accused
+from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.inputs._search import cotangents
-from ferrax.verify.numerics._derivative import Trial
-from ferrax.verify.numerics._float64 import Exact, Program
-from ferrax.verify.numerics._traced import Arrays, Probe, Subject, finfo, peak, pullback_of
+from ferrax.verify.numerics._derivative import DerivativeComparison
+from ferrax.verify.numerics._float64 import Float64Interpreter, Program
+from ferrax.verify.numerics._traced import (
+    Arrays,
+    Probe,
+    TracedFunction,
+    finfo,
+    max_abs,
+    pullback_of,
+)
 from ferrax.verify.report._finding import Finding
 
 
@@ -21,32 +28,34 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:400]}"
 
 
-def forward_pass(accused: Accused, trial: Trial) -> Finding | None:
+def forward_pass(unit: UnitUnderTest, comparison: DerivativeComparison) -> Finding | None:
     """The forward rule must give the function's value, or the value changes under `grad`."""
-    for k, (got, want) in enumerate(zip(trial.exact.rule.ys, trial.exact.ys, strict=True)):
-        slack = trial.subject.tolerance * (np.abs(want) + peak(want) / 100) + 1e-35
+    for k, (got, want) in enumerate(
+        zip(comparison.exact.rule.ys, comparison.exact.ys, strict=True)
+    ):
+        slack = comparison.traced.tolerance * (np.abs(want) + max_abs(want) / 100) + 1e-35
         gap = np.where(np.isfinite(want), np.abs(got - want), 0)
         if not np.all(gap <= slack, where=np.isfinite(want)):
             bad = np.isfinite(want) & (
-                gap > slack + 8 * (trial.noise.ys[k] + trial.noise.rule.ys[k])
+                gap > slack + 8 * (comparison.noise.ys[k] + comparison.noise.rule.ys[k])
             )
             if bad.any():
-                return accused.finding(
+                return unit.finding(
                     "wrong",
                     "the forward rule gives another value than the function",
                     got=float(got[bad][0]),
                     expected=float(want[bad][0]),
-                    inputs=dict(zip(trial.subject.names, trial.probe.xs, strict=True)),
+                    inputs=dict(zip(comparison.traced.names, comparison.probe.xs, strict=True)),
                 )
     return None
 
 
-def cotangent_dtypes(accused: Accused) -> Finding | None:
-    subject = accused.subject
-    grads = subject.rule.out_avals[-len(subject.types) :]
-    for name, grad, like in zip(subject.names, grads, subject.types, strict=True):
+def cotangent_dtypes(unit: UnitUnderTest) -> Finding | None:
+    traced = unit.traced
+    grads = traced.rule.out_avals[-len(traced.types) :]
+    for name, grad, like in zip(traced.names, grads, traced.types, strict=True):
         if grad.dtype != like.dtype:
-            return accused.finding(
+            return unit.finding(
                 "wrong",
                 f"the gradient is {grad.dtype}, but the argument is {like.dtype}",
                 argument=name,
@@ -57,60 +66,60 @@ def cotangent_dtypes(accused: Accused) -> Finding | None:
 
 def _differ(got: Arrays, want: Arrays, tolerance: float) -> bool:
     return any(
-        np.any(np.abs(a - b) > tolerance * peak(*want) + 1e-30)
+        np.any(np.abs(a - b) > tolerance * max_abs(*want) + 1e-30)
         for a, b in zip(got, want, strict=True)
     )
 
 
-def without_jit(accused: Accused, probe: Probe) -> Finding | None:
+def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
     """All else is measured on traced programs. Python state can make an eager call differ."""
-    subject = accused.subject
+    traced = unit.traced
     xs, gs = (
         [jnp.asarray(x, like.dtype) for x, like in zip(arrays, types, strict=True)]
-        for arrays, types in ((probe.xs, subject.types), (probe.gs, subject.output_types))
+        for arrays, types in ((probe.xs, traced.types), (probe.gs, traced.output_types))
     )
-    eager = [np.asarray(x).astype(float) for x in pullback_of(subject.fn)(xs, probe.rest, gs)]
-    eager, jitted = eager[-len(xs) :], subject.in_working_precision(probe).grads
-    tolerance = max(finfo(like)[0] for like in subject.types) ** 0.5 * 4
+    eager = [np.asarray(x).astype(float) for x in pullback_of(traced.fn)(xs, probe.rest, gs)]
+    eager, jitted = eager[-len(xs) :], traced.in_working_precision(probe).grads
+    tolerance = max(finfo(like)[0] for like in traced.types) ** 0.5 * 4
     # Only if the compiled result is accurate can a difference not be rounding.
-    accurate = not _differ(jitted, subject.evaluate(probe).rule.grads, tolerance / 100)
+    accurate = not _differ(jitted, traced.evaluate(probe).rule.grads, tolerance / 100)
     if (
         accurate
         and all(np.isfinite(x).all() for x in eager)
         and _differ(eager, jitted, 10 * tolerance)
     ):
-        return accused.finding("wrong", "the gradient is not the same with and without jit")
+        return unit.finding("wrong", "the gradient is not the same with and without jit")
     return None
 
 
-def under_vmap(accused: Accused, probes: Sequence[Probe]) -> Iterator[Finding | str]:
-    subject = accused.subject
+def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding | str]:
+    traced = unit.traced
 
     def batched(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
-        return jax.vmap(subject.fn, (0, None))(xs, rest)
+        return jax.vmap(traced.fn, (0, None))(xs, rest)
 
     def stacked(types: Sequence[Any]) -> list[Any]:
         return [jax.ShapeDtypeStruct((len(probes), *like.shape), like.dtype) for like in types]
 
     try:
-        traced = jax.make_jaxpr(pullback_of(batched))(
-            stacked(subject.types), subject.rest_types, stacked(subject.output_types)
+        jaxpr = jax.make_jaxpr(pullback_of(batched))(
+            stacked(traced.types), traced.rest_types, stacked(traced.output_types)
         )
     except Exception as error:  # whatever the user's rule or a primitive in it raises
         yield f"it does not work under vmap ({brief(error)})"
         return
-    used = {equation.primitive.name for equation in equations(subject.rule)}
+    used = {equation.primitive.name for equation in equations(traced.rule)}
     if not used & {"pure_callback", "ffi_call", "custom_vmap_call"}:
         return  # nothing else has a batching rule of the user's own
     xs, gs = (
         [np.stack(c) for c in zip(*(getattr(p, f) for p in probes), strict=True)]
         for f in ("xs", "gs")
     )
-    got = Program((traced, Exact()))(*xs, *probes[0].rest, *gs)[0][-len(xs) :]
+    got = Program((jaxpr, Float64Interpreter()))(*xs, *probes[0].rest, *gs)[0][-len(xs) :]
     for k, probe in enumerate(probes):
-        alone = subject.evaluate(Probe(probe.kind, probe.xs, probe.gs, probes[0].rest)).rule.grads
-        if _differ([x[k] for x in got], alone, subject.tolerance):
-            yield accused.finding(
+        alone = traced.evaluate(Probe(probe.kind, probe.xs, probe.gs, probes[0].rest)).rule.grads
+        if _differ([x[k] for x in got], alone, traced.tolerance):
+            yield unit.finding(
                 "wrong",
                 "under vmap the gradient is not that of each example alone",
                 cause="a callback's vmap_method, or a custom_vmap rule",
@@ -119,16 +128,16 @@ def under_vmap(accused: Accused, probes: Sequence[Probe]) -> Iterator[Finding | 
 
 
 def second_order(
-    accused: Accused, probe: Probe, rng: np.random.Generator
+    unit: UnitUnderTest, probe: Probe, rng: np.random.Generator
 ) -> Iterator[Finding | str]:
     """Checks the rule's gradient as a function in its own right, by finite differences."""
-    subject, count = accused.subject, len(probe.rest)
+    traced, count = unit.traced, len(probe.rest)
 
     def gradient(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
-        return pullback_of(subject.fn)(xs, rest[:count], rest[count:])[-len(xs) :]
+        return pullback_of(traced.fn)(xs, rest[:count], rest[count:])[-len(xs) :]
 
-    second = Subject(
-        gradient, subject.names, subject.types, [*subject.rest_types, *subject.output_types]
+    second = TracedFunction(
+        gradient, traced.names, traced.types, [*traced.rest_types, *traced.output_types]
     )
     try:
         second.rule  # noqa: B018
@@ -137,24 +146,28 @@ def second_order(
         return
     at = Probe("generic", probe.xs, cotangents(second, rng), [*probe.rest, *probe.gs])
     # The Hessian is symmetric, so one central difference usually settles it with less to compile.
-    product = Program((second.rule, Exact()))(*at.xs, *at.rest, *at.gs)[0][-len(at.xs) :]
-    step = 1e-6 * peak(*probe.xs)
+    product = Program((second.rule, Float64Interpreter()))(*at.xs, *at.rest, *at.gs)[0][
+        -len(at.xs) :
+    ]
+    step = 1e-6 * max_abs(*probe.xs)
     ahead, behind = (
-        subject.evaluate(probe.at([x + h * v for x, v in zip(at.xs, at.gs, strict=True)])).rule
+        traced.evaluate(probe.at([x + h * v for x, v in zip(at.xs, at.gs, strict=True)])).rule
         for h in (step, -step)
     )
     slopes = [(a - b) / (2 * step) for a, b in zip(ahead.grads, behind.grads, strict=True)]
-    if all(np.allclose(a, b, 1e-5, 1e-7 * peak(b)) for a, b in zip(product, slopes, strict=True)):
+    if all(
+        np.allclose(a, b, 1e-5, 1e-7 * max_abs(b)) for a, b in zip(product, slopes, strict=True)
+    ):
         return
-    found = Trial(second, at, rng).mismatch()
+    found = DerivativeComparison(second, at, rng).mismatch()
     if found and np.isfinite(found.got):
-        yield accused.finding(
+        yield unit.finding(
             "wrong",
             "the first derivative is right, but the second is not",
-            argument=subject.names[found.argument],
+            argument=traced.names[found.argument],
             index=found.index,
             got=float(found.got),
             expected=float(found.expected),
-            inputs=dict(zip(subject.names, probe.xs, strict=True)),
+            inputs=dict(zip(traced.names, probe.xs, strict=True)),
             cause="a stop_gradient, a rounding or a mask on a value that the backward pass uses",
         )

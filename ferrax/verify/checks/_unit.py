@@ -14,22 +14,22 @@ from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.verify.inputs._custom_rules import is_declared
 from ferrax.verify.numerics._comparison import Mismatch
-from ferrax.verify.numerics._traced import Subject, pullback_of
+from ferrax.verify.numerics._traced import TracedFunction, pullback_of
 from ferrax.verify.report._finding import Finding, Verdict
-from ferrax.verify.report._render import SMALL, literal
+from ferrax.verify.report._render import MAX_PRINTED_ELEMENTS, literal
 
 
 @dataclasses.dataclass(frozen=True)
-class Accused:
+class UnitUnderTest:
     """A subject that is one rule, or the whole function if no one rule can be named.
 
     Attributes:
         call: Source that calls it, with `{}` for each input, if it can be called by name.
     """
 
-    subject: Subject
+    traced: TracedFunction
     rule: CustomRule | None
-    call: str | None = None
+    source: str | None = None
 
     def finding(self, verdict: Verdict, message: str, **details: Any) -> Finding:
         if self.rule is None:
@@ -37,36 +37,36 @@ class Accused:
         location = readable(_location(self.rule))
         return Finding(verdict, message, rule=self.rule.name, location=location, **details)
 
-    def about(
+    def mismatch_finding(
         self, verdict: Verdict, message: str, mismatch: Mismatch, cause: str | None
     ) -> Finding:
-        subject, probe, i, index = self.subject, mismatch.probe, mismatch.argument, mismatch.index
+        traced, probe, i, index = self.traced, mismatch.probe, mismatch.argument, mismatch.index
         xs, gs, shown_index = probe.xs, probe.gs, index
-        scalar = index is not None and self.call is not None and _takes_scalars(subject)
+        scalar = index is not None and self.source is not None and _takes_scalars(traced)
         if scalar:  # one element is the smallest input there is
             xs, gs = ([x[index] if x.ndim else x for x in arrays] for arrays in (xs, gs))
             shown_index = None
         inputs = {
             name: np.asarray(x).astype(like.dtype)
-            for name, x, like in zip(subject.names, xs, subject.types, strict=True)
+            for name, x, like in zip(traced.names, xs, traced.types, strict=True)
         }
         cotangents = tuple(
             np.asarray(g).astype(like.dtype)
-            for g, like in zip(gs, subject.output_types, strict=True)
+            for g, like in zip(gs, traced.output_types, strict=True)
         )
         if index is None:
             message += ", along a direction that keeps the ties and zeros"
         return self.finding(
             verdict,
             message,
-            argument=subject.names[i],
+            argument=traced.names[i],
             index=shown_index,
             got=float(mismatch.got),
             expected=float(mismatch.expected),
             cause=cause,
             inputs=inputs,
             cotangents=cotangents,
-            function=lambda *xs: subject.fn([jnp.asarray(x) for x in xs], probe.rest),
+            function=lambda *xs: traced.fn([jnp.asarray(x) for x in xs], probe.rest),
             reproduce=self._reproduce(list(inputs.values()), cotangents, i, shown_index),
         )
 
@@ -77,19 +77,23 @@ class Accused:
             return f"jnp.array({literal(x)}, jnp.{x.dtype})"
 
         element = f"[{', '.join(map(str, index))}]" if index else ""
-        if self.call is None or len(gs) > 1 or sum(x.size for x in (*xs, *gs)) > 3 * SMALL:
+        if (
+            self.source is None
+            or len(gs) > 1
+            or sum(x.size for x in (*xs, *gs)) > 3 * MAX_PRINTED_ELEMENTS
+        ):
             return (
                 "found = report.findings[0]\n"
                 "_, pullback = jax.vjp(found.function, *found.inputs.values())\n"
                 f"print(jax.jit(pullback)(list(found.cotangents))[{i}]{element})"
             )
-        names = self.subject.names
+        names = self.traced.names
         lines = [f"{name} = {array(x)}" for name, x in zip(names, xs, strict=True)]
-        listed, call = ", ".join(names), self.call.format(*names)
+        listed, expression = ", ".join(names), self.source.format(*names)
         callee = (
-            call.removesuffix(f"({listed})")
-            if call.endswith(f"({listed})")
-            else f"lambda {listed}: {call}"
+            expression.removesuffix(f"({listed})")
+            if expression.endswith(f"({listed})")
+            else f"lambda {listed}: {expression}"
         )
         lines += [
             f"_, pullback = jax.vjp({callee}, {listed})",
@@ -98,16 +102,16 @@ class Accused:
         return "\n".join(lines)
 
 
-def _takes_scalars(subject: Subject) -> bool:
-    if not all(own or not x.shape for own, x in zip(subject.pointwise, subject.types, strict=True)):
+def _takes_scalars(traced: TracedFunction) -> bool:
+    if not all(own or not x.shape for own, x in zip(traced.elementwise, traced.types, strict=True)):
         return False
-    scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in subject.types]
-    output = [jax.ShapeDtypeStruct((), subject.output_types[0].dtype)]
+    scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in traced.types]
+    output = [jax.ShapeDtypeStruct((), traced.output_types[0].dtype)]
     try:
-        results = jax.eval_shape(pullback_of(subject.fn), scalars, [], output)
+        results = jax.eval_shape(pullback_of(traced.fn), scalars, [], output)
     except Exception:  # the user's function may refuse another shape in any way
         return False
-    return all(subject.pointwise) and not any(x.shape for x in results)
+    return all(traced.elementwise) and not any(x.shape for x in results)
 
 
 def _location(rule: CustomRule) -> str:

@@ -15,7 +15,7 @@ from ferrax._util.nodes import is_node
 from ferrax.rules import Op
 from ferrax.rules.declaration import Rule
 from ferrax.verify.inputs._search import EVERYWHERE, Interval
-from ferrax.verify.numerics._traced import Arrays, Flat, Probe, Subject
+from ferrax.verify.numerics._traced import Arrays, FlatFunction, Probe, TracedFunction
 
 Domain = Interval | Mapping[str | int, Interval] | None
 
@@ -35,7 +35,7 @@ class Input:
         return jax.dtypes.canonicalize_dtype(self.value.dtype)
 
 
-class Problem:
+class ExampleCall:
     """A call, split into its float inputs and all the rest, which stays fixed.
 
     Args:
@@ -50,7 +50,9 @@ class Problem:
         fixed: Sequence[str] = (),
     ) -> None:
         self.fn, self.args, self.kwargs = fn, args, kwargs
-        self.held: list[str] = []  # Python floats that were left out for getting no gradient
+        self.without_gradient: list[
+            str
+        ] = []  # Python floats that were left out for getting no gradient
         owner = fn if isinstance(fn, nnx.Module) else getattr(fn, "__self__", None)
         self._owner = owner if isinstance(owner, nnx.Module) else None
         self._leaves, self._tree = jax.tree.flatten((self._owner, args, kwargs), is_leaf=is_node)
@@ -61,7 +63,7 @@ class Problem:
         self._params, self._params_tree = jax.tree.flatten(params)
 
         paths = jax.tree.leaves_with_path((self._owner, args, kwargs), is_leaf=is_node)
-        places = [self._place(path) for path, _ in paths]
+        places = [self._locate(path) for path, _ in paths]
         found = [(*place, leaf, "data") for place, leaf in zip(places, self._leaves, strict=True)]
         for path, leaf in jax.tree.leaves_with_path(params):
             name, argument, position = places[self._nodes[path[0].key]]
@@ -89,7 +91,7 @@ class Problem:
     def example(self) -> Arrays:
         return [x.value.astype(x.dtype).astype(np.float64) for x in self.inputs]
 
-    def flat(self, fn: Callable[..., Any] | None = None) -> Flat:
+    def flat(self, fn: Callable[..., Any] | None = None) -> FlatFunction:
         """The call as a function of the inputs, or the same call of another function."""
 
         def run(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -146,7 +148,7 @@ class Problem:
                 return None
         return f"{name}({', '.join(parts)})"
 
-    def _place(self, path: tuple[Any, ...]) -> tuple[str, str, int]:
+    def _locate(self, path: tuple[Any, ...]) -> tuple[str, str, int]:
         """A leaf's name, and the name and position of its argument."""
         if path[0].idx == 0:
             return "", "", -1
@@ -155,45 +157,51 @@ class Problem:
         return argument + jax.tree_util.keystr(path[2:]), argument, position
 
 
-def problem_of(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Problem:
+def example_call_of(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> ExampleCall:
     """A Python float is differentiated if it can be. In `nondiff_argnums` it cannot."""
     fixed = _option_names(fn.rule) if isinstance(fn, Op) else ()
-    problem = Problem(fn, args, kwargs, fixed)
-    settings = [x.name for x in problem.inputs if x.role == "setting"]
+    call = ExampleCall(fn, args, kwargs, fixed)
+    settings = [x.name for x in call.inputs if x.role == "setting"]
     reached = {
-        name: _gets_gradient(Problem(fn, args, kwargs, [*fixed, *(set(settings) - {name})]), name)
+        name: _gets_gradient(
+            ExampleCall(fn, args, kwargs, [*fixed, *(set(settings) - {name})]), name
+        )
         for name in settings
     }
-    problem = Problem(fn, args, kwargs, [*fixed, *(name for name in settings if not reached[name])])
-    problem.held = [name for name in settings if reached[name] is False]
-    if not problem.inputs:
+    call = ExampleCall(
+        fn, args, kwargs, [*fixed, *(name for name in settings if not reached[name])]
+    )
+    call.without_gradient = [name for name in settings if reached[name] is False]
+    if not call.inputs:
         raise TypeError(
             f"The example for {name_of(fn)} has nothing to differentiate. Pass float arrays."
         )
-    return problem
+    return call
 
 
-def subject_of(problem: Problem, least: Any = None, **options: Any) -> Subject:
+def traced_function_of(call: ExampleCall, min_dtype: Any = None, **options: Any) -> TracedFunction:
     types = [
         jax.ShapeDtypeStruct(
             x.value.shape,
-            x.dtype if least is None else jnp.promote_types(x.dtype, least),
+            x.dtype if min_dtype is None else jnp.promote_types(x.dtype, min_dtype),
             weak_type=x.role == "setting",
         )
-        for x in problem.inputs
+        for x in call.inputs
     ]
-    return Subject(problem.flat(), [x.name for x in problem.inputs], types, **options)
+    return TracedFunction(call.flat(), [x.name for x in call.inputs], types, **options)
 
 
-def _gets_gradient(problem: Problem, name: str) -> bool | None:
+def _gets_gradient(call: ExampleCall, name: str) -> bool | None:
     """Whether the rules give a setting a gradient. `None` if the call needs its value to trace."""
-    subject = subject_of(problem)
+    traced = traced_function_of(call)
     try:
-        ones = [np.ones(y.shape) for y in subject.output_types]
-        result = subject.in_working_precision(Probe("example", problem.example, ones))
+        ones = [np.ones(y.shape) for y in traced.output_types]
+        result = traced.in_working_precision(Probe("example", call.example, ones))
     except Exception:  # `if alpha > 0`, nondiff_argnums, and whatever else needs the value
         return None
-    return isinstance(problem.fn, Op) or bool(result.grads[subject.names.index(name)].any())
+    return isinstance(call.fn, Op) or bool(result.grads[traced.names.index(name)].any())
 
 
 def _option_names(rule: Rule) -> list[str]:

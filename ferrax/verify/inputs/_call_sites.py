@@ -12,16 +12,16 @@ from jax.custom_derivatives import SymbolicZero
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule
-from ferrax.verify.inputs._custom_rules import is_transparent, plain_reference
+from ferrax.verify.inputs._custom_rules import autodiff_reference, is_transparent
 from ferrax.verify.inputs._search import cotangents
-from ferrax.verify.numerics._float64 import Bounded, Program, is_inexact
-from ferrax.verify.numerics._traced import Probe, Subject, pullback_of
+from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact
+from ferrax.verify.numerics._traced import Probe, TracedFunction, pullback_of
 
-_RECORDS = 3
+_MAX_RECORDED_CALLS = 3
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
+class CallSite:
     """One call of a rule.
 
     Attributes:
@@ -37,7 +37,7 @@ class Site:
     calls: list[Sequence[Any]] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
-    def subject(self) -> Subject:
+    def traced(self) -> TracedFunction:
         active, types = sorted(self.active), [v.aval for v in self.equation.invars]
 
         def fn(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -46,12 +46,12 @@ class Site:
             return [y for i, y in enumerate(bind(self.equation, args)) if i in self.live]
 
         first = self.equation.params["num_consts"]
-        return Subject(
+        return TracedFunction(
             fn,
             [f"input {i - first}" for i in active],
             [types[i] for i in active],
             [like for i, like in enumerate(types) if i not in self.active],
-            lambda subject: plain_reference(subject, [self.rule]),
+            lambda traced: autodiff_reference(traced, [self.rule]),
         )
 
     def probes(self, like: Probe, rng: np.random.Generator) -> list[Probe]:
@@ -62,30 +62,30 @@ class Site:
             xs = [np.asarray(call[i]).astype(np.float64) for i in sorted(self.active)]
             rest = [x for i, x in enumerate(call) if i not in self.active]
             if not any(np.isnan(x).any() for x in xs):
-                gs = cotangents(self.subject, rng, size)
+                gs = cotangents(self.traced, rng, size)
                 probes.append(Probe(like.kind, xs, gs, rest))
         return probes
 
     def record(self, *args: Any) -> None:
-        self.calls[_RECORDS - 1 :] = [args]
+        self.calls[_MAX_RECORDED_CALLS - 1 :] = [args]
 
 
-class Sites(Interpreter):
+class CallSites(Interpreter):
     """Finds where a subject calls the target rules, and with what."""
 
-    def __init__(self, subject: Subject, targets: Collection[CustomRule]) -> None:
-        self._subject, self._targets = subject, targets
-        self._sites: dict[int, Site] = {}
+    def __init__(self, traced: TracedFunction, targets: Collection[CustomRule]) -> None:
+        self._traced, self._targets = traced, targets
+        self._sites: dict[int, CallSite] = {}
 
-        def tapped(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
-            return self.run(subject.forward, *xs, *rest)
+        def instrumented(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
+            return self.run(traced.forward, *xs, *rest)
 
-        subject.trace(pullback_of(tapped))  # marks what is active and live
-        recording = jax.make_jaxpr(tapped)(subject.types, subject.rest_types)
+        traced.trace(pullback_of(instrumented))  # marks what is active and live
+        recording = jax.make_jaxpr(instrumented)(traced.types, traced.rest_types)
         self._record = Program((recording, _Recording()))
         self.all = [site for site in self._sites.values() if site.active and site.live]
 
-    def visit(self, probe: Probe) -> None:
+    def record_at(self, probe: Probe) -> None:
         """Fill each site's `calls` by running the subject at `probe`."""
         for site in self._sites.values():
             site.calls.clear()
@@ -98,10 +98,10 @@ class Sites(Interpreter):
             return self.run(equation.params["call_jaxpr"], *args)
         if rule is None or rule not in self._targets:
             return super().equation(equation, args)
-        site = self._sites.setdefault(id(equation), Site(rule, equation))
+        site = self._sites.setdefault(id(equation), CallSite(rule, equation))
 
         @jax.custom_vjp
-        def tap(*args: Any) -> list[Any]:
+        def recorded(*args: Any) -> list[Any]:
             jax.debug.callback(site.record, *args)
             return bind(equation, args)
 
@@ -122,11 +122,11 @@ class Sites(Interpreter):
                 jnp.zeros_like(x) if i in site.active else None for i, x in enumerate(values)
             )
 
-        tap.defvjp(forward, backward, symbolic_zeros=True)
-        return tap(*args)
+        recorded.defvjp(forward, backward, symbolic_zeros=True)
+        return recorded(*args)
 
 
-class _Recording(Bounded):
+class _Recording(BoundedInterpreter):
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         if equation.primitive.name == "debug_callback":
             return bind(equation, args)

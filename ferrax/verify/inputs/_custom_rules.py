@@ -9,7 +9,7 @@ import jax
 from ferrax import rules
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule, equations
-from ferrax.verify.numerics._traced import Flat, Subject, pullback_of
+from ferrax.verify.numerics._traced import FlatFunction, TracedFunction, pullback_of
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _RULES = os.path.dirname(rules.__file__) + os.sep
@@ -20,7 +20,7 @@ def is_declared(rule: CustomRule) -> bool:
     return rule.defined.startswith(_RULES) and "." in rule.name and "<" not in rule.name
 
 
-def _is_plumbing(rule: CustomRule) -> bool:
+def _is_internal_wrapper(rule: CustomRule) -> bool:
     """One of the `custom_jvp` functions that `ferrax.rules` wraps around others."""
     return rule.defined.startswith(_RULES) and not is_declared(rule)
 
@@ -30,7 +30,7 @@ def is_transparent(equation: Any) -> bool:
     return rule is None or rule.defined.startswith(_RULES + "_forward_mode")
 
 
-def is_deliberate(rule: CustomRule) -> bool:
+def has_surrogate(rule: CustomRule) -> bool:
     op = rules.registry().get(rule.name) if is_declared(rule) else None
     return op is not None and op.rule.surrogate is not None
 
@@ -38,7 +38,7 @@ def is_deliberate(rule: CustomRule) -> bool:
 def outer_rules(jaxpr: Any) -> list[CustomRule]:
     """The rules that differentiating `jaxpr` calls on directly."""
     found = (custom_rule(e) for e in equations(jaxpr, is_transparent) if not is_transparent(e))
-    return [rule for rule in dict.fromkeys(found) if rule and not _is_plumbing(rule)]
+    return [rule for rule in dict.fromkeys(found) if rule and not _is_internal_wrapper(rule)]
 
 
 def all_rules(jaxpr: Any) -> list[CustomRule]:
@@ -49,7 +49,7 @@ def all_rules(jaxpr: Any) -> list[CustomRule]:
 
 def rules_to_test(jaxpr: Any) -> list[CustomRule]:
     """The user's rules. Failing those Ferrax's, and failing those JAX's, are put to the test."""
-    found = [rule for rule in outer_rules(jaxpr) if not is_deliberate(rule)]
+    found = [rule for rule in outer_rules(jaxpr) if not has_surrogate(rule)]
     not_jax = [rule for rule in found if not rule.defined.startswith(_JAX)]
     users = [r for r in not_jax if not (is_declared(r) and r.name.startswith("ferrax."))]
     return users or not_jax or found
@@ -83,7 +83,7 @@ class _WithoutRules(Interpreter):
         if rule is None:
             return super().equation(equation, args)
         # A body may be built on further rules, and those are no more to be trusted.
-        trusted = rule.defined.startswith(_JAX) or _is_plumbing(rule) or is_deliberate(rule)
+        trusted = rule.defined.startswith(_JAX) or _is_internal_wrapper(rule) or has_surrogate(rule)
         if rule in self.targets or is_transparent(equation) or (self.inside and not trusted):
             before, self.inside = self.inside, self.inside or rule in self.targets
             outputs = self.run(equation.params["call_jaxpr"], *args)
@@ -92,16 +92,16 @@ class _WithoutRules(Interpreter):
         return bind(equation, args)
 
 
-def without_rules(subject: Subject, targets: Collection[CustomRule]) -> Flat:
-    return lambda xs, rest: _WithoutRules(targets).run(subject.forward, *xs, *rest)
+def without_rules(traced: TracedFunction, targets: Collection[CustomRule]) -> FlatFunction:
+    return lambda xs, rest: _WithoutRules(targets).run(traced.forward, *xs, *rest)
 
 
-def plain_reference(subject: Subject, targets: Collection[CustomRule]) -> Any:
+def autodiff_reference(traced: TracedFunction, targets: Collection[CustomRule]) -> Any:
     """The pullback of `subject` with JAX differentiating the bodies, if it can."""
-    plain = without_rules(subject, targets)
-    if set(targets) & set(outer_rules(jax.make_jaxpr(plain)(subject.types, subject.rest_types))):
+    plain = without_rules(traced, targets)
+    if set(targets) & set(outer_rules(jax.make_jaxpr(plain)(traced.types, traced.rest_types))):
         return None  # a rule is out of reach, as under shard_map, and would agree with itself
     try:
-        return subject.trace(pullback_of(plain))
+        return traced.trace(pullback_of(plain))
     except Exception:  # callbacks and while loops, each with an error type of its own
         return None

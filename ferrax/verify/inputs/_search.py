@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations, literals
 from ferrax.verify.numerics._float64 import is_inexact
-from ferrax.verify.numerics._traced import Arrays, Probe, Subject, finfo
+from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, finfo
 
 Interval = tuple[float, float]
 EVERYWHERE = (-math.inf, math.inf)
@@ -19,19 +19,19 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "jit"
 _MAX_THRESHOLDS = 12
 
 
-def cotangents(subject: Subject, rng: np.random.Generator, size: float = 1) -> Arrays:
+def cotangents(traced: TracedFunction, rng: np.random.Generator, size: float = 1) -> Arrays:
     """Of both signs, and never near 0, where any rule is right."""
     return [
         _as_stored(rng.choice([-size, size], y.shape) * rng.uniform(0.5, 2, y.shape), y)
-        for y in subject.output_types
+        for y in traced.output_types
     ]
 
 
-def thresholds(subject: Subject) -> list[float]:
+def thresholds(traced: TracedFunction) -> list[float]:
     """The constants that the function or its rules compare with, and their negatives."""
     found = [
         abs(float(value))
-        for jaxpr in (subject.forward, subject.rule)
+        for jaxpr in (traced.forward, traced.rule)
         for equation in equations(jaxpr)
         if equation.primitive.name in _COMPARISONS
         and any(is_inexact(v.aval.dtype) for v in equation.invars)
@@ -55,26 +55,26 @@ class Search:
 
     def __init__(
         self,
-        subject: Subject,
+        traced: TracedFunction,
         example: Arrays,
         domains: Sequence[Interval],
         varied: Sequence[bool],
         kinks: Sequence[float],
         rng: np.random.Generator,
     ) -> None:
-        self.subject, self.example, self.domains, self.rng = subject, example, domains, rng
+        self.traced, self.example, self.domains, self.rng = traced, example, domains, rng
         self.varied = [i for i, own in enumerate(varied) if own or not any(varied)]
-        self.thresholds = list(dict.fromkeys([*kinks, *thresholds(subject)]))
+        self.thresholds = list(dict.fromkeys([*kinks, *thresholds(traced)]))
 
     def __iter__(self) -> Iterator[Probe]:
-        yield Probe("example", self.example, cotangents(self.subject, self.rng))
+        yield Probe("example", self.example, cotangents(self.traced, self.rng))
         for size in (1, 1e3, 1e-3):  # the cotangent's size shows a rule that is not linear in it
-            yield self._probe("generic", self._like, cotangent=size)
-        yield self._probe("scaled", lambda x: self._like(x) * self._signs(x))
+            yield self._probe("generic", self._similar, cotangent=size)
+        yield self._probe("scaled", lambda x: self._similar(x) * self._signs(x))
         for scale in _SCALES:
             yield from self._rescaled("scaled", scale)
-        yield from self._special()
-        if any(self.subject.pointwise[i] for i in self.varied):
+        yield from self._zeros_ties_and_thresholds()
+        if any(self.traced.elementwise[i] for i in self.varied):
             yield from self._sweep()
         for scale in _EXTREMES:
             yield from self._rescaled("extreme", scale)
@@ -85,7 +85,7 @@ class Search:
     def _sizes(self, x: np.ndarray) -> np.ndarray:
         return self.rng.uniform(0.1, 1, x.shape)
 
-    def _like(self, x: np.ndarray) -> np.ndarray:
+    def _similar(self, x: np.ndarray) -> np.ndarray:
         """Other values with the same signs and about the same sizes, without zeros or ties."""
         nonzero = np.abs(x[np.isfinite(x) & (x != 0)])
         fill = np.median(nonzero) if nonzero.size else 0.5
@@ -97,28 +97,28 @@ class Search:
         yield self._probe(kind, lambda x: scale * self._sizes(x) * np.where(x < 0, -1, 1))
         if kind == "scaled":
             yield self._probe(kind, lambda x: 2 * scale * self._sizes(x) * self._signs(x))
-            for i in self._each():
+            for i in self._varied_alone():
                 yield self._probe(kind, lambda x: scale * self._sizes(x) * self._signs(x), only=i)
 
-    def _each(self) -> Sequence[int]:
+    def _varied_alone(self) -> Sequence[int]:
         return self.varied[:3] if len(self.varied) > 1 else []
 
-    def _special(self) -> Iterator[Probe]:
-        def some(x: np.ndarray, value: Any) -> np.ndarray:
-            return np.where(self.rng.random(x.shape) < 0.4, value, self._like(x))
+    def _zeros_ties_and_thresholds(self) -> Iterator[Probe]:
+        def partly_set(x: np.ndarray, value: Any) -> np.ndarray:
+            return np.where(self.rng.random(x.shape) < 0.4, value, self._similar(x))
 
-        def placed(x: np.ndarray, where: Any) -> np.ndarray:
-            x = np.array(self._like(x))
+        def zeroed_at(x: np.ndarray, where: Any) -> np.ndarray:
+            x = np.array(self._similar(x))
             x[where if x.ndim else ()] = 0
             return x
 
         zeros: list[Callable[[np.ndarray], np.ndarray]] = [
-            lambda x: placed(x, (0,) * x.ndim),
-            lambda x: placed(x, 0),  # a row
-            lambda x: some(x, 0),
+            lambda x: zeroed_at(x, (0,) * x.ndim),
+            lambda x: zeroed_at(x, 0),  # a row
+            lambda x: partly_set(x, 0),
             np.zeros_like,
         ]
-        for only in (None, *self._each()):
+        for only in (None, *self._varied_alone()):
             for make in zeros:
                 yield self._probe("zeros", make, only=only)
         yield self._probe("ties", lambda x: np.full(x.shape, 0.75))
@@ -130,7 +130,7 @@ class Search:
                 spread = 0 if kind == "threshold" else 0.01
                 yield self._probe(
                     kind if ordinary else "extreme",
-                    lambda x, v=value, s=spread: some(x, v * (1 + s * self._sizes(x))),  # type: ignore[misc]
+                    lambda x, v=value, s=spread: partly_set(x, v * (1 + s * self._sizes(x))),  # type: ignore[misc]
                 )
 
     def _sweep(self) -> Iterator[Probe]:
@@ -143,7 +143,7 @@ class Search:
         count = max(self.example[i].size for i in self.varied)
         for start in range(0, len(pool), max(count, 1)):
             values = np.roll(pool, -start)
-            for only in self._each() or self.varied[:1]:
+            for only in self._varied_alone() or self.varied[:1]:
                 yield self._probe("sweep", lambda x, v=values: np.resize(v, x.shape), only=only)  # type: ignore[misc]
 
     def _probe(
@@ -154,7 +154,7 @@ class Search:
         cotangent: float = 1,
     ) -> Probe:
         xs = []
-        for i, (x, like) in enumerate(zip(self.example, self.subject.types, strict=True)):
+        for i, (x, like) in enumerate(zip(self.example, self.traced.types, strict=True)):
             if i not in self.varied:
                 spread = 0.05 * (np.std(x) or np.max(np.abs(x), initial=0) or 1)
                 new = (
@@ -162,13 +162,13 @@ class Search:
                     if x.ndim and kind == "generic"
                     else x
                 )
-            elif only in (None, i) and (kind != "sweep" or self.subject.pointwise[i]):
+            elif only in (None, i) and (kind != "sweep" or self.traced.elementwise[i]):
                 new = make(x)
             else:
-                new = self._like(x)
+                new = self._similar(x)
             new = within(np.where(np.isfinite(x), new, x), self.domains[i], self.rng)
             xs.append(_as_stored(new, like))
-        return Probe(kind, xs, cotangents(self.subject, self.rng, cotangent))
+        return Probe(kind, xs, cotangents(self.traced, self.rng, cotangent))
 
 
 def within(x: np.ndarray, domain: Interval, rng: np.random.Generator) -> np.ndarray:
@@ -189,5 +189,5 @@ def within(x: np.ndarray, domain: Interval, rng: np.random.Generator) -> np.ndar
 def _as_stored(x: np.ndarray, like: Any) -> np.ndarray:
     """Rounded to a dtype and held within its normal range, as float64."""
     _, tiny, largest = finfo(like)
-    held = np.sign(x) * np.clip(np.abs(x), 16 * tiny, largest / 4)
-    return np.asarray(np.where(np.isfinite(x), held, x)).astype(like.dtype).astype(np.float64)
+    clipped = np.sign(x) * np.clip(np.abs(x), 16 * tiny, largest / 4)
+    return np.asarray(np.where(np.isfinite(x), clipped, x)).astype(like.dtype).astype(np.float64)

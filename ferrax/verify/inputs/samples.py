@@ -9,9 +9,9 @@ import numpy as np
 
 from ferrax.rules.declaration import Rule
 from ferrax.rules.signatures import supply
-from ferrax.verify.inputs._call import Problem
+from ferrax.verify.inputs._call import ExampleCall
 from ferrax.verify.inputs._search import EVERYWHERE, within
-from ferrax.verify.numerics._traced import Pullback, Subject
+from ferrax.verify.numerics._traced import Pullback, TracedFunction
 
 
 def calls(rule: Rule, rng: np.random.Generator) -> list[dict[str, Any]]:
@@ -44,7 +44,7 @@ def calls(rule: Rule, rng: np.random.Generator) -> list[dict[str, Any]]:
     return [{name: argument(name, given) for name, given in s.items()} for s in samples]
 
 
-def intended(rule: Rule, problem: Problem, subject: Subject) -> Pullback:
+def surrogate_pullback(rule: Rule, call: ExampleCall, traced: TracedFunction) -> Pullback:
     """The pullback that a deliberate op declares through its `surrogate`."""
     surrogate = rule.surrogate
     assert surrogate is not None
@@ -56,7 +56,7 @@ def intended(rule: Rule, problem: Problem, subject: Subject) -> Pullback:
             with jax.numpy_rank_promotion("allow"):
                 return jnp.sum(supply(surrogate, {**bound.arguments, "g": gs[0]}))
 
-        grads = jax.grad(lambda xs: problem.flat(objective)(xs, rest)[0])(list(xs))
-        return [*subject.fn(xs, rest), *grads]
+        grads = jax.grad(lambda xs: call.flat(objective)(xs, rest)[0])(list(xs))
+        return [*traced.fn(xs, rest), *grads]
 
     return run

@@ -11,14 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from ferrax.verify.numerics._differences import typical
-from ferrax.verify.numerics._traced import Evaluation, Probe, Subject, finfo, peak
+from ferrax.verify.numerics._differences import scale_at_zero
+from ferrax.verify.numerics._traced import Evaluation, Probe, TracedFunction, finfo, max_abs
 
 # Outside these magnitudes a difference is taken to be a guard, such as 1e-12 in a denominator.
-ORDINARY = (1e-4, 1e7)
+ORDINARY_SIZES = (1e-4, 1e7)
 # Outside these, a right formula can cancel even in float64.
-_TAME = (1e-2, 30)
-_SECOND_LOOKS = 4
+_WELL_CONDITIONED = (1e-2, 30)
+_NEARBY_RETRIES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,42 +36,42 @@ class Mismatch:
 class Comparison:
     """One subject at one probe."""
 
-    def __init__(self, subject: Subject, probe: Probe, rng: np.random.Generator) -> None:
-        self.subject, self.rng = subject, rng
-        self.exact = subject.evaluate(probe)
+    def __init__(self, traced: TracedFunction, probe: Probe, rng: np.random.Generator) -> None:
+        self.traced, self.rng = traced, rng
+        self.exact = traced.evaluate(probe)
         # An output that is infinite in its dtype, like a masked log-probability, gets no cotangent.
-        outputs = zip(self.exact.ys, subject.output_types, strict=True)
+        outputs = zip(self.exact.ys, traced.output_types, strict=True)
         finite = [np.abs(y) <= finfo(like)[2] for y, like in outputs]
         if not all(map(np.all, finite)):
             gs = [np.where(ok, g, 0) for ok, g in zip(finite, probe.gs, strict=True)]
             probe = dataclasses.replace(probe, gs=gs)
-            self.exact = subject.evaluate(probe)
+            self.exact = traced.evaluate(probe)
         self.probe, self._finite = probe, finite
         self.undecided = False  # the reference disagreed, and finite differences could not tell
-        self.overruled = False  # they showed that the reference is the one at fault
-        self._drowned = False  # only rounding noise excused a clear difference
+        self.reference_refuted = False  # they showed that the reference is the one at fault
+        self._masked_by_noise = False  # only rounding noise excused a clear difference
 
-    def inside(self, argument: int) -> np.ndarray:
+    def in_domain(self, argument: int) -> np.ndarray:
         """Which elements of an input lie in the function's domain: where its value is finite."""
         shape = self.probe.xs[argument].shape
-        if self.subject.pointwise[argument]:
+        if self.traced.elementwise[argument]:
             return self._finite[0]
-        masked_only = self.probe.typical and not any(np.isnan(y).any() for y in self.exact.ys)
+        masked_only = self.probe.like_example and not any(np.isnan(y).any() for y in self.exact.ys)
         return np.full(shape, masked_only or all(map(np.all, self._finite)))
 
     @property
     def informative(self) -> bool:
         """Whether agreement at this probe says anything."""
         return not self.undecided and all(
-            grad.size == 0 or np.any(self.inside(i) & np.isfinite(grad))
+            grad.size == 0 or np.any(self.in_domain(i) & np.isfinite(grad))
             for i, grad in enumerate(self.exact.rule.grads)
         )
 
     @functools.cached_property
     def noise(self) -> Evaluation:
-        return self.subject.noise(self.probe, self.exact)
+        return self.traced.noise(self.probe, self.exact)
 
-    def suspicion(self, argument: int, nearby: bool = True) -> np.ndarray:
+    def discrepancy(self, argument: int, nearby: bool = True) -> np.ndarray:
         """For each element, how far the rule is from the reference, here or right beside here.
 
         It is 0 where they agree. A body built on `abs` or `maximum` can share a rule's mistake
@@ -79,7 +79,7 @@ class Comparison:
         """
         got = self.exact.rule.grads[argument]
         if self.exact.reference is None:
-            return self.inside(argument) * self.rng.uniform(1, 2, got.shape)
+            return self.in_domain(argument) * self.rng.uniform(1, 2, got.shape)
         references = [self.exact]
         if nearby and self.probe.kind not in ("generic", "scaled", "extreme"):
             references.append(self._neighbour)
@@ -88,68 +88,74 @@ class Comparison:
             assert evaluation.reference is not None
             want = evaluation.reference.grads[argument]
             gap = np.abs(got - want)
-            close = (gap <= self._allowed(argument, np.abs(want))) & np.isfinite(gap)
+            close = (gap <= self._allowed_error(argument, np.abs(want))) & np.isfinite(gap)
             worst = np.maximum(worst, np.where(close, 0, np.nan_to_num(gap, nan=np.inf)))
-        return np.where(self.inside(argument), worst, 0)
+        return np.where(self.in_domain(argument), worst, 0)
 
     @property
-    def suspect(self) -> bool:
-        return any(self.suspicion(i).any() for i in range(len(self.probe.xs)))
+    def differs_from_reference(self) -> bool:
+        return any(self.discrepancy(i).any() for i in range(len(self.probe.xs)))
 
-    def departure(self) -> Mismatch | None:
+    def reference_mismatch(self) -> Mismatch | None:
         """The first difference from a reference that is to be believed, derivative or not."""
         for i, got in enumerate(self.exact.rule.grads):
-            if self.suspicion(i, nearby=False).any():
+            if self.discrepancy(i, nearby=False).any():
                 assert self.exact.reference
                 assert self.noise.reference
                 want = self.exact.reference.grads[i]
                 noise = np.where(np.isfinite(got), self.noise.rule.grads[i], 0)
-                slack = self._allowed(i, np.abs(want)) + 8 * (noise + self.noise.reference.grads[i])
-                bad = self.inside(i) & np.isfinite(want + slack) & ~(np.abs(got - want) <= slack)
+                slack = self._allowed_error(i, np.abs(want)) + 8 * (
+                    noise + self.noise.reference.grads[i]
+                )
+                bad = self.in_domain(i) & np.isfinite(want + slack) & ~(np.abs(got - want) <= slack)
                 if bad.any():
-                    return self.simplest(i, bad, got, want)
-                self._note_excused(i, ..., self.inside(i), np.abs(got - want), np.abs(want))
+                    return self.simplest_mismatch(i, bad, got, want)
+                self._record_if_masked(i, ..., self.in_domain(i), np.abs(got - want), np.abs(want))
         return None
 
-    def is_drowned(self, judge: Callable[[Self], Mismatch | None]) -> bool:
+    def is_masked_by_noise(self, find_mismatch: Callable[[Self], Mismatch | None]) -> bool:
         """Whether `judge`, which found no fault here, was kept from comparing by rounding noise.
 
         A threshold or a zero of the slope does that at single points, so it must happen nearby too.
         """
-        if not self._drowned:
+        if not self._masked_by_noise:
             return False
-        for _ in range(_SECOND_LOOKS):
+        for _ in range(_NEARBY_RETRIES):
             xs = [x * self.rng.uniform(0.999, 1, x.shape) for x in self.probe.xs]
-            beside = type(self)(self.subject, self.probe.at(xs), self.rng)
-            if judge(beside) or beside._drowned:
+            nearby = type(self)(self.traced, self.probe.at(xs), self.rng)
+            if find_mismatch(nearby) or nearby._masked_by_noise:
                 return True
         return False
 
-    def _note_excused(
+    def _record_if_masked(
         self, argument: int, at: Any, among: np.ndarray, gap: np.ndarray, size: np.ndarray
     ) -> None:
         """Record a difference that did not convict the rule, if it is far beyond the tolerance."""
         x = np.abs(self.probe.xs[argument])
-        tame = (_TAME[0] <= x) & (x <= _TAME[1]) & self.subject.pointwise[argument]
-        counted = tame | self.probe.typical
+        well_conditioned = (
+            (_WELL_CONDITIONED[0] <= x)
+            & (x <= _WELL_CONDITIONED[1])
+            & self.traced.elementwise[argument]
+        )
+        counted = well_conditioned | self.probe.like_example
         # A tail that has cancelled beside the rest of the gradient is for the check of precision.
-        tail = 1e-9 * peak(self.exact.rule.grads[argument][counted])
-        clear = np.isfinite(gap) & (gap > 10 * self._allowed(argument, size) + tail)
-        self._drowned |= bool(np.any(among & counted[at] & clear))
+        tail = 1e-9 * max_abs(self.exact.rule.grads[argument][counted])
+        clear = np.isfinite(gap) & (gap > 10 * self._allowed_error(argument, size) + tail)
+        self._masked_by_noise |= bool(np.any(among & counted[at] & clear))
 
-    def _allowed(self, argument: int, size: np.ndarray) -> np.ndarray:
-        floor = min(1024 * finfo(self.subject.types[argument])[1], 1e-35)
-        if not self.subject.pointwise[argument]:  # an element of a sum is as good as its terms
+    def _allowed_error(self, argument: int, size: np.ndarray) -> np.ndarray:
+        floor = min(1024 * finfo(self.traced.types[argument])[1], 1e-35)
+        if not self.traced.elementwise[argument]:  # an element of a sum is as good as its terms
             share = 1e-6 if self.probe.kind == "generic" else 1e-2
-            floor += self.subject.tolerance * share * peak(self.exact.rule.grads[argument])
-        return self.subject.tolerance * size + floor
+            floor += self.traced.tolerance * share * max_abs(self.exact.rule.grads[argument])
+        return self.traced.tolerance * size + floor
 
     def _nearby(self) -> Evaluation:
         xs = [
-            x + 1e-9 * self.rng.normal(size=x.shape) * np.where(x == 0, typical(x), np.abs(x))
+            x + 1e-9 * self.rng.normal(size=x.shape) * np.where(x == 0, scale_at_zero(x), np.abs(x))
             for x in self.probe.xs
         ]
-        return self.subject.evaluate(self.probe.at(xs))
+        return self.traced.evaluate(self.probe.at(xs))
 
     @functools.cached_property
     def _neighbour(self) -> Evaluation:
@@ -159,20 +165,20 @@ class Comparison:
     def _extreme(self) -> bool:
         return self.probe.kind == "extreme"
 
-    def simplest(
+    def simplest_mismatch(
         self, argument: int, bad: np.ndarray, got: np.ndarray, expected: np.ndarray
     ) -> Mismatch:
         """Of several bad elements, the one whose inputs are nearest 1 in size."""
-        extreme, far = np.full(bad.shape, self._extreme), np.zeros(bad.shape)
-        if self.subject.pointwise[argument]:
+        extreme, log_distance = np.full(bad.shape, self._extreme), np.zeros(bad.shape)
+        if self.traced.elementwise[argument]:
             sizes = np.abs(
-                [x for x, own in zip(self.probe.xs, self.subject.pointwise, strict=True) if own]
+                [x for x, own in zip(self.probe.xs, self.traced.elementwise, strict=True) if own]
             )
             sizes = np.where(sizes == 0, 1, sizes)
-            far = np.abs(np.log(sizes)).max(0)
-            if not self.probe.typical:
-                extreme |= ((sizes < ORDINARY[0]) | (sizes > ORDINARY[1])).any(0)
-        flat = np.argmin(np.where(bad, far + 1e3 * extreme, np.inf))
+            log_distance = np.abs(np.log(sizes)).max(0)
+            if not self.probe.like_example:
+                extreme |= ((sizes < ORDINARY_SIZES[0]) | (sizes > ORDINARY_SIZES[1])).any(0)
+        flat = np.argmin(np.where(bad, log_distance + 1e3 * extreme, np.inf))
         index = tuple(map(int, np.unravel_index(flat, bad.shape)))
         return Mismatch(
             self.probe, argument, index, got[index], expected[index], bool(extreme[index])

@@ -7,62 +7,66 @@ import numpy as np
 
 from ferrax.verify.numerics._comparison import Comparison, Mismatch
 from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
-from ferrax.verify.numerics._traced import finfo, peak
+from ferrax.verify.numerics._traced import finfo, max_abs
 
-_COORDINATES = 2
+_MAX_COORDINATES = 2
 
 
-class Trial(Comparison):
+class DerivativeComparison(Comparison):
     """Finite differences."""
 
     def mismatch(self) -> Mismatch | None:
         """The first fault that finite differences confirm."""
         for i in range(len(self.probe.xs)):
-            suspicion = self.suspicion(i)
-            if suspicion.any():
-                confirm = self._all_at_once if self.subject.pointwise[i] else self._one_by_one
-                if found := confirm(i, suspicion):
+            discrepancy = self.discrepancy(i)
+            if discrepancy.any():
+                confirm = (
+                    self._confirm_elementwise
+                    if self.traced.elementwise[i]
+                    else self._confirm_by_coordinate
+                )
+                if found := confirm(i, discrepancy):
                     return found
         return None
 
-    def _all_at_once(self, argument: int, suspicion: np.ndarray) -> Mismatch | None:
+    def _confirm_elementwise(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
         x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
-        found = self._along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
-        bad = (suspicion > 0) & self._contradicts(argument, found, ...)
+        found = self._slopes_along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
+        bad = (discrepancy > 0) & self._contradicts(argument, found, ...)
         if len(self.probe.xs) > 1 and bad.any():
             # Where several inputs tie, slopes along the axes do not bound a subgradient.
-            low, high = self._around[argument]
+            low, high = self._gradient_bounds[argument]
             reach = 1e-3 * (high - low)
             kinked = high - low > 1e-3 * np.maximum(np.abs(low), np.abs(high))
             bad &= ~(kinked & (low - reach <= got) & (got <= high + reach))
         if bad.any():
-            return self.simplest(argument, bad, got, (found.low + found.high) / 2)
-        self._note(argument, found, ..., suspicion > 0)
+            return self.simplest_mismatch(argument, bad, got, (found.low + found.high) / 2)
+        self._record_unconfirmed(argument, found, ..., discrepancy > 0)
         tied = len(self.probe.xs) > 1 and self.probe.kind == "ties"
-        return self._along_ties(argument) if tied else None
+        return self._confirm_along_ties(argument) if tied else None
 
-    def _one_by_one(self, argument: int, suspicion: np.ndarray) -> Mismatch | None:
+    def _confirm_by_coordinate(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
         x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
-        count = _COORDINATES if self.exact.reference is not None else 4 * _COORDINATES
-        count = min(count, int(np.count_nonzero(suspicion)))
-        worst = list(np.argsort(-suspicion, axis=None)[:count])
+        count = _MAX_COORDINATES if self.exact.reference is not None else 4 * _MAX_COORDINATES
+        count = min(count, int(np.count_nonzero(discrepancy)))
+        worst = list(np.argsort(-discrepancy, axis=None)[:count])
         if self.probe.kind == "generic" and self.exact.reference is not None:
             # A small element can be far off beside the rounding of a large one.
-            worst.append(np.argmax(suspicion / (np.abs(np.nan_to_num(got)) + 1e-300)))
+            worst.append(np.argmax(discrepancy / (np.abs(np.nan_to_num(got)) + 1e-300)))
         for flat in dict.fromkeys(worst):
             index = tuple(map(int, np.unravel_index(flat, x.shape)))
-            if np.isfinite(got[index]) and not self._smooth:
-                return self._along_ties(argument)
+            if np.isfinite(got[index]) and not self._is_smooth:
+                return self._confirm_along_ties(argument)
             direction = np.zeros(x.shape)
             direction[index] = 1
-            found = self._along({argument: direction}, longest_step(x)[index], summed=True)
+            found = self._slopes_along({argument: direction}, longest_step(x)[index], summed=True)
             if self._contradicts(argument, found, index):
                 expected = float(found.low + found.high) / 2
                 return Mismatch(self.probe, argument, index, got[index], expected, self._extreme)
-            self._note(argument, found, index, np.array(True))
+            self._record_unconfirmed(argument, found, index, np.array(True))
         return None
 
-    def _along_ties(self, argument: int) -> Mismatch | None:
+    def _confirm_along_ties(self, argument: int) -> Mismatch | None:
         """Along a direction that keeps every tie and zero, all valid subgradients agree."""
         xs, grads = self.probe.xs, self.exact.rule.grads
         if self.probe.kind in ("threshold", "sweep", "extreme") or not all(
@@ -75,80 +79,83 @@ class Trial(Comparison):
             np.nan_to_num(x, posinf=0, neginf=0) * rates[np.searchsorted(sizes, np.abs(x))]
             for x in xs
         ]
-        found = self._along(dict(enumerate(moves)), np.array(0.25), summed=True)
+        found = self._slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
         noises = zip(self.noise.rule.grads, moves, strict=True)
-        slack = self.subject.tolerance * (found.size + np.abs(terms).sum() / 100) + 1e-35
-        if self.probe.typical and found.high - found.low <= 2 * found.error + slack:
-            self._drowned |= bool(found.distance(terms.sum()) > 10 * slack)
+        slack = self.traced.tolerance * (found.size + np.abs(terms).sum() / 100) + 1e-35
+        if self.probe.like_example and found.high - found.low <= 2 * found.error + slack:
+            self._masked_by_noise |= bool(found.distance(terms.sum()) > 10 * slack)
         slack += 8 * sum(np.sum(noise * np.abs(move)) for noise, move in noises)
         if found.high - found.low <= 2 * found.error + slack < found.distance(terms.sum()):
             return Mismatch(self.probe, argument, None, terms.sum(), float(found.low))
         return None
 
-    def _along(self, directions: dict[int, np.ndarray], unit: np.ndarray, summed: bool) -> Slopes:
+    def _slopes_along(
+        self, directions: dict[int, np.ndarray], max_step: np.ndarray, summed: bool
+    ) -> Slopes:
         return slopes_of(
-            self.subject, self.probe, self.exact, self.noise.ys, directions, unit, summed
+            self.traced, self.probe, self.exact, self.noise.ys, directions, max_step, summed
         )
 
     def _contradicts(self, argument: int, found: Slopes, at: Any) -> np.ndarray:
         """Whether the slopes rule out the gradient at an index, or at `...` for every element."""
         got, noise = self.exact.rule.grads[argument][at], self.noise.rule.grads[argument][at]
-        allowed = self._allowed(argument, found.size)
-        known = np.isfinite(found.error) & (found.size <= finfo(self.subject.types[argument])[2])
-        if not self.probe.typical:
+        allowed = self._allowed_error(argument, found.size)
+        known = np.isfinite(found.error) & (found.size <= finfo(self.traced.types[argument])[2])
+        if not self.probe.like_example:
             # Far out, even the shortest step can skip whole periods of a sine.
-            resolved = (
-                np.abs(self.probe.xs[argument][at]) * max(self.subject.precision, 1e-12) < 1e-4
-            )
+            resolved = np.abs(self.probe.xs[argument][at]) * max(self.traced.epsilon, 1e-12) < 1e-4
             if self.exact.reference is not None:
                 agreed = found.distance(self.exact.reference.grads[argument][at]) <= allowed
                 resolved |= agreed & (found.error <= 1e-3 * found.size)
             known &= resolved
         if self.noise.reference is not None:  # it shows what the function's rounded constants do
-            theirs = self.noise.reference.grads[argument][at]
-            noise = noise + np.where(np.isfinite(theirs), theirs, 0)
+            reference_noise = self.noise.reference.grads[argument][at]
+            noise = noise + np.where(np.isfinite(reference_noise), reference_noise, 0)
         off = found.distance(got) > allowed + 8 * noise
-        excused = known & ~off & self.inside(argument)[at]
-        self._note_excused(argument, at, excused, found.distance(got), found.size)
-        return known & np.where(np.isfinite(got), off, self._moderate(argument))
+        accepted = known & ~off & self.in_domain(argument)[at]
+        self._record_if_masked(argument, at, accepted, found.distance(got), found.size)
+        return known & np.where(np.isfinite(got), off, self._has_moderate_inputs(argument))
 
-    def _moderate(self, argument: int) -> np.ndarray:
+    def _has_moderate_inputs(self, argument: int) -> np.ndarray:
         """Where a NaN is in the formula itself. Further out, it may be float64 that overflowed."""
-        if self.subject.pointwise[argument]:
+        if self.traced.elementwise[argument]:
             return np.abs(self.probe.xs[argument]) <= 30
-        return np.array(not self._extreme and peak(*self.probe.xs) <= 30)
+        return np.array(not self._extreme and max_abs(*self.probe.xs) <= 30)
 
-    def _note(self, argument: int, found: Slopes, at: Any, suspects: np.ndarray) -> None:
+    def _record_unconfirmed(
+        self, argument: int, found: Slopes, at: Any, differing: np.ndarray
+    ) -> None:
         """Record what finite differences that did not convict the rule had to say."""
         reference = self.exact.reference or self.exact.rule
         level = max(
-            1e-3 * peak(*self.exact.rule.grads, *reference.grads), 1e-9 * peak(*self.exact.ys)
+            1e-3 * max_abs(*self.exact.rule.grads, *reference.grads), 1e-9 * max_abs(*self.exact.ys)
         )
-        blurred = suspects & ~(found.error <= level * (30 if self.subject.loops else 1))
-        self.undecided |= bool(blurred.sum() > self.inside(argument)[at].sum() / 2)
+        imprecise = differing & ~(found.error <= level * (30 if self.traced.has_loop else 1))
+        self.undecided |= bool(imprecise.sum() > self.in_domain(argument)[at].sum() / 2)
         if self._is_value_noisy and self.exact.reference:
             got, want = self.exact.rule.grads[argument][at], reference.grads[argument][at]
-            self._note_excused(argument, at, blurred, np.abs(got - want), np.abs(want))
-        self.overruled |= bool(
-            np.any(suspects & (found.distance(reference.grads[argument][at]) > level / 10))
+            self._record_if_masked(argument, at, imprecise, np.abs(got - want), np.abs(want))
+        self.reference_refuted |= bool(
+            np.any(differing & (found.distance(reference.grads[argument][at]) > level / 10))
         )
 
     @property
     def _is_value_noisy(self) -> bool:
         """Whether rounding can make the function itself jump, at inputs like the example."""
-        return self.probe.typical and peak(*self.noise.ys) > 1e-3 * peak(*self.exact.ys)
+        return self.probe.like_example and max_abs(*self.noise.ys) > 1e-3 * max_abs(*self.exact.ys)
 
     @functools.cached_property
-    def _around(self) -> list[np.ndarray]:
+    def _gradient_bounds(self) -> list[np.ndarray]:
         """For each input, the least and the greatest gradient right around the probe."""
         count = 64 if sum(x.size for x in self.probe.xs) < 1000 else 16
         runs = zip(*(self._nearby().rule.grads for _ in range(count)), strict=True)
         return [np.stack([np.min(grads, 0), np.max(grads, 0)]) for grads in runs]
 
     @property
-    def _smooth(self) -> bool:
-        level = 1e-9 * peak(*self._around)
+    def _is_smooth(self) -> bool:
+        level = 1e-9 * max_abs(*self._gradient_bounds)
         return not any(
-            np.any(high - low > 1e-3 * peak(low, high) + level) for low, high in self._around
+            np.any(high - low > 1e-3 * max_abs(low, high) + level)
+            for low, high in self._gradient_bounds
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ferrax.verify.numerics._traced import Arrays, Evaluation, Probe, Subject, peak
+from ferrax.verify.numerics._traced import Arrays, Evaluation, Probe, TracedFunction, max_abs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,49 +26,51 @@ class Slopes:
         return np.maximum(self.low - value, value - self.high) - self.error
 
 
-def typical(x: np.ndarray) -> float:
+def scale_at_zero(x: np.ndarray) -> float:
     """A size for steps away from an exact 0."""
-    return min(peak(x), 1.0) or 1.0
+    return min(max_abs(x), 1.0) or 1.0
 
 
 def longest_step(x: np.ndarray) -> np.ndarray:
     """For each element, a power of two, so that x plus a step is exact."""
-    return np.asarray(2.0 ** np.floor(np.log2(np.where(x == 0, typical(x), np.abs(x)))) / 2)
+    return np.asarray(2.0 ** np.floor(np.log2(np.where(x == 0, scale_at_zero(x), np.abs(x)))) / 2)
 
 
 def slopes_of(
-    subject: Subject,
+    traced: TracedFunction,
     probe: Probe,
     exact: Evaluation,
     value_noise: Arrays,
     directions: Mapping[int, np.ndarray],
-    unit: np.ndarray,
+    max_step: np.ndarray,
     summed: bool,
 ) -> Slopes:
     """Of the cotangent times the output, as some inputs move along `directions`."""
 
     def change(step: np.ndarray) -> np.ndarray:
         xs = [x + step * directions[i] if i in directions else x for i, x in enumerate(probe.xs)]
-        outputs = zip(subject.values(probe.at(xs)), exact.ys, probe.gs, strict=True)
+        outputs = zip(traced.values(probe.at(xs)), exact.ys, probe.gs, strict=True)
         terms = [np.where((new == y) | (g == 0), 0, g * (new - y)) for new, y, g in outputs]
         return np.sum([term.sum() for term in terms]) if summed else terms[0]
 
-    def at_precision(precision: float) -> Slopes:
+    def at_epsilon(epsilon: float) -> Slopes:
         errors = [
-            np.where(g == 0, 0, np.abs(g) * (noise + precision / 2 * np.abs(y)))
+            np.where(g == 0, 0, np.abs(g) * (noise + epsilon / 2 * np.abs(y)))
             for g, noise, y in zip(probe.gs, value_noise, exact.ys, strict=True)
         ]
         for i, direction in directions.items():  # the inputs are rounded too
             effect = exact.rule.grads[i] * probe.xs[i] * (direction != 0)
-            errors.append(precision / 2 * np.abs(np.nan_to_num(effect, posinf=0, neginf=0)))
+            errors.append(epsilon / 2 * np.abs(np.nan_to_num(effect, posinf=0, neginf=0)))
         noise = 2 * np.sqrt(sum(np.sum(e**2) for e in errors)) if summed else np.sum(errors, 0)
-        return slopes(change, unit, noise, min(36, int(-math.log2(precision)) - 6), subject.loops)
+        return slopes(
+            change, max_step, noise, min(36, int(-math.log2(epsilon)) - 6), traced.has_loop
+        )
 
-    fine = at_precision(subject.precision)
-    if subject.bit_precision <= subject.precision:
+    fine = at_epsilon(traced.epsilon)
+    if traced.bitcast_epsilon <= traced.epsilon:
         return fine
     # Code that reads a float's bits sees it rounded, and may have any slope between two roundings.
-    coarse = at_precision(4 * subject.bit_precision)
+    coarse = at_epsilon(4 * traced.bitcast_epsilon)
     misleading = np.maximum(coarse.distance(fine.low), coarse.distance(fine.high)) > fine.error
     pairs = zip(dataclasses.astuple(coarse), dataclasses.astuple(fine), strict=True)
     return Slopes(*(np.where(misleading, a, b) for a, b in pairs))
@@ -76,10 +78,10 @@ def slopes_of(
 
 def slopes(
     change: Callable[[np.ndarray], np.ndarray],
-    unit: np.ndarray,
+    max_step: np.ndarray,
     noise: np.ndarray,
     octaves: int,
-    stairs: bool,
+    allow_staircase: bool,
 ) -> Slopes:
     """Differentiate `change(t) = f(x + t) - f(x)`, element by element.
 
@@ -87,9 +89,9 @@ def slopes(
     With `stairs`, a function that is flat at the shortest steps is taken for a solver's answer,
     as from bisection, and its smallest jump counts as noise.
     """
-    steps = np.stack([unit * 2.0**k for k in range(-octaves, 1)])
+    steps = np.stack([max_step * 2.0**k for k in range(-octaves, 1)])
     behind, ahead = (np.stack([change(h) for h in side]) for side in (-steps, steps))
-    if stairs:
+    if allow_staircase:
         jumps = np.abs(np.concatenate([behind, ahead]))
         smallest = np.min(jumps, 0, where=jumps > 0, initial=np.inf)
         flat = ((behind[0] == 0) | (ahead[0] == 0)) & np.isfinite(smallest)
@@ -111,11 +113,11 @@ def _one_side(
     error = np.nan_to_num(2 * truncation + rounding, nan=np.inf, posinf=np.inf)
 
     # Stop where truncation takes over. Longer steps can jump a feature and then look exact again.
-    curved = ~(truncation <= rounding)
-    error = np.where(np.cumsum(curved, 0) - curved > 0, np.inf, error)
+    truncation_dominates = ~(truncation <= rounding)
+    error = np.where(np.cumsum(truncation_dominates, 0) - truncation_dominates > 0, np.inf, error)
     # A slope that is still growing at the shortest step belongs to a jump or a cusp.
-    shrinking = np.abs(quotients[1]) < 0.99 * np.abs(quotients[0])
-    error = np.where(curved[0] & shrinking, np.inf, error)
+    diverging = np.abs(quotients[1]) < 0.99 * np.abs(quotients[0])
+    error = np.where(truncation_dominates[0] & diverging, np.inf, error)
 
     best = np.argmin(error, 0)[None]
     return np.take_along_axis(estimates, best, 0)[0], np.take_along_axis(error, best, 0)[0]

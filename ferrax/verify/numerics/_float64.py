@@ -21,63 +21,65 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-GROWING = names("exp exp2 expm1 sinh cosh pow")
-ARITHMETIC = GROWING | names(
+EXPONENTIALS = names("exp exp2 expm1 sinh cosh pow")
+ARITHMETIC = EXPONENTIALS | names(
     "add add_any sub mul div rem integer_pow square sqrt rsqrt cbrt log log1p logistic sin cos tan "
     "tanh asin acos atan atan2 asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma "
     "bessel_i0e bessel_i1e one_minus_square"
 )
-_TIED_TO_DTYPE = names("bitcast_convert_type nextafter")
-_FOREIGN = names("pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning")
-_ENTERED = frozenset([*CALLS, *RULES, "scan", "while", "cond"])
+_READS_BITS = names("bitcast_convert_type nextafter")
+_OPAQUE = names("pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning")
+_CALLS_AND_CONTROL_FLOW = frozenset([*CALLS, *RULES, "scan", "while", "cond"])
 
 
 def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
-def _wide(dtype: Any) -> Any:
+def _widened(dtype: Any) -> Any:
     if not is_inexact(dtype):
         return dtype
     return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
 
 
-def is_short(value: Any) -> bool:
+def is_exact_constant(value: Any) -> bool:
     """Whether a constant is surely what was written, like 0.5 or 6, and not a rounded 0.1."""
     value = float(np.real(value))
     return not np.isfinite(value) or (np.frexp(value)[0] * 16) % 1 == 0 or abs(value) in range(256)
 
 
-def is_foreign(equation: Any) -> bool:
+def is_opaque(equation: Any) -> bool:
     """Whether an equation has to run in its own precision."""
-    return equation.primitive.name in _FOREIGN
+    return equation.primitive.name in _OPAQUE
 
 
-def foreign_precision(jaxpr: Any) -> float:
+def opaque_epsilon(jaxpr: Any) -> float:
     """The epsilon of the coarsest arithmetic that is left in an exact run."""
-    dtypes = [v.aval.dtype for e in equations(jaxpr) if is_foreign(e) for v in e.outvars]
-    return _coarsest(dtypes)
+    dtypes = [v.aval.dtype for e in equations(jaxpr) if is_opaque(e) for v in e.outvars]
+    return _largest_epsilon(dtypes)
 
 
-def bit_precision(jaxpr: Any) -> float:
+def bitcast_epsilon(jaxpr: Any) -> float:
     """The epsilon of the coarsest float whose bits are read."""
-    tied = (e for e in equations(jaxpr) if e.primitive.name in _TIED_TO_DTYPE)
-    return _coarsest([e.invars[0].aval.dtype for e in tied])
+    reading = (e for e in equations(jaxpr) if e.primitive.name in _READS_BITS)
+    return _largest_epsilon([e.invars[0].aval.dtype for e in reading])
 
 
-def constant_precision(jaxpr: Any) -> float:
+def constant_epsilon(jaxpr: Any) -> float:
     """The epsilon of the coarsest constant that tracing has rounded."""
     scalars = [
         (v.aval.dtype, v.val) for e in equations(jaxpr) for v in e.invars if hasattr(v, "val")
     ]
-    return _coarsest([d for d, value in scalars if is_inexact(d) and not is_short(value)])
+    return _largest_epsilon(
+        [d for d, value in scalars if is_inexact(d) and not is_exact_constant(value)]
+    )
 
 
-def _coarsest(dtypes: Sequence[Any]) -> float:
+def _largest_epsilon(dtypes: Sequence[Any]) -> float:
     return max((float(jnp.finfo(d).eps) for d in dtypes if is_inexact(d)), default=2.0**-52)
 
 
-class Bounded(Interpreter):
+class BoundedInterpreter(Interpreter):
     """Runs a program as it is, except that a loop which does not end gives NaN."""
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
@@ -116,18 +118,18 @@ class Bounded(Interpreter):
         return [where(running(carry), jnp.nan, x) if is_inexact(x.dtype) else x for x in carry]
 
 
-class Exact(Bounded):
+class Float64Interpreter(BoundedInterpreter):
     """Runs a program in float64."""
 
     def constant(self, value: Any) -> Any:
-        return value.astype(_wide(value.dtype)) if is_inexact(value.dtype) else value
+        return value.astype(_widened(value.dtype)) if is_inexact(value.dtype) else value
 
     def input_type(self, aval: Any) -> Any:
-        return aval.update(dtype=_wide(aval.dtype), weak_type=False)
+        return aval.update(dtype=_widened(aval.dtype), weak_type=False)
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        if name in _ENTERED or name.startswith("debug_"):
+        if name in _CALLS_AND_CONTROL_FLOW or name.startswith("debug_"):
             return super().equation(equation, args)
         if name == "reduce_precision":
             return args
@@ -141,13 +143,13 @@ class Exact(Bounded):
     def operation(self, equation: Any, args: list[Any]) -> list[Any]:
         """An equation that is not a call or a loop."""
         params = equation.params
-        if is_foreign(equation) or equation.primitive.name in _TIED_TO_DTYPE:
+        if is_opaque(equation) or equation.primitive.name in _READS_BITS:
             narrow = [
                 jnp.asarray(x).astype(v.aval.dtype) if is_inexact(v.aval.dtype) else x
                 for x, v in zip(args, equation.invars, strict=True)
             ]
             return [self.constant(x) for x in bind(equation, narrow)]
-        changes = {k: _wide(v) for k, v in params.items() if isinstance(v, np.dtype)}
+        changes = {k: _widened(v) for k, v in params.items() if isinstance(v, np.dtype)}
         return bind(equation, args, **(changes | self.retraced(params)))
 
 
@@ -160,15 +162,15 @@ class Program:
 
     def __init__(self, *runs: tuple[Any, Interpreter]) -> None:
         self._runs = runs
-        self._exact = isinstance(runs[0][1], Exact)
+        self._float64 = isinstance(runs[0][1], Float64Interpreter)
         self._consts = [jaxpr.consts for jaxpr, _ in runs]
         self._dtypes = [aval.dtype for aval in runs[0][0].in_avals]
-        if self._exact:
-            self._dtypes = list(map(_wide, self._dtypes))
-        self._x64 = self._exact or jax.enable_x64.value
+        if self._float64:
+            self._dtypes = list(map(_widened, self._dtypes))
+        self._x64 = self._float64 or jax.enable_x64.value
         # On small arrays, compiling takes far longer than all the runs together.
         small = sum(aval.size for aval in runs[0][0].in_avals) < 10_000
-        quick = self._exact and small and jax.default_backend() == "cpu"
+        quick = self._float64 and small and jax.default_backend() == "cpu"
         options = {"xla_backend_optimization_level": 0} if quick else None
         self._compiled = jax.jit(self._run, compiler_options=options)
 
@@ -179,7 +181,9 @@ class Program:
                 for x, dtype in zip(args, self._dtypes, strict=True)
             ]
             results = self._compiled(self._consts, *cast)
-            return [[np.asarray(x).astype(_wide(x.dtype)) for x in outputs] for outputs in results]
+            return [
+                [np.asarray(x).astype(_widened(x.dtype)) for x in outputs] for outputs in results
+            ]
 
     def _run(self, consts: list[list[Any]], *args: Any) -> list[list[Any]]:
         return [

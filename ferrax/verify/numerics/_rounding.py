@@ -14,11 +14,11 @@ import numpy as np
 
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
-    GROWING,
-    Exact,
-    is_foreign,
+    EXPONENTIALS,
+    Float64Interpreter,
+    is_exact_constant,
     is_inexact,
-    is_short,
+    is_opaque,
     names,
 )
 
@@ -30,72 +30,72 @@ _ROUNDING = ARITHMETIC | _REDUCTIONS | names(
 _FRACTION_BITS = np.uint64(2**52 - 1)
 
 
-class Jittered(Exact):
+class PerturbedInterpreter(Float64Interpreter):
     """Runs a program in float64, with each operation that rounds off by a few roundings.
 
     An exponential that overflows gives NaN. With `loose_constants`, each constant is off too, by a
     rounding of the dtype that it was in.
     """
 
-    def __init__(self, rng: np.random.Generator, loose_constants: bool) -> None:
-        self._rng, self._loose_constants = rng, loose_constants
-        self._nudges: dict[Hashable, float] = {}
+    def __init__(self, rng: np.random.Generator, perturb_constants: bool) -> None:
+        self._rng, self._perturb_constants = rng, perturb_constants
+        self._multiples: dict[Hashable, float] = {}
         # Values that are computed alike get one number. Each is held, so that its id stays its own.
-        self._numbers: dict[Hashable, int] = {}
-        self._made: dict[int, tuple[Hashable, Any]] = {}
+        self._value_numbers: dict[Hashable, int] = {}
+        self._origins: dict[int, tuple[Hashable, Any]] = {}
 
     def run(self, jaxpr: Any, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
         try:
             return super().run(jaxpr, *args, consts=consts)
         finally:
             if consts is not None:  # the whole program has run, and its tracers must not outlive it
-                self._made.clear()
+                self._origins.clear()
 
     def literal(self, literal: Any) -> Any:
         value, dtype = super().literal(literal), literal.aval.dtype
-        if self._loose_constants and is_inexact(dtype) and not is_short(value):
-            nudge = self._nudge(float(np.abs(value)), float(jnp.finfo(dtype).eps) / 4)
-            return np.asarray(value * nudge)
+        if self._perturb_constants and is_inexact(dtype) and not is_exact_constant(value):
+            factor = self._factor(float(np.abs(value)), float(jnp.finfo(dtype).eps) / 4)
+            return np.asarray(value * factor)
         return value
 
     def operation(self, equation: Any, args: list[Any]) -> list[Any]:
         key = (equation.primitive, *equation.params.items(), *map(self._identity, args))
-        number = self._numbers.setdefault(key, len(self._numbers))
+        number = self._value_numbers.setdefault(key, len(self._value_numbers))
         outputs = [
-            self._rounded(equation, args, y, (number, i)) if is_inexact(y.dtype) else y
+            self._perturbed(equation, args, y, (number, i)) if is_inexact(y.dtype) else y
             for i, y in enumerate(super().operation(equation, args))
         ]
         for i, y in enumerate(outputs):
-            self._made.setdefault(id(y), ((number, i), y))
+            self._origins.setdefault(id(y), ((number, i), y))
         return outputs
 
     def _identity(self, x: Any) -> Hashable:
         if isinstance(x, np.ndarray | np.generic) and not x.shape:
             return x.dtype, x.tobytes()
-        return self._made.setdefault(id(x), (object(), x))[0]
+        return self._origins.setdefault(id(x), (object(), x))[0]
 
-    def _rounded(self, equation: Any, args: list[Any], y: Any, key: tuple[int, int]) -> Any:
+    def _perturbed(self, equation: Any, args: list[Any], y: Any, key: tuple[int, int]) -> Any:
         name = equation.primitive.name
-        if is_foreign(equation):
+        if is_opaque(equation):
             dtype = equation.outvars[key[1]].aval.dtype
-            return y * self._nudge(key, float(jnp.finfo(dtype).eps) / 2)
+            return y * self._factor(key, float(jnp.finfo(dtype).eps) / 2)
         if name not in _ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
             return y
-        nudged = y * self._nudge(key, 2.0**-52)
-        if name in GROWING:
-            nudged = jnp.where(jnp.isinf(y), jnp.nan, nudged)
+        perturbed = y * self._factor(key, 2.0**-52)
+        if name in EXPONENTIALS:
+            perturbed = jnp.where(jnp.isinf(y), jnp.nan, perturbed)
         exact = _where_exact(name, args) if y.dtype == np.float64 else None
-        return nudged if exact is None else jnp.where(exact, y, nudged)
+        return perturbed if exact is None else jnp.where(exact, y, perturbed)
 
-    def _nudge(self, key: Hashable, size: float) -> float:
-        if key not in self._nudges:
-            self._nudges[key] = float(self._rng.choice([-3, -2, -1, 1, 2, 3]))
-        return 1 + size * self._nudges[key]
+    def _factor(self, key: Hashable, size: float) -> float:
+        if key not in self._multiples:
+            self._multiples[key] = float(self._rng.choice([-3, -2, -1, 1, 2, 3]))
+        return 1 + size * self._multiples[key]
 
 
 def _where_exact(name: str, args: Sequence[Any]) -> Any:
     """The elements that an operation gives without rounding. `None` if it can round anywhere."""
-    if name in GROWING:
+    if name in EXPONENTIALS:
         return args[0] == 0
     if name in ("add", "add_any", "sub"):
         return (args[0] == 0) | (args[1] == 0)

@@ -12,23 +12,23 @@ import numpy as np
 from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
-    Bounded,
-    Exact,
+    BoundedInterpreter,
+    Float64Interpreter,
     Program,
-    bit_precision,
-    constant_precision,
-    foreign_precision,
+    bitcast_epsilon,
+    constant_epsilon,
     names,
+    opaque_epsilon,
 )
-from ferrax.verify.numerics._rounding import Jittered
+from ferrax.verify.numerics._rounding import PerturbedInterpreter
 
 Arrays = list[np.ndarray]
 # Of the differentiated arrays and a list of other arrays, giving a list of float arrays.
-Flat = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 # The same with cotangents, giving the outputs and then the gradients.
 Pullback = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
 
-_POINTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
+_ELEMENTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
     "neg abs sign max min clamp floor ceil round is_finite eq ne lt le gt ge and or not xor "
     "convert_element_type bitcast_convert_type shift_left shift_right_logical stop_gradient copy "
     "select_n shift_right_arithmetic broadcast_in_dim reduce_precision name platform_index"
@@ -53,7 +53,7 @@ class Probe:
     rest: Sequence[Any] = ()
 
     @property
-    def typical(self) -> bool:
+    def like_example(self) -> bool:
         return self.kind in ("example", "generic")
 
     def at(self, xs: Arrays) -> "Probe":
@@ -77,7 +77,7 @@ class Evaluation:
     reference: Result | None
 
 
-def pullback_of(fn: Flat) -> Pullback:
+def pullback_of(fn: FlatFunction) -> Pullback:
     def run(xs: Sequence[Any], rest: Sequence[Any], gs: Sequence[Any]) -> list[Any]:
         ys, pullback = jax.vjp(lambda xs: fn(xs, rest), list(xs))
         return [*ys, *pullback([g.astype(y.dtype) for g, y in zip(gs, ys, strict=True)])[0]]
@@ -85,16 +85,16 @@ def pullback_of(fn: Flat) -> Pullback:
     return run
 
 
-class Subject:
+class TracedFunction:
     """Tracing happens on first use of `forward`, `rule` and `reference`, and may raise there."""
 
     def __init__(
         self,
-        fn: Flat,
+        fn: FlatFunction,
         names: Sequence[str],
         types: Sequence[Any],
         rest_types: Sequence[Any] = (),
-        reference: Callable[["Subject"], Any] = lambda subject: None,
+        reference: Callable[["TracedFunction"], Any] = lambda traced: None,
     ) -> None:
         self.fn, self.names = fn, list(names)
         self.types, self.rest_types = list(types), list(rest_types)
@@ -125,40 +125,40 @@ class Subject:
         return {equation.primitive.name for equation in equations(self.forward)}
 
     @property
-    def loops(self) -> bool:
+    def has_loop(self) -> bool:
         return bool(self.primitives & {"while", "scan"})
 
     @functools.cached_property
-    def pointwise(self) -> list[bool]:
+    def elementwise(self) -> list[bool]:
         """For each input, whether its elements act one by one on those of the only output."""
         separate = len(self.output_types) == 1 and all(
-            e.primitive.name in _POINTWISE or e.params.get("branches_platforms")
+            e.primitive.name in _ELEMENTWISE or e.params.get("branches_platforms")
             for e in equations(self.forward)
         )
         return [separate and like.shape == self.output_types[0].shape for like in self.types]
 
     @functools.cached_property
-    def precision(self) -> float:
-        return foreign_precision(self.forward)
+    def epsilon(self) -> float:
+        return opaque_epsilon(self.forward)
 
     @functools.cached_property
-    def bit_precision(self) -> float:
-        return bit_precision(self.forward)
+    def bitcast_epsilon(self) -> float:
+        return bitcast_epsilon(self.forward)
 
     @functools.cached_property
     def tolerance(self) -> float:
         """The relative difference that counts: a tenth of the 0.1% that must be found, unless
         constants or callbacks are coarser than that, or a solver stops short of its answer."""
         coarsest = max(
-            precision(jaxpr)
-            for precision in (constant_precision, foreign_precision)
+            epsilon(jaxpr)
+            for epsilon in (constant_epsilon, opaque_epsilon)
             for jaxpr in (self.forward, self.rule)
         )
         return max(4e-4 if "while" in self.primitives else 1e-4, 8 * coarsest)
 
     def evaluate(self, probe: Probe) -> Evaluation:
         """In float64."""
-        return self._evaluation(self._exact(*self._arguments(probe)))
+        return self._evaluation(self._float64(*self._arguments(probe)))
 
     def values(self, probe: Probe) -> Arrays:
         """The outputs alone, in float64."""
@@ -169,8 +169,8 @@ class Subject:
 
     def noise(self, probe: Probe, exact: Evaluation) -> Evaluation:
         """How far rounding can move each number in `exact`. Infinite where that is unknown."""
-        runs, size = self._jittered(*self._arguments(probe)), 2 + (self.reference is not None)
-        jittered = [self._evaluation(runs[i : i + size]) for i in range(0, len(runs), size)]
+        runs, size = self._perturbed(*self._arguments(probe)), 2 + (self.reference is not None)
+        perturbed = [self._evaluation(runs[i : i + size]) for i in range(0, len(runs), size)]
 
         def spread(pick: Callable[[Any], Arrays]) -> Arrays:
             gaps = [
@@ -178,7 +178,7 @@ class Subject:
                     np.where(a == b, 0, np.abs(a - b))
                     for a, b in zip(pick(run), pick(exact), strict=True)
                 ]
-                for run in jittered
+                for run in perturbed
             ]
             widest = [np.max(each, 0) for each in zip(*gaps, strict=True)]
             return [np.where(np.isnan(gap), np.inf, gap) for gap in widest]
@@ -193,23 +193,27 @@ class Subject:
         return [forward, self.rule, *([] if self.reference is None else [self.reference])]
 
     @functools.cached_property
-    def _exact(self) -> Program:
-        return Program(*((jaxpr, Exact()) for jaxpr in self._jaxprs))
+    def _float64(self) -> Program:
+        return Program(*((jaxpr, Float64Interpreter()) for jaxpr in self._jaxprs))
 
     @functools.cached_property
     def _values(self) -> Program:
-        return Program((self.forward, Exact()))
+        return Program((self.forward, Float64Interpreter()))
 
     @functools.cached_property
     def _working(self) -> Program:
-        return Program((self.rule, Bounded()))
+        return Program((self.rule, BoundedInterpreter()))
 
     @functools.cached_property
-    def _jittered(self) -> Program:
+    def _perturbed(self) -> Program:
         # A rounded constant shifts the function smoothly, so it is no noise to finite differences.
         rng = np.random.default_rng(0)
         return Program(
-            *((j, Jittered(rng, i > 0)) for _ in range(2) for i, j in enumerate(self._jaxprs))
+            *(
+                (j, PerturbedInterpreter(rng, i > 0))
+                for _ in range(2)
+                for i, j in enumerate(self._jaxprs)
+            )
         )
 
     def _arguments(self, probe: Probe) -> list[Any]:
@@ -230,7 +234,7 @@ def finfo(like: Any) -> tuple[float, float, float]:
     return float(info.eps), float(info.tiny), float(info.max)
 
 
-def peak(*arrays: np.ndarray) -> float:
+def max_abs(*arrays: np.ndarray) -> float:
     """The largest finite magnitude."""
     return max(
         (float(np.max(np.abs(x), initial=0, where=np.isfinite(x))) for x in arrays), default=0

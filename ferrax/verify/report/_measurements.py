@@ -3,20 +3,20 @@
 import jax
 import numpy as np
 
-from ferrax.verify.numerics._traced import Flat, Probe, Subject
+from ferrax.verify.numerics._traced import FlatFunction, Probe, TracedFunction
 from ferrax.verify.report._plot import Curves
 
 
-def saved_bytes(fn: Flat, subject: Subject) -> int:
+def saved_bytes(fn: FlatFunction, traced: TracedFunction) -> int:
     """The size of what the pullback of `fn` holds."""
-    pullback = jax.eval_shape(lambda xs: jax.vjp(lambda xs: fn(xs, []), xs)[1], subject.types)
+    pullback = jax.eval_shape(lambda xs: jax.vjp(lambda xs: fn(xs, []), xs)[1], traced.types)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
 
 
-def curves(subject: Subject, example: Probe, i: int, span: tuple[float, float]) -> Curves:
+def curves(traced: TracedFunction, example: Probe, i: int, span: tuple[float, float]) -> Curves:
     """Both derivatives along one input, with the others held at the example's first elements."""
     grid, shape = np.linspace(*span, 163)[1:-1], example.xs[i].shape
-    held = [np.full(x.shape, x.flat[0]) for x in example.xs]
+    fixed = [np.full(x.shape, x.flat[0]) for x in example.xs]
     ones = [np.ones(g.shape) for g in example.gs]
     rule, true = [], []
     for start in range(0, grid.size, example.xs[i].size):
@@ -24,11 +24,11 @@ def curves(subject: Subject, example: Probe, i: int, span: tuple[float, float]) 
 
         def at(x: np.ndarray) -> Probe:
             return Probe(
-                "sweep", [x if k == i else v for k, v in enumerate(held)], ones, example.rest
+                "sweep", [x if k == i else v for k, v in enumerate(fixed)], ones, example.rest
             )
 
-        exact, step = subject.evaluate(at(x)), 1e-6 * (span[1] - span[0])
-        slope = (subject.evaluate(at(x + step)).ys[0] - exact.ys[0]) / step
+        exact, step = traced.evaluate(at(x)), 1e-6 * (span[1] - span[0])
+        slope = (traced.evaluate(at(x + step)).ys[0] - exact.ys[0]) / step
         rule.append(np.where(np.isfinite(exact.ys[0]), exact.rule.grads[i], np.nan).ravel())
         true.append(slope.ravel())
-    return Curves(subject.names[i], grid, *(np.concatenate(c)[: grid.size] for c in (rule, true)))
+    return Curves(traced.names[i], grid, *(np.concatenate(c)[: grid.size] for c in (rule, true)))

@@ -10,7 +10,7 @@ from ferrax.verify.report._finding import Finding, Verdict
 from ferrax.verify.report._plot import Curves, as_svg
 
 _COLOURS = {"pass": "#1a7f37", "fragile": "#b26a00", "wrong": "#cf222e", "inconclusive": "#6e7781"}
-SMALL = 24  # elements of an array that are worth printing
+MAX_PRINTED_ELEMENTS = 24  # elements of an array that are worth printing
 
 
 def literal(x: np.ndarray) -> str:
@@ -25,7 +25,7 @@ def literal(x: np.ndarray) -> str:
 
 
 def _shown(x: np.ndarray) -> str:
-    return literal(x) if x.size <= SMALL else f"{x.dtype} {x.shape}"
+    return literal(x) if x.size <= MAX_PRINTED_ELEMENTS else f"{x.dtype} {x.shape}"
 
 
 def _rows(finding: Finding) -> list[tuple[str, str]]:

@@ -20,7 +20,7 @@ from ferrax.rules import Op
 from ferrax.verify.report.results import SEVERITY, Report
 from ferrax.verify.targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
 
-MAX_ELEMENTS = 10_000_000
+MAX_ELEMENTS = 10_000_000  # the largest array that --shape may ask for
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,7 +88,7 @@ def _reports(targets: Sequence[Target], args: argparse.Namespace) -> Iterator[Re
 
 
 def _in_parallel(check: Any, targets: Sequence[Target]) -> Iterator[Report]:
-    """Much of a check is XLA compiling, which frees the interpreter for another."""
+    """Run checks in threads. Much of a check is XLA compilation, which releases the GIL."""
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
     try:
         yield from pool.map(check, targets)
@@ -97,7 +97,7 @@ def _in_parallel(check: Any, targets: Sequence[Target]) -> Iterator[Report]:
 
 
 def _print_table(reports: Iterator[Report], width: int) -> list[Report]:
-    """A row as soon as each is known."""
+    """Print each report's row as soon as it is ready, and return all the reports."""
     out, done = console(), []
     out.print(
         f"{'rule':<{width}}  {'verdict':<12}  inputs  bytes saved  plain autodiff", style="bold"

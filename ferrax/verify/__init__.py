@@ -1,6 +1,8 @@
 """The gradient checker.
 
-Its names load on first use, as pytest imports the plugin in this package on every run.
+Its names load on first use, because pytest imports the plugin in this package on every run, and
+that must not import JAX. Each subfolder imports only those before it in this order: `numerics`,
+`inputs`, `report`, `checks`.
 """
 
 import importlib

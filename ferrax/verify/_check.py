@@ -1,4 +1,4 @@
-"""`check`: from a function and an example to a report."""
+"""`check`, which checks each example call of a function and merges the reports."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -41,12 +41,12 @@ def check(
         fn: Any JAX function, or an NNX module, whose parameters are then checked too and whose
             state is left as it is.
         *example_args: One call. Float arrays are differentiated and varied, also inside pytrees,
-            and all else stays fixed. A declared op needs none: it brings its own.
+            and all else stays fixed. A declared op needs none, as it has its own samples.
         reference: A function of the same arguments whose `jax.grad` is right. For a module it
             takes the module first. By default, `fn` with each rule replaced by its plain body.
         domain: An open interval `(low, high)` for all inputs, or a dict of them by name or
             position. By default, wherever the function is finite.
-        seed: Sets the search.
+        seed: The seed of the random inputs and cotangents.
         kwargs: Keyword arguments of the example.
         quick: Test only the first derivative, and only at inputs like the first example.
     """
@@ -82,7 +82,10 @@ def check(
 def _with_other_indices(
     fn: Callable[..., Any], example: Any, reference: Any, domain: Domain, rng: np.random.Generator
 ) -> list[str]:
-    """Try other masks and repeated indices. A rule may rightly exclude them, so this only warns."""
+    """Check the example again with repeated indices, and with every third mask element false.
+
+    A rule may legitimately assume that neither occurs, so a failure is only a warning.
+    """
 
     def vary(x: Any) -> Any:
         if not isinstance(x, jax.Array | np.ndarray) or x.size < 2:
@@ -99,14 +102,17 @@ def _with_other_indices(
         report = ExampleCheck(example_call_of(fn, *varied), reference, domain, rng).report(
             thorough=False
         )
-    except Exception:  # the function may refuse them in any way
+    except Exception:  # the function may reject these arguments with any error
         return []
     wrong = any(finding.verdict == "wrong" for finding in report.findings)
     return ["with repeated indices or a partly false mask, the gradient is wrong"] * wrong
 
 
 def _merged(reports: Sequence[Report]) -> Report:
-    """The first finding of each kind for each rule. What is wrong needs no lesser remark."""
+    """Combine reports, keeping the first finding of each verdict for each rule.
+
+    A "wrong" finding drops the milder findings about the same rule, and those that name no rule.
+    """
     first: dict[tuple[str | None, str], Finding] = {}
     for finding in (finding for report in reports for finding in report.findings):
         first.setdefault((finding.rule, finding.verdict), finding)

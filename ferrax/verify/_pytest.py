@@ -1,6 +1,6 @@
 """The pytest plugin: `pytest --ferrax my_package.rules` adds one test for each rule there.
 
-pytest imports this on every run, so it imports JAX only once it has been asked for a rule.
+pytest imports this module on every run, so it imports JAX only when `--ferrax` is given.
 """
 
 from collections.abc import Generator, Iterator

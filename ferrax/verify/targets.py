@@ -18,6 +18,7 @@ from ferrax.rules import Op, registry
 from ferrax.verify._check import check
 from ferrax.verify.report.results import Report
 
+# The shape of each required argument of a function that comes with no example.
 DEFAULT_SHAPE = (4, 4)
 
 
@@ -45,20 +46,22 @@ class Target:
 
 
 def random_array(shape: Sequence[int], dtype: Any, seed: int) -> np.ndarray:
-    """Between 0.1 and 0.9, inside most domains. The search goes on from there."""
+    """An array of values between 0.1 and 0.9, which lie inside most functions' domains."""
     return np.asarray(np.random.default_rng(seed).uniform(0.1, 0.9, shape)).astype(dtype)
 
 
 def built_in() -> list[Target]:
-    for package in ("ops", "losses"):  # by name, as the checker depends on no op
+    # Importing these registers their ops. It is done by name, so that the checker's own imports
+    # include no op.
+    for package in ("ops", "losses"):
         importlib.import_module(f"ferrax.{package}")
     return [Target(op.rule.name, op) for op in registry("ferrax").values()]
 
 
 def resolve(spec: str) -> list[Target]:
-    """What `MODULE`, `FILE.py`, either with `:NAME`, or a Ferrax op's name stands for."""
+    """The targets named by `MODULE`, `FILE.py`, either with `:NAME`, or a Ferrax op's name."""
     place, colon, name = spec.rpartition(":")
-    if not colon or name.endswith(".py"):  # the colon of a Windows drive is no separator
+    if not colon or name.endswith(".py"):  # the colon may belong to a Windows drive
         place, name = spec, ""
     if not name and not place.endswith(".py") and place.isidentifier():
         known = {target.name: target for target in built_in()}
@@ -79,7 +82,7 @@ def _as_arguments(example: Any) -> Sequence[Any] | None:
 
 
 def _rules_in(module: ModuleType) -> list[str]:
-    """The rules that a module or the package under it defines, each under one name."""
+    """The rules that a module or its submodules define, each under one name."""
     found: dict[int, str] = {}
     for name, value in vars(module).items():
         if isinstance(value, Op | jax.custom_vjp | jax.custom_jvp):
@@ -104,7 +107,7 @@ def _attribute(module: ModuleType, place: str, name: str) -> Any:
 
 
 def _load(place: str) -> ModuleType:
-    """Import as Python would run it: a file sees its neighbours, a module the working folder."""
+    """Import a file with its own folder on `sys.path`, or a module with the working folder."""
     path = Path(place)
     is_file = place.endswith(".py")
     if is_file and not path.is_file():

@@ -1,4 +1,4 @@
-"""Rounding noise may excuse a difference, but it must not hide a wrong rule."""
+"""A difference within the rounding noise may pass, but noise must not hide a wrong rule."""
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def test_a_value_that_is_computed_twice_rounds_the_same_way_twice(factor, verdic
 
 
 def through_a_matrix(x):
-    """Exact in fact, but the checker must take a matrix product to round."""
+    """Returns x exactly, but the checker has to assume that a matrix product rounds."""
     return x @ jnp.eye(x.size)
 
 

@@ -1,4 +1,4 @@
-"""Recognising the usual slips from the pattern of a wrong gradient."""
+"""Recognising common mistakes from the pattern of a wrong gradient."""
 
 import dataclasses
 
@@ -7,6 +7,8 @@ import numpy as np
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._traced import Probe, TracedFunction, max_abs
 
+# Two gradients are the same within this relative difference, a fifth of the usual tolerance.
+_RTOL = 2e-5
 _PLACES = {
     "zeros": "at exact zeros",
     "ties": "at ties",
@@ -26,6 +28,7 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
         return "right near the example only. If such inputs never occur, say so with domain="
     want = None if exact.reference is None else exact.reference.grads[i]
     if want is not None and mismatch.index is not None:
+        # Use the reference only if it agrees with the finite differences.
         confirmed = _same(want[mismatch.index], np.array(mismatch.expected))
         want = want if confirmed else None
     if cause := _cotangent_cause(traced, probe, i, got):
@@ -40,7 +43,7 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= 2e-5 * max_abs(a, b)))
+    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= _RTOL * max_abs(a, b)))
 
 
 def _gradient(
@@ -59,8 +62,9 @@ def _cotangent_cause(traced: TracedFunction, probe: Probe, i: int, got: np.ndarr
         return "not linear in the cotangent: it is clipped, squared or used twice"
     if max(g.size for g in probe.gs) > 1:
         first = [np.where(np.arange(g.size).reshape(g.shape) == 0, g, 0) for g in probe.gs]
-        # Each element by its own size: the others may just be small, as in a tail.
-        unchanged = np.allclose(_gradient(traced, probe, i, gs=first), got, 2e-5, 0)
+        # Compare each element relative to its own size. The other elements may only be small, as in
+        # a tail, and would then look unchanged beside the first.
+        unchanged = np.allclose(_gradient(traced, probe, i, gs=first), got, _RTOL, 0)
         if got.size >= probe.gs[0].size and unchanged and got.ravel()[1:].any():
             return "only the first element of the cotangent is read"
     return None
@@ -96,11 +100,12 @@ def _cause_from_reference(
 
 
 def _holds_elsewhere(traced: TracedFunction, probe: Probe, i: int, factor: float) -> bool:
-    """Any two numbers are in some ratio. It is a constant only if a second point agrees.
+    """Whether the rule is `factor` times the reference at a second point too.
 
-    The elements of one point are not enough: they may be equal, or share a term such as a norm.
+    Any two numbers have some ratio, so one point cannot show that it is constant. Nor can several
+    elements of one point: they may be equal, or share a term such as a norm.
     """
-    for stretch in (0.83, 1.17):  # one of them may leave the domain
+    for stretch in (0.83, 1.17):  # shrinking or growing the inputs may leave the domain
         moved = [np.where(x == 0, stretch - 1, stretch * x) for x in probe.xs]
         other = traced.evaluate(probe.at(moved))
         if other.reference and np.isfinite(want := other.reference.grads[i]).all():

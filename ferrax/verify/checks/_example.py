@@ -1,4 +1,4 @@
-"""The check of one example call: its reference, its search and its report."""
+"""Checking one example call: choosing its reference, running the checks and writing its report."""
 
 import dataclasses
 import functools
@@ -32,7 +32,8 @@ from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._measurements import curves, saved_bytes
 from ferrax.verify.report.results import Report
 
-_LARGE_INPUT = 100_000  # input elements above which the search is thinned
+# With more input elements than this, only every fourth probe unlike the example is run.
+_LARGE_INPUT = 100_000
 
 
 class ExampleCheck:
@@ -51,12 +52,13 @@ class ExampleCheck:
         self.traced = traced_function_of(call, reference=self._reference_of)
 
     def report(self, thorough: bool) -> Report:
+        """Run the check. Unless `thorough`, test only the first derivative near the example."""
         if failure := self._tracing_failure():
             return Report(self.name, (failure,))
-        self.traced.reference  # noqa: B018  (a bad reference= raises here, as it should)
+        self.traced.reference  # noqa: B018  (outside the try, so that a bad reference= raises)
         try:
             return self._run_checks(thorough)
-        except Exception as error:  # any primitive can be in the function, and any callback
+        except Exception as error:  # the function may contain any primitive or callback
             reason = f"it cannot be run in float64 ({brief(error)})"
             return Report(self.name, (Finding("inconclusive", reason),))
 
@@ -66,12 +68,13 @@ class ExampleCheck:
         return outer_rules(forward) if self.declaration else rules_to_test(forward)
 
     def _tracing_failure(self) -> Finding | None:
+        """A finding if the function or its gradient cannot be traced."""
         call, traced = self.call, self.traced
         xs = [jnp.asarray(x.value) for x in call.inputs]
         try:
             traced.forward  # noqa: B018
         except Exception as error:
-            traced.fn(xs, [])  # if the call fails without jit too, that is the user's to see
+            traced.fn(xs, [])  # if the call also fails without jit, the user gets that error
             return Finding(
                 "inconclusive", f"it cannot be traced, so jit fails too ({brief(error)})"
             )
@@ -84,6 +87,7 @@ class ExampleCheck:
         return None
 
     def _backward_failure(self, error: Exception, xs: list[Any]) -> Finding:
+        """The finding for a gradient that cannot be traced. It is wrong if it fails eagerly too."""
         whole = self._runner(self.traced).whole
         if not self._targets:
             return Finding("inconclusive", f"it cannot be differentiated ({brief(error)})")
@@ -138,7 +142,11 @@ class ExampleCheck:
                 yield probe
 
     def _reference_is_surrogate(self) -> bool:
-        """Whether the reference states an intended gradient that is not the derivative."""
+        """Whether the reference defines an intended gradient that is not the derivative.
+
+        A user's reference does so if it contains `stop_gradient`, or if its values differ from the
+        function's by over 0.1% of the largest.
+        """
         if self.reference is None:
             return bool(self.declaration and self.declaration.surrogate)
         forward = jax.make_jaxpr(self.call.flat(self.reference))(self.traced.types, [])
@@ -153,13 +161,16 @@ class ExampleCheck:
         )
 
     def _in_float32(self) -> TracedFunction | None:
-        """A half-precision call traced in float32, where its constants keep their digits."""
+        """A half-precision call traced in float32, where its constants keep their digits.
+
+        The formula is checked on this trace, and the precision on the original one.
+        """
         if all(like.dtype.itemsize >= 4 for like in self.traced.types):
             return None
         in_float32 = traced_function_of(self.call, jnp.float32, reference=self._reference_of)
         try:
             in_float32.rule, in_float32.reference  # noqa: B018
-        except Exception:  # the function insists on its dtype
+        except Exception:  # the function accepts only its original dtype
             return None
         return in_float32
 
@@ -196,7 +207,10 @@ class ExampleCheck:
         return self._with_measurements(report) if thorough else report
 
     def _downgrade_if_true_derivative(self, finding: Finding) -> Finding:
-        """A rule that differs from an odd reference may be right, and the reference mistaken."""
+        """Make a "wrong" finding inconclusive if the rule is the function's true derivative.
+
+        In that case the user's reference may be what is mistaken.
+        """
         if finding.verdict != "wrong":
             return finding
         alone = ExampleCheck(self.call, None, None, self.rng).report(thorough=False)
@@ -227,6 +241,7 @@ class ExampleCheck:
             yield f"no gradient reaches {', '.join(missed)}: unused, flat, or behind stop_gradient"
 
     def _with_measurements(self, report: Report) -> Report:
+        """Add the bytes saved for the backward pass, and the curves of an elementwise input."""
         traced, plain, drawn = self.traced, None, None
         if self.reference is None and traced.reference is not None:
             plain = saved_bytes(without_rules(traced, self._targets), traced)
@@ -236,6 +251,8 @@ class ExampleCheck:
         if elementwise:
             blamed = [f.argument for f in report.findings]
             i = next((i for i in elementwise if traced.names[i] in blamed), elementwise[0])
+            # Plot over the domain. An infinite end is cut at -4 or 4, leaving a width of at least
+            # 8.
             low, high = self.domains[i]
             low = low if math.isfinite(low) else min(-4, high - 8)
             span = (low, high if math.isfinite(high) else max(4, low + 8))

@@ -1,4 +1,4 @@
-"""Whether a rule that is right in exact arithmetic survives its working precision."""
+"""Checking that a rule which is right in float64 is still accurate in its own dtype."""
 
 import functools
 
@@ -7,17 +7,23 @@ import numpy as np
 from ferrax.verify.numerics._comparison import Comparison, Mismatch
 from ferrax.verify.numerics._traced import Evaluation, finfo, max_abs
 
+# Up to this input magnitude, a non-finite gradient counts even if the function's value is lost too.
 _MODERATE = 1e4
 
 
 def precision_loss(comparison: Comparison) -> Mismatch | None:
-    """A gradient that is NaN, infinite or without one right digit, though the answer fits."""
+    """A gradient that is NaN, infinite or has no correct digit, though its dtype can hold it.
+
+    An element has no correct digit if it is off by 90%. Unless the function is elementwise, the
+    whole gradient must be off by 95% in norm, and its worst element is reported. Gradients that are
+    near underflow, or within a factor of 4 of overflow, do not count as lost.
+    """
     traced, probe, exact = comparison.traced, comparison.probe, comparison.exact
     working = traced.in_working_precision(probe)
 
     @functools.cache
     def one_rounding_away() -> list[Evaluation]:
-        """At inputs one rounding away: no rule can do better than the differences."""
+        """The float64 results with the inputs moved by one rounding, in opposite directions."""
         moves = [
             finfo(like)[0] * comparison.rng.choice([-1, 1], x.shape) * x
             for x, like in zip(probe.xs, traced.types, strict=True)
@@ -27,7 +33,8 @@ def precision_loss(comparison: Comparison) -> Mismatch | None:
             for sign in (1, -1)
         ]
 
-    # Where the function itself has given out, the dtype's range ends for the rule too.
+    # Where the function's own value is off by over 10%, the inputs are beyond what the dtype can
+    # handle, and the rule is not expected to do better.
     value_holds = [
         ~np.isfinite(want) | (np.abs(got - want) <= 0.1 * np.abs(want) + 16 * finfo(like)[1])
         for got, want, like in zip(working.ys, exact.ys, traced.output_types, strict=True)
@@ -56,6 +63,8 @@ def precision_loss(comparison: Comparison) -> Mismatch | None:
         )
         if not bad.any():
             continue
+        # No rule can be more accurate than its conditioning allows. So the error must be far larger
+        # than the effect of rounding the inputs, plus the noise in the float64 result.
         sensitivity = np.max([np.abs(run.rule.grads[i] - want) for run in one_rounding_away()], 0)
         sensitivity = sensitivity + comparison.noise.rule.grads[i]
         if not traced.elementwise[i]:

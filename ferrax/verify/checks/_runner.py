@@ -1,4 +1,4 @@
-"""The order of work for one call: screen the whole function, then try its rules one by one."""
+"""Running the checks at each probe: first on the whole function, then on each of its rules."""
 
 import collections
 import functools
@@ -16,10 +16,13 @@ from ferrax.verify.inputs._call_sites import CallSite, CallSites
 from ferrax.verify.inputs._custom_rules import is_declared, is_one_call
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
+from ferrax.verify.numerics._float64 import FLOAT64_EPSILON
 from ferrax.verify.numerics._traced import Probe, TracedFunction
 from ferrax.verify.report._finding import Finding
 
-_SITES_PER_RULE = 2  # away from the example, a rule that is used in many places is tried in these
+# A rule may be called in many places. It is tested at only this many of them, unless its forward
+# pass differs from the function or its gradient differs near the example.
+_SITES_PER_RULE = 2
 _MASKED_BY_NOISE = (
     "the gradient seems wrong, but one rounding could change it as much, so nothing was compared. "
     "Look for a comparison of two values that are equal but for rounding"
@@ -27,17 +30,18 @@ _MASKED_BY_NOISE = (
 
 
 class Runner:
-    """Gathers findings and warnings about a subject.
+    """Runs the checks on one function, and collects the findings and warnings.
 
-    A difference in the whole function is not yet a fault: at a kink, valid subgradients need not
-    add up to one, and `stop_gradient` parts a gradient from finite differences on purpose. So a
-    rule must also be wrong alone, on the inputs that it gets there.
+    A difference in the gradient of the whole function is not yet an error. At a kink, the chain
+    rule need not turn valid subgradients into a valid subgradient, and `stop_gradient` makes a
+    gradient differ from finite differences on purpose. So a rule must also be wrong when it is
+    tested alone, on the inputs that it gets inside the function.
 
     Args:
         targets: The rules under test.
-        call: See `Accused`.
-        believe_reference: The reference is a deliberate gradient, and not a derivative.
-        own_reference: The user gave the reference, so the whole function must agree with it.
+        source: See `UnitUnderTest`.
+        surrogate: The reference defines an intended gradient, which is not the derivative.
+        user_reference: The user gave the reference, so the whole function must agree with it.
     """
 
     def __init__(
@@ -55,14 +59,14 @@ class Runner:
         self.surrogate, self.user_reference = surrogate, user_reference
         self.findings: dict[tuple[str | None, str], Finding] = {}
         self.warnings: list[str] = []
-        self.confirmed = False  # some ordinary probe has shown agreement that means something
-        self.reached = [False] * len(traced.names)  # which inputs have had a gradient
+        self.confirmed = False  # whether any ordinary probe gave an informative comparison
+        self.reached = [False] * len(traced.names)  # which inputs have had a nonzero gradient
         self.probes = 0
         self._called: set[CustomRule] = set()
 
     @functools.cached_property
     def _sites(self) -> CallSites | None:
-        """`None` if the function is one rule, or if its rules cannot be taken aside."""
+        """`None` if the function is a single rule, or if `shard_map` hides its rules' inputs."""
         if is_one_call(self.traced.forward) or "shard_map" in self.traced.primitives:
             return None
         return CallSites(self.traced, self.targets)
@@ -75,7 +79,13 @@ class Runner:
         precision: bool = True,
         transforms: bool = True,
     ) -> None:
-        """The flags say what to check. `once` stands for the checks of `_transforms`."""
+        """Check the function at each probe, until every rule is known to be wrong.
+
+        Args:
+            formula: Check in float64 that the gradient is the right one.
+            precision: Check that it stays accurate in its own dtype.
+            transforms: Afterwards, check its dtype, `vmap`, `jit` and the second derivative once.
+        """
         ordinary = []
         for probe in probes:
             if self._all_rules_wrong or (probe.kind == "extreme" and self.traced.reference is None):
@@ -84,12 +94,12 @@ class Runner:
             try:
                 comparison = DerivativeComparison(self.traced, probe, self.rng)
             except Exception:
-                if probe.kind == "example" or self.traced.epsilon == 2.0**-52:
+                if probe.kind == "example" or self.traced.epsilon == FLOAT64_EPSILON:
                     raise
-                continue  # a callback has refused the input, so that is outside the domain
+                continue  # a callback rejected the input, so it is outside the domain
             self.probes += 1
             if probe.like_example and self.targets:
-                self._units_at(False)  # notes which rules are reached
+                self._units_at(False)  # records which rules are called, for `untested`
             self.reached = [
                 seen or bool(np.any(grad != 0))
                 for seen, grad in zip(self.reached, comparison.exact.rule.grads, strict=True)
@@ -118,6 +128,7 @@ class Runner:
         return None in wrong or (bool(wrong) and wrong >= {rule.name for rule in self.targets})
 
     def _add(self, *results: Finding | str | None) -> None:
+        """Keep the first finding of each verdict for each rule. A string is a warning."""
         for result in results:
             if isinstance(result, Finding):
                 self.findings.setdefault((result.rule, result.verdict), result)
@@ -129,7 +140,7 @@ class Runner:
         return any((name, verdict) in self.findings for verdict in verdicts)
 
     def _units(self, probe: Probe, all_sites: bool = False) -> list[tuple[UnitUnderTest, Probe]]:
-        """Each rule with the inputs that it gets at `probe`."""
+        """Each rule alone, with the inputs that it gets when the function runs at `probe`."""
         if self._sites is None:
             return [(self.whole, probe)]
         self._sites.record_at(probe)
@@ -149,6 +160,7 @@ class Runner:
     def _comparisons(
         self, comparison: DerivativeComparison, all_sites: bool, *skip_verdicts: str
     ) -> Iterator[tuple[UnitUnderTest, DerivativeComparison]]:
+        """A comparison for each rule at the current probe, unless it has one of these verdicts."""
         for unit, probe in self._units_at(all_sites):
             if not self._has(unit, *skip_verdicts):
                 whole = unit is self.whole
@@ -243,6 +255,7 @@ class Runner:
                 self._add(unit.mismatch_finding("fragile", message, found, cause))
 
     def _check_transforms(self, probes: Sequence[Probe], formula: bool) -> None:
+        """Check each rule once. `vmap` needs two probes that reach the same call site."""
         first, second = (self._units(probe) for probe in (probes[0], probes[-1]))
         seen = set()
         for (unit, probe), (other, other_probe) in itertools.product(first, second):

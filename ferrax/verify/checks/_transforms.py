@@ -1,4 +1,4 @@
-"""Checks that are made once for a rule: its forward pass, dtypes, jit, vmap and second order."""
+"""Checks beyond the first derivative: the forward pass, dtypes, jit, vmap and second order."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.inputs._search import cotangents
+from ferrax.verify.numerics._comparison import ABSOLUTE_TOLERANCE, NOISE_MARGIN
 from ferrax.verify.numerics._derivative import DerivativeComparison
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program
 from ferrax.verify.numerics._traced import (
@@ -24,6 +25,7 @@ from ferrax.verify.report._finding import Finding
 
 
 def brief(error: BaseException) -> str:
+    """The type of an error and the first line of its message."""
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:400]}"
 
@@ -33,11 +35,13 @@ def forward_pass(unit: UnitUnderTest, comparison: DerivativeComparison) -> Findi
     for k, (got, want) in enumerate(
         zip(comparison.exact.rule.ys, comparison.exact.ys, strict=True)
     ):
-        slack = comparison.traced.tolerance * (np.abs(want) + max_abs(want) / 100) + 1e-35
+        slack = (
+            comparison.traced.tolerance * (np.abs(want) + max_abs(want) / 100) + ABSOLUTE_TOLERANCE
+        )
         gap = np.where(np.isfinite(want), np.abs(got - want), 0)
         if not np.all(gap <= slack, where=np.isfinite(want)):
             bad = np.isfinite(want) & (
-                gap > slack + 8 * (comparison.noise.ys[k] + comparison.noise.rule.ys[k])
+                gap > slack + NOISE_MARGIN * (comparison.noise.ys[k] + comparison.noise.rule.ys[k])
             )
             if bad.any():
                 return unit.finding(
@@ -72,7 +76,10 @@ def _differ(got: Arrays, want: Arrays, tolerance: float) -> bool:
 
 
 def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
-    """All else is measured on traced programs. Python state can make an eager call differ."""
+    """The eager gradient must match the compiled one.
+
+    All other checks run traced programs, and Python state can make an eager call differ from those.
+    """
     traced = unit.traced
     xs, gs = (
         [jnp.asarray(x, like.dtype) for x, like in zip(arrays, types, strict=True)]
@@ -81,7 +88,7 @@ def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
     eager = [np.asarray(x).astype(float) for x in pullback_of(traced.fn)(xs, probe.rest, gs)]
     eager, jitted = eager[-len(xs) :], traced.in_working_precision(probe).grads
     tolerance = max(finfo(like)[0] for like in traced.types) ** 0.5 * 4
-    # Only if the compiled result is accurate can a difference not be rounding.
+    # Rounding is ruled out as the cause only if the compiled result is close to the float64 one.
     accurate = not _differ(jitted, traced.evaluate(probe).rule.grads, tolerance / 100)
     if (
         accurate
@@ -93,6 +100,7 @@ def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
 
 
 def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding | str]:
+    """The batched gradient must equal that of each probe alone. A failure to batch only warns."""
     traced = unit.traced
 
     def batched(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -105,12 +113,12 @@ def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding
         jaxpr = jax.make_jaxpr(pullback_of(batched))(
             stacked(traced.types), traced.rest_types, stacked(traced.output_types)
         )
-    except Exception as error:  # whatever the user's rule or a primitive in it raises
+    except Exception as error:  # the user's rule or a primitive in it may raise anything
         yield f"it does not work under vmap ({brief(error)})"
         return
     used = {equation.primitive.name for equation in equations(traced.rule)}
     if not used & {"pure_callback", "ffi_call", "custom_vmap_call"}:
-        return  # nothing else has a batching rule of the user's own
+        return  # only these can have a batching rule that the user wrote
     xs, gs = (
         [np.stack(c) for c in zip(*(getattr(p, f) for p in probes), strict=True)]
         for f in ("xs", "gs")
@@ -130,7 +138,10 @@ def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding
 def second_order(
     unit: UnitUnderTest, probe: Probe, rng: np.random.Generator
 ) -> Iterator[Finding | str]:
-    """Checks the rule's gradient as a function in its own right, by finite differences."""
+    """Check the second derivative, by treating the rule's gradient as the function under test.
+
+    A rule that cannot be differentiated twice only gets a warning.
+    """
     traced, count = unit.traced, len(probe.rest)
 
     def gradient(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -141,11 +152,12 @@ def second_order(
     )
     try:
         second.rule  # noqa: B018
-    except Exception as error:  # callbacks and while loops, each with an error type of its own
+    except Exception as error:  # callbacks and while loops each raise their own type of error
         yield f"it has no second derivative ({brief(error)})"
         return
     at = Probe("generic", probe.xs, cotangents(second, rng), [*probe.rest, *probe.gs])
-    # The Hessian is symmetric, so one central difference usually settles it with less to compile.
+    # The Hessian is symmetric, so the pullback of the gradient is a Hessian-vector product, and one
+    # central difference can confirm it. That usually avoids compiling the full comparison.
     product = Program((second.rule, Float64Interpreter()))(*at.xs, *at.rest, *at.gs)[0][
         -len(at.xs) :
     ]

@@ -1,4 +1,4 @@
-"""Turning a mismatch into something that a reader can act on."""
+"""The rule or function that a check is about, and the findings that name it."""
 
 import dataclasses
 import inspect
@@ -21,10 +21,10 @@ from ferrax.verify.report._render import MAX_PRINTED_ELEMENTS, literal
 
 @dataclasses.dataclass(frozen=True)
 class UnitUnderTest:
-    """A subject that is one rule, or the whole function if no one rule can be named.
+    """One rule, or the whole function if no single rule can be named.
 
     Attributes:
-        call: Source that calls it, with `{}` for each input, if it can be called by name.
+        source: Code that calls it, with a format field for each input, if it can be called by name.
     """
 
     traced: TracedFunction
@@ -40,10 +40,11 @@ class UnitUnderTest:
     def mismatch_finding(
         self, verdict: Verdict, message: str, mismatch: Mismatch, cause: str | None
     ) -> Finding:
+        """A finding with the failing inputs, and with code that reproduces the mismatch."""
         traced, probe, i, index = self.traced, mismatch.probe, mismatch.argument, mismatch.index
         xs, gs, shown_index = probe.xs, probe.gs, index
         scalar = index is not None and self.source is not None and _takes_scalars(traced)
-        if scalar:  # one element is the smallest input there is
+        if scalar:  # the failing element alone is the smallest example
             xs, gs = ([x[index] if x.ndim else x for x in arrays] for arrays in (xs, gs))
             shown_index = None
         inputs = {
@@ -73,6 +74,8 @@ class UnitUnderTest:
     def _reproduce(
         self, xs: Sequence[np.ndarray], gs: Sequence[np.ndarray], i: int, index: Any
     ) -> str:
+        """Code that prints the bad gradient. It has the inputs as literals if they are small."""
+
         def array(x: np.ndarray) -> str:
             return f"jnp.array({literal(x)}, jnp.{x.dtype})"
 
@@ -109,7 +112,7 @@ def _takes_scalars(traced: TracedFunction) -> bool:
     output = [jax.ShapeDtypeStruct((), traced.output_types[0].dtype)]
     try:
         results = jax.eval_shape(pullback_of(traced.fn), scalars, [], output)
-    except Exception:  # the user's function may refuse another shape in any way
+    except Exception:  # the user's function may reject another shape with any error
         return False
     return all(traced.elementwise) and not any(x.shape for x in results)
 

@@ -1,4 +1,4 @@
-"""From what the user passes to a function of float arrays alone."""
+"""Turning the user's example call into a function of float arrays alone."""
 
 import dataclasses
 import functools
@@ -22,13 +22,21 @@ Domain = Interval | Mapping[str | int, Interval] | None
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """One differentiated array: `argument` names the argument that it is in, and `name` itself."""
+    """One differentiated array.
+
+    Attributes:
+        name: Its full name, such as `params['w']`.
+        argument: The name of the argument that contains it.
+        position: The position of that argument, or -1 if it is not positional.
+        role: "parameter" for a module's parameter, "setting" for a Python float that is passed
+            beside float arrays, and otherwise "data".
+    """
 
     name: str
     argument: str
     position: int
     value: np.ndarray
-    role: str  # "data", "parameter" of a module, or a Python float that may be a "setting"
+    role: str
 
     @property
     def dtype(self) -> Any:
@@ -50,6 +58,7 @@ class ExampleCall:
         fixed: Sequence[str] = (),
     ) -> None:
         self.fn, self.args, self.kwargs = fn, args, kwargs
+        # The names of Python floats that were left out because they get no gradient.
         self.without_gradient: list[
             str
         ] = []  # Python floats that were left out for getting no gradient
@@ -57,7 +66,7 @@ class ExampleCall:
         self._owner = owner if isinstance(owner, nnx.Module) else None
         self._leaves, self._tree = jax.tree.flatten((self._owner, args, kwargs), is_leaf=is_node)
         self._nodes = [i for i, leaf in enumerate(self._leaves) if is_node(leaf)]
-        # One split for all modules, so that what they share stays shared.
+        # All modules are split together, so that shared variables stay shared.
         parts: Any = nnx.split([self._leaves[i] for i in self._nodes], nnx.Param, ...)
         self._graphdef, params, self._state = parts
         self._params, self._params_tree = jax.tree.flatten(params)
@@ -99,7 +108,8 @@ class ExampleCall:
             for slot, x in zip(self._slots, xs, strict=True):
                 values[slot] = x
             leaves, params = values[: len(self._leaves)], values[len(self._leaves) :]
-            # Fresh copies on every call: the user's modules keep their state, and dropout repeats.
+            # Every call gets fresh copies, so the user's modules keep their state and dropout draws
+            # the same mask each time.
             params = jax.tree.unflatten(self._params_tree, params)
             nodes = nnx.merge(self._graphdef, params, self._state, copy=True)
             for i, node in zip(self._nodes, nodes, strict=True):
@@ -116,7 +126,7 @@ class ExampleCall:
         return run
 
     def domains(self, domain: Domain) -> list[Interval]:
-        """An interval for each input. A single one holds for all the data."""
+        """An interval for each input. A lone interval applies to the data inputs only."""
         if not isinstance(domain, Mapping):
             interval = EVERYWHERE if domain is None else _interval(domain)
             return [interval if x.role == "data" else EVERYWHERE for x in self.inputs]
@@ -133,7 +143,7 @@ class ExampleCall:
         return chosen
 
     def source(self) -> str | None:
-        """The call as a format string with a field for each input, if it is that simple."""
+        """The call as source code with a format field for each input, or `None` if too complex."""
         name, inputs = name_of(self.fn), [x.name for x in self.inputs]
         if not name.isidentifier() or self._owner or isinstance(self.fn, functools.partial):
             return None
@@ -160,7 +170,10 @@ class ExampleCall:
 def example_call_of(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> ExampleCall:
-    """A Python float is differentiated if it can be. In `nondiff_argnums` it cannot."""
+    """Split a call, and decide which of its Python floats to differentiate.
+
+    One stays fixed if tracing needs its value, as in `nondiff_argnums`, or if it gets no gradient.
+    """
     fixed = _option_names(fn.rule) if isinstance(fn, Op) else ()
     call = ExampleCall(fn, args, kwargs, fixed)
     settings = [x.name for x in call.inputs if x.role == "setting"]
@@ -182,6 +195,7 @@ def example_call_of(
 
 
 def traced_function_of(call: ExampleCall, min_dtype: Any = None, **options: Any) -> TracedFunction:
+    """The call as a `TracedFunction`, with its inputs promoted to at least `min_dtype`."""
     types = [
         jax.ShapeDtypeStruct(
             x.value.shape,
@@ -199,7 +213,7 @@ def _gets_gradient(call: ExampleCall, name: str) -> bool | None:
     try:
         ones = [np.ones(y.shape) for y in traced.output_types]
         result = traced.in_working_precision(Probe("example", call.example, ones))
-    except Exception:  # `if alpha > 0`, nondiff_argnums, and whatever else needs the value
+    except Exception:  # the value is needed, as by `if alpha > 0` or nondiff_argnums
         return None
     return isinstance(call.fn, Op) or bool(result.grads[traced.names.index(name)].any())
 

@@ -1,4 +1,4 @@
-"""Call sites."""
+"""Recording the inputs that each rule gets inside a function, so that it can be tested alone."""
 
 import dataclasses
 import functools
@@ -17,17 +17,18 @@ from ferrax.verify.inputs._search import cotangents
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact
 from ferrax.verify.numerics._traced import Probe, TracedFunction, pullback_of
 
+# A rule in a loop is called many times. The first two calls and the last one are kept.
 _MAX_RECORDED_CALLS = 3
 
 
 @dataclasses.dataclass(eq=False)
 class CallSite:
-    """One call of a rule.
+    """One place where a function calls a rule.
 
     Attributes:
-        active: The inputs that depend on what is being differentiated.
-        live: The outputs that a gradient reaches.
-        calls: The inputs that it was last run on.
+        active: The positions of the inputs that depend on what is being differentiated.
+        live: The positions of the outputs that a gradient reaches.
+        calls: The arguments of its calls during the latest `CallSites.record_at`.
     """
 
     rule: CustomRule
@@ -38,6 +39,7 @@ class CallSite:
 
     @functools.cached_property
     def traced(self) -> TracedFunction:
+        """This call alone, as a function from its active inputs to its live outputs."""
         active, types = sorted(self.active), [v.aval for v in self.equation.invars]
 
         def fn(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
@@ -71,7 +73,7 @@ class CallSite:
 
 
 class CallSites(Interpreter):
-    """Finds where a subject calls the target rules, and with what."""
+    """Finds where a function calls the target rules, and with what arguments."""
 
     def __init__(self, traced: TracedFunction, targets: Collection[CustomRule]) -> None:
         self._traced, self._targets = traced, targets
@@ -80,13 +82,14 @@ class CallSites(Interpreter):
         def instrumented(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
             return self.run(traced.forward, *xs, *rest)
 
-        traced.trace(pullback_of(instrumented))  # marks what is active and live
+        # Tracing the pullback fills in each site's `active` and `live`.
+        traced.trace(pullback_of(instrumented))
         recording = jax.make_jaxpr(instrumented)(traced.types, traced.rest_types)
         self._record = Program((recording, _Recording()))
         self.all = [site for site in self._sites.values() if site.active and site.live]
 
     def record_at(self, probe: Probe) -> None:
-        """Fill each site's `calls` by running the subject at `probe`."""
+        """Fill each site's `calls` by running the function at `probe`."""
         for site in self._sites.values():
             site.calls.clear()
         self._record(*probe.xs, *probe.rest)
@@ -127,6 +130,8 @@ class CallSites(Interpreter):
 
 
 class _Recording(BoundedInterpreter):
+    """Keeps the debug callbacks, which record the calls and which its base class would drop."""
+
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         if equation.primitive.name == "debug_callback":
             return bind(equation, args)

@@ -1,4 +1,4 @@
-"""The custom rules inside a function: taking them out, and taking one aside to test it alone."""
+"""Finding the custom rules in a function, and building a reference that does not use them."""
 
 import os
 from collections.abc import Collection
@@ -17,38 +17,41 @@ _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "optax"
 
 
 def is_declared(rule: CustomRule) -> bool:
+    """Whether a rule belongs to an op that was declared with `ferrax.rule`."""
     return rule.defined.startswith(_RULES) and "." in rule.name and "<" not in rule.name
 
 
 def _is_internal_wrapper(rule: CustomRule) -> bool:
-    """One of the `custom_jvp` functions that `ferrax.rules` wraps around others."""
+    """Whether a rule is one of the `custom_jvp` wrappers that `ferrax.rules` puts around others."""
     return rule.defined.startswith(_RULES) and not is_declared(rule)
 
 
 def is_transparent(equation: Any) -> bool:
+    """Whether to look inside an equation: it is not a rule, or only adds forward mode to one."""
     rule = custom_rule(equation)
     return rule is None or rule.defined.startswith(_RULES + "_forward_mode")
 
 
 def has_surrogate(rule: CustomRule) -> bool:
+    """Whether a rule is declared to give a gradient other than the derivative."""
     op = rules.registry().get(rule.name) if is_declared(rule) else None
     return op is not None and op.rule.surrogate is not None
 
 
 def outer_rules(jaxpr: Any) -> list[CustomRule]:
-    """The rules that differentiating `jaxpr` calls on directly."""
+    """The rules that differentiating `jaxpr` uses directly, without those nested in them."""
     found = (custom_rule(e) for e in equations(jaxpr, is_transparent) if not is_transparent(e))
     return [rule for rule in dict.fromkeys(found) if rule and not _is_internal_wrapper(rule)]
 
 
 def all_rules(jaxpr: Any) -> list[CustomRule]:
-    """Also those inside other rules, but not JAX's own."""
+    """Every rule in `jaxpr` except JAX's own, including those nested in other rules."""
     found = map(custom_rule, equations(jaxpr))
     return [rule for rule in found if rule and not rule.defined.startswith(_JAX)]
 
 
 def rules_to_test(jaxpr: Any) -> list[CustomRule]:
-    """The user's rules. Failing those Ferrax's, and failing those JAX's, are put to the test."""
+    """The user's rules if there are any, or else Ferrax's, or else JAX's."""
     found = [rule for rule in outer_rules(jaxpr) if not has_surrogate(rule)]
     not_jax = [rule for rule in found if not rule.defined.startswith(_JAX)]
     users = [r for r in not_jax if not (is_declared(r) and r.name.startswith("ferrax."))]
@@ -82,7 +85,8 @@ class _WithoutRules(Interpreter):
         rule = custom_rule(equation)
         if rule is None:
             return super().equation(equation, args)
-        # A body may be built on further rules, and those are no more to be trusted.
+        # The body of a target may call further rules. Those could be wrong too, so they are also
+        # replaced by their bodies.
         trusted = rule.defined.startswith(_JAX) or _is_internal_wrapper(rule) or has_surrogate(rule)
         if rule in self.targets or is_transparent(equation) or (self.inside and not trusted):
             before, self.inside = self.inside, self.inside or rule in self.targets
@@ -93,15 +97,17 @@ class _WithoutRules(Interpreter):
 
 
 def without_rules(traced: TracedFunction, targets: Collection[CustomRule]) -> FlatFunction:
+    """The function with each rule in `targets` replaced by its body."""
     return lambda xs, rest: _WithoutRules(targets).run(traced.forward, *xs, *rest)
 
 
 def autodiff_reference(traced: TracedFunction, targets: Collection[CustomRule]) -> Any:
-    """The pullback of `subject` with JAX differentiating the bodies, if it can."""
+    """The jaxpr of the pullback in which JAX differentiates the targets' bodies, if it can."""
     plain = without_rules(traced, targets)
     if set(targets) & set(outer_rules(jax.make_jaxpr(plain)(traced.types, traced.rest_types))):
-        return None  # a rule is out of reach, as under shard_map, and would agree with itself
+        return None  # a rule could not be removed, as under shard_map, and would agree with itself
     try:
         return traced.trace(pullback_of(plain))
-    except Exception:  # callbacks and while loops, each with an error type of its own
+    # Callbacks and while loops cannot be differentiated, and each raises its own type of error.
+    except Exception:
         return None

@@ -1,4 +1,4 @@
-"""From one example to the inputs at which rules go wrong."""
+"""Generating, from one example, the inputs at which rules tend to go wrong."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,20 +7,24 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations, literals
+from ferrax.verify.numerics._comparison import ORDINARY_SIZES
 from ferrax.verify.numerics._float64 import is_inexact
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, finfo
 
 Interval = tuple[float, float]
 EVERYWHERE = (-math.inf, math.inf)
 
+# The input magnitudes of the "scaled" and the "extreme" probes.
 _SCALES = (1, 0.1, 4, 20, 1e-3, 100, 1e3)
 _EXTREMES = (1e-30, 1e-25, 1e-12, 1e-6, 1e6, 1e12, 1e25, 1e30)
+# A constant operand of one of these is a possible kink. "jit" is listed because a jitted function,
+# such as jnp.clip, receives its bounds as operands of the call.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "jit")
-_MAX_THRESHOLDS = 12
+_MAX_THRESHOLDS = 12  # each adds three probes for either sign
 
 
 def cotangents(traced: TracedFunction, rng: np.random.Generator, size: float = 1) -> Arrays:
-    """Of both signs, and never near 0, where any rule is right."""
+    """Random cotangents of both signs. None is near 0, where every rule would look right."""
     return [
         _as_stored(rng.choice([-size, size], y.shape) * rng.uniform(0.5, 2, y.shape), y)
         for y in traced.output_types
@@ -43,14 +47,14 @@ def thresholds(traced: TracedFunction) -> list[float]:
 
 
 class Search:
-    """Probes for a subject, the most ordinary first.
+    """The probes for a function, starting with those most like the example.
 
     Args:
         example: The user's inputs.
-        domains: An open interval for each.
-        varied: Which inputs are data. The others, a model's weights or a scalar setting, stay
-            near the example.
-        kinks: Thresholds beyond those in the jaxpr.
+        domains: An open interval for each input.
+        varied: Which inputs are data. The others, a model's weights or a scalar setting, stay near
+            the example. If none is data, all are varied.
+        kinks: Thresholds to try in addition to those in the jaxpr.
     """
 
     def __init__(
@@ -68,7 +72,8 @@ class Search:
 
     def __iter__(self) -> Iterator[Probe]:
         yield Probe("example", self.example, cotangents(self.traced, self.rng))
-        for size in (1, 1e3, 1e-3):  # the cotangent's size shows a rule that is not linear in it
+        # Cotangents of several sizes expose a rule that is not linear in the cotangent.
+        for size in (1, 1e3, 1e-3):
             yield self._probe("generic", self._similar, cotangent=size)
         yield self._probe("scaled", lambda x: self._similar(x) * self._signs(x))
         for scale in _SCALES:
@@ -93,7 +98,8 @@ class Search:
         return np.where(x == 0, fill * signs, x) * self.rng.uniform(0.5, 1, x.shape)
 
     def _rescaled(self, kind: str, scale: float) -> Iterator[Probe]:
-        # The example's signs, too, as with others a function of many inputs may be undefined.
+        # The first probe keeps the example's signs. With random signs, a function of many elements
+        # may be undefined.
         yield self._probe(kind, lambda x: scale * self._sizes(x) * np.where(x < 0, -1, 1))
         if kind == "scaled":
             yield self._probe(kind, lambda x: 2 * scale * self._sizes(x) * self._signs(x))
@@ -101,6 +107,7 @@ class Search:
                 yield self._probe(kind, lambda x: scale * self._sizes(x) * self._signs(x), only=i)
 
     def _varied_alone(self) -> Sequence[int]:
+        """The inputs that are also varied one at a time: the first three, if there are several."""
         return self.varied[:3] if len(self.varied) > 1 else []
 
     def _zeros_ties_and_thresholds(self) -> Iterator[Probe]:
@@ -125,7 +132,8 @@ class Search:
         yield self._probe("ties", lambda x: self.rng.choice([0.25, 0.5], x.shape))
         yield self._probe("ties", lambda x: self.rng.choice([-1.0, 0.5, 1.0], x.shape))
         for t in self.thresholds:
-            ordinary = 1e-4 <= abs(t) <= 1e7
+            ordinary = ORDINARY_SIZES[0] <= abs(t) <= ORDINARY_SIZES[1]
+            # Try the threshold itself, and about 2% to either side of it.
             for kind, value in (("threshold", t), ("scaled", 1.02 * t), ("scaled", 0.98 * t)):
                 spread = 0 if kind == "threshold" else 0.01
                 yield self._probe(
@@ -134,7 +142,7 @@ class Search:
                 )
 
     def _sweep(self) -> Iterator[Probe]:
-        """Runs the elements of a pointwise function through the whole line."""
+        """Probes that together take one input of an elementwise function along the real line."""
         sizes = np.concatenate(
             [np.geomspace(1e-4, 1e6, 41), np.linspace(0.15, 10, 34), [18, 30, 90]]
         )
@@ -153,6 +161,11 @@ class Search:
         only: int | None = None,
         cotangent: float = 1,
     ) -> Probe:
+        """A probe with `make` applied to each varied input, or to the one at position `only`.
+
+        In a generic probe, the arrays that are not varied get noise of 5% of their spread. Elements
+        that are not finite in the example, such as a mask's, keep their values.
+        """
         xs = []
         for i, (x, like) in enumerate(zip(self.example, self.traced.types, strict=True)):
             if i not in self.varied:
@@ -187,7 +200,7 @@ def within(x: np.ndarray, domain: Interval, rng: np.random.Generator) -> np.ndar
 
 
 def _as_stored(x: np.ndarray, like: Any) -> np.ndarray:
-    """Rounded to a dtype and held within its normal range, as float64."""
+    """`x` rounded to the dtype of `like` and kept well inside its normal range, as float64."""
     _, tiny, largest = finfo(like)
     clipped = np.sign(x) * np.clip(np.abs(x), 16 * tiny, largest / 4)
     return np.asarray(np.where(np.isfinite(x), clipped, x)).astype(like.dtype).astype(np.float64)

@@ -1,4 +1,4 @@
-"""The example calls and the intended gradient that an op's declaration implies."""
+"""The example calls and the surrogate gradient that an op's declaration implies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +15,16 @@ from ferrax.verify.numerics._traced import Pullback, TracedFunction
 
 
 def calls(rule: Rule, rng: np.random.Generator) -> list[dict[str, Any]]:
-    """The declared samples as keyword arguments, after those that every such op gets."""
+    """The keyword arguments of each example call of a declared op.
+
+    Default calls come first if the op is elementwise or declares no samples. A tuple that is given
+    for an operand is a shape, and becomes a random array inside the operand's domain.
+    """
     samples = list(rule.samples)
     if rule.elementwise or not samples:
         defaults: list[dict[str, Any]] = [dict.fromkeys(rule.grads, (4, 6))]
         if rule.elementwise and len(rule.grads) > 1:
+            # These shapes differ, so that the sums over broadcast axes are tested.
             shapes = [(3, 1, 3), (3, 1), (3,), ()]
             defaults.append({name: shapes[min(i, 3)] for i, name in enumerate(rule.grads)})
         required = {n for n, p in rule.signature.parameters.items() if p.default is p.empty}
@@ -45,7 +50,7 @@ def calls(rule: Rule, rng: np.random.Generator) -> list[dict[str, Any]]:
 
 
 def surrogate_pullback(rule: Rule, call: ExampleCall, traced: TracedFunction) -> Pullback:
-    """The pullback that a deliberate op declares through its `surrogate`."""
+    """The pullback that an op declares with `surrogate`, in place of its true derivative."""
     surrogate = rule.surrogate
     assert surrogate is not None
 

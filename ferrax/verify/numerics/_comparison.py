@@ -1,7 +1,8 @@
-"""Deciding whether a rule is the derivative at one probe.
+"""Comparing a rule's gradient with the reference at one probe, in float64.
 
-The reference only raises suspicion. It has cancellations and conventions at kinks of its own, so a
-rule is convicted by finite differences of the function, and only beyond all measured rounding.
+The reference has its own cancellations and its own conventions at kinks, so a difference from it is
+only a candidate for an error, which `_derivative` has to confirm. The exception is a surrogate
+gradient, such as a straight-through estimator, which only the reference can define.
 """
 
 import dataclasses
@@ -14,16 +15,30 @@ import numpy as np
 from ferrax.verify.numerics._differences import scale_at_zero
 from ferrax.verify.numerics._traced import Evaluation, Probe, TracedFunction, finfo, max_abs
 
-# Outside these magnitudes a difference is taken to be a guard, such as 1e-12 in a denominator.
+# An error that shows only at inputs outside these magnitudes is attributed to a numerical guard,
+# such as 1e-12 in a denominator. It makes the rule fragile, not wrong.
 ORDINARY_SIZES = (1e-4, 1e7)
-# Outside these, a right formula can cancel even in float64.
+# A difference is an error only if it exceeds the tolerance plus this many times the rounding noise.
+NOISE_MARGIN = 8
+# A difference of this many tolerances must not pass silently, even if it is within the noise.
+LARGE_DIFFERENCE = 10
+# The absolute part of a tolerance: about 1,000 times the smallest normal float32.
+ABSOLUTE_TOLERANCE = 1e-35
+# At inputs outside these magnitudes, a correct formula can cancel even in float64.
 _WELL_CONDITIONED = (1e-2, 30)
+# How many points within 0.1% of a probe are tried, to see if noise masks a difference there too.
 _NEARBY_RETRIES = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """A gradient that is off. With no `index`, the numbers are slopes along a direction."""
+    """A gradient that differs from the expected value.
+
+    Attributes:
+        argument: The position of the input in `probe.xs`.
+        index: The element of that input. If `None`, the values are directional derivatives.
+        extreme: Whether the probe is "extreme", or the inputs are outside `ORDINARY_SIZES`.
+    """
 
     probe: Probe
     argument: int
@@ -34,7 +49,13 @@ class Mismatch:
 
 
 class Comparison:
-    """One subject at one probe."""
+    """A function's gradient and its reference at one probe.
+
+    Attributes:
+        exact: Their values in float64.
+        undecided: They differ, and finite differences were too imprecise to tell which is right.
+        reference_refuted: They differ, and finite differences contradict the reference.
+    """
 
     def __init__(self, traced: TracedFunction, probe: Probe, rng: np.random.Generator) -> None:
         self.traced, self.rng = traced, rng
@@ -47,21 +68,22 @@ class Comparison:
             probe = dataclasses.replace(probe, gs=gs)
             self.exact = traced.evaluate(probe)
         self.probe, self._finite = probe, finite
-        self.undecided = False  # the reference disagreed, and finite differences could not tell
-        self.reference_refuted = False  # they showed that the reference is the one at fault
-        self._masked_by_noise = False  # only rounding noise excused a clear difference
+        self.undecided = False
+        self.reference_refuted = False
+        self._masked_by_noise = False  # a large difference was accepted only because of noise
 
     def in_domain(self, argument: int) -> np.ndarray:
         """Which elements of an input lie in the function's domain: where its value is finite."""
         shape = self.probe.xs[argument].shape
         if self.traced.elementwise[argument]:
             return self._finite[0]
+        # Near the example, an infinite output is taken for a masked value, and only NaN counts.
         masked_only = self.probe.like_example and not any(np.isnan(y).any() for y in self.exact.ys)
         return np.full(shape, masked_only or all(map(np.all, self._finite)))
 
     @property
     def informative(self) -> bool:
-        """Whether agreement at this probe says anything."""
+        """Whether the comparison was decided, on a finite gradient for every input."""
         return not self.undecided and all(
             grad.size == 0 or np.any(self.in_domain(i) & np.isfinite(grad))
             for i, grad in enumerate(self.exact.rule.grads)
@@ -72,10 +94,13 @@ class Comparison:
         return self.traced.noise(self.probe, self.exact)
 
     def discrepancy(self, argument: int, nearby: bool = True) -> np.ndarray:
-        """For each element, how far the rule is from the reference, here or right beside here.
+        """For each element, how far the rule is from the reference, or 0 if within tolerance.
 
-        It is 0 where they agree. A body built on `abs` or `maximum` can share a rule's mistake
-        at exactly 0, and only its neighbours then show it.
+        With `nearby`, a probe that may lie on a kink is also compared with the reference at a point
+        right beside it. A body built on `abs` or `maximum` can share a rule's mistake at exactly 0,
+        and only a neighbouring point then shows it. Without a reference, every element in the
+        domain gets a random positive score, so that finite differences test a random choice of
+        them.
         """
         got = self.exact.rule.grads[argument]
         if self.exact.reference is None:
@@ -97,14 +122,14 @@ class Comparison:
         return any(self.discrepancy(i).any() for i in range(len(self.probe.xs)))
 
     def reference_mismatch(self) -> Mismatch | None:
-        """The first difference from a reference that is to be believed, derivative or not."""
+        """The first difference beyond rounding noise from a reference that defines the gradient."""
         for i, got in enumerate(self.exact.rule.grads):
             if self.discrepancy(i, nearby=False).any():
                 assert self.exact.reference
                 assert self.noise.reference
                 want = self.exact.reference.grads[i]
                 noise = np.where(np.isfinite(got), self.noise.rule.grads[i], 0)
-                slack = self._allowed_error(i, np.abs(want)) + 8 * (
+                slack = self._allowed_error(i, np.abs(want)) + NOISE_MARGIN * (
                     noise + self.noise.reference.grads[i]
                 )
                 bad = self.in_domain(i) & np.isfinite(want + slack) & ~(np.abs(got - want) <= slack)
@@ -114,9 +139,10 @@ class Comparison:
         return None
 
     def is_masked_by_noise(self, find_mismatch: Callable[[Self], Mismatch | None]) -> bool:
-        """Whether `judge`, which found no fault here, was kept from comparing by rounding noise.
+        """Whether `find_mismatch` found nothing here only because the rounding noise is large.
 
-        A threshold or a zero of the slope does that at single points, so it must happen nearby too.
+        That also happens at isolated points, such as a threshold or a zero of the slope. So it
+        counts only if a nearby point is masked too, or shows a mismatch.
         """
         if not self._masked_by_noise:
             return False
@@ -130,7 +156,16 @@ class Comparison:
     def _record_if_masked(
         self, argument: int, at: Any, among: np.ndarray, gap: np.ndarray, size: np.ndarray
     ) -> None:
-        """Record a difference that did not convict the rule, if it is far beyond the tolerance."""
+        """Record whether any difference that was accepted is far beyond the tolerance.
+
+        Only probes like the example count, and well-conditioned inputs of an elementwise function.
+
+        Args:
+            at: The index of the input that the other arrays refer to, or `...` for all of it.
+            among: Which elements were accepted.
+            gap: Their differences from the expected gradient.
+            size: The magnitude of the expected gradient.
+        """
         x = np.abs(self.probe.xs[argument])
         well_conditioned = (
             (_WELL_CONDITIONED[0] <= x)
@@ -138,19 +173,25 @@ class Comparison:
             & self.traced.elementwise[argument]
         )
         counted = well_conditioned | self.probe.like_example
-        # A tail that has cancelled beside the rest of the gradient is for the check of precision.
+        # A difference this small beside the largest gradient is cancellation in a tail, which is
+        # left to the precision check.
         tail = 1e-9 * max_abs(self.exact.rule.grads[argument][counted])
-        clear = np.isfinite(gap) & (gap > 10 * self._allowed_error(argument, size) + tail)
+        allowed = self._allowed_error(argument, size)
+        clear = np.isfinite(gap) & (gap > LARGE_DIFFERENCE * allowed + tail)
         self._masked_by_noise |= bool(np.any(among & counted[at] & clear))
 
     def _allowed_error(self, argument: int, size: np.ndarray) -> np.ndarray:
-        floor = min(1024 * finfo(self.traced.types[argument])[1], 1e-35)
-        if not self.traced.elementwise[argument]:  # an element of a sum is as good as its terms
+        """The absolute tolerance for a gradient of magnitude `size`, before rounding noise."""
+        floor = min(1024 * finfo(self.traced.types[argument])[1], ABSOLUTE_TOLERANCE)
+        # A sum is only as accurate as its terms, so a small element is also allowed an error in
+        # proportion to the largest one.
+        if not self.traced.elementwise[argument]:
             share = 1e-6 if self.probe.kind == "generic" else 1e-2
             floor += self.traced.tolerance * share * max_abs(self.exact.rule.grads[argument])
         return self.traced.tolerance * size + floor
 
     def _nearby(self) -> Evaluation:
+        """The evaluation at a random point, at a relative distance of about 1e-9."""
         xs = [
             x + 1e-9 * self.rng.normal(size=x.shape) * np.where(x == 0, scale_at_zero(x), np.abs(x))
             for x in self.probe.xs
@@ -168,7 +209,7 @@ class Comparison:
     def simplest_mismatch(
         self, argument: int, bad: np.ndarray, got: np.ndarray, expected: np.ndarray
     ) -> Mismatch:
-        """Of several bad elements, the one whose inputs are nearest 1 in size."""
+        """The `bad` element whose inputs are nearest 1 in magnitude, preferring ordinary sizes."""
         extreme, log_distance = np.full(bad.shape, self._extreme), np.zeros(bad.shape)
         if self.traced.elementwise[argument]:
             sizes = np.abs(

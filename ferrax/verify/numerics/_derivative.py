@@ -1,22 +1,38 @@
-"""Finite differences."""
+"""Confirming with finite differences that a rule is not the derivative at one probe.
+
+A gradient is wrong only if it lies outside the two one-sided slopes by more than their error, the
+tolerance and the measured rounding noise together. So a valid subgradient passes at a kink, and so
+does a rule that is more accurate than its reference.
+"""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from ferrax.verify.numerics._comparison import Comparison, Mismatch
+from ferrax.verify.numerics._comparison import (
+    ABSOLUTE_TOLERANCE,
+    LARGE_DIFFERENCE,
+    NOISE_MARGIN,
+    Comparison,
+    Mismatch,
+)
 from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
 from ferrax.verify.numerics._traced import finfo, max_abs
 
+# Unless a function is elementwise, each element needs its own finite differences, so only this many
+# are tested in each input. Four times as many are tested when no reference ranks them.
 _MAX_COORDINATES = 2
+# Up to this input magnitude, a NaN or infinite gradient is attributed to the formula itself.
+# Beyond it, float64 may have overflowed.
+_NO_OVERFLOW_SIZE = 30
 
 
 class DerivativeComparison(Comparison):
-    """Finite differences."""
+    """A comparison that uses finite differences to decide between the rule and the reference."""
 
     def mismatch(self) -> Mismatch | None:
-        """The first fault that finite differences confirm."""
+        """The first difference from the reference that finite differences confirm as an error."""
         for i in range(len(self.probe.xs)):
             discrepancy = self.discrepancy(i)
             if discrepancy.any():
@@ -30,11 +46,13 @@ class DerivativeComparison(Comparison):
         return None
 
     def _confirm_elementwise(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
+        """Test all elements of an input at once, as each affects only its own output."""
         x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
         found = self._slopes_along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
         bad = (discrepancy > 0) & self._contradicts(argument, found, ...)
         if len(self.probe.xs) > 1 and bad.any():
-            # Where several inputs tie, slopes along the axes do not bound a subgradient.
+            # Where several inputs tie, slopes along the axes do not bound a subgradient. So if the
+            # gradient jumps by over 0.1% around the probe, any value within the jump passes.
             low, high = self._gradient_bounds[argument]
             reach = 1e-3 * (high - low)
             kinked = high - low > 1e-3 * np.maximum(np.abs(low), np.abs(high))
@@ -46,12 +64,14 @@ class DerivativeComparison(Comparison):
         return self._confirm_along_ties(argument) if tied else None
 
     def _confirm_by_coordinate(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
+        """Test the elements that differ most from the reference, one at a time."""
         x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
         count = _MAX_COORDINATES if self.exact.reference is not None else 4 * _MAX_COORDINATES
         count = min(count, int(np.count_nonzero(discrepancy)))
         worst = list(np.argsort(-discrepancy, axis=None)[:count])
         if self.probe.kind == "generic" and self.exact.reference is not None:
-            # A small element can be far off beside the rounding of a large one.
+            # Add the largest relative difference. A small element can be far off, and still differ
+            # by less than the rounding error of a large one.
             worst.append(np.argmax(discrepancy / (np.abs(np.nan_to_num(got)) + 1e-300)))
         for flat in dict.fromkeys(worst):
             index = tuple(map(int, np.unravel_index(flat, x.shape)))
@@ -67,12 +87,16 @@ class DerivativeComparison(Comparison):
         return None
 
     def _confirm_along_ties(self, argument: int) -> Mismatch | None:
-        """Along a direction that keeps every tie and zero, all valid subgradients agree."""
+        """Test the derivative along a direction that keeps every tie and zero.
+
+        All valid subgradients agree along such a direction, so this works at a kink.
+        """
         xs, grads = self.probe.xs, self.exact.rule.grads
         if self.probe.kind in ("threshold", "sweep", "extreme") or not all(
             map(np.all, self._finite)
         ):
             return None
+        # Elements of equal magnitude are scaled at the same rate, and zeros do not move.
         sizes = np.unique(np.concatenate([np.abs(x).ravel() for x in xs]))
         rates = self.rng.uniform(-1, 1, sizes.size)
         moves = [
@@ -82,10 +106,12 @@ class DerivativeComparison(Comparison):
         found = self._slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
         noises = zip(self.noise.rule.grads, moves, strict=True)
-        slack = self.traced.tolerance * (found.size + np.abs(terms).sum() / 100) + 1e-35
+        slack = (
+            self.traced.tolerance * (found.size + np.abs(terms).sum() / 100) + ABSOLUTE_TOLERANCE
+        )
         if self.probe.like_example and found.high - found.low <= 2 * found.error + slack:
-            self._masked_by_noise |= bool(found.distance(terms.sum()) > 10 * slack)
-        slack += 8 * sum(np.sum(noise * np.abs(move)) for noise, move in noises)
+            self._masked_by_noise |= bool(found.distance(terms.sum()) > LARGE_DIFFERENCE * slack)
+        slack += NOISE_MARGIN * sum(np.sum(noise * np.abs(move)) for noise, move in noises)
         if found.high - found.low <= 2 * found.error + slack < found.distance(terms.sum()):
             return Mismatch(self.probe, argument, None, terms.sum(), float(found.low))
         return None
@@ -103,30 +129,37 @@ class DerivativeComparison(Comparison):
         allowed = self._allowed_error(argument, found.size)
         known = np.isfinite(found.error) & (found.size <= finfo(self.traced.types[argument])[2])
         if not self.probe.like_example:
-            # Far out, even the shortest step can skip whole periods of a sine.
+            # At a large input, even the shortest step can skip whole periods of a sine. The slopes
+            # count only if the steps are short, or if they are precise to 0.1% and match the
+            # reference.
             resolved = np.abs(self.probe.xs[argument][at]) * max(self.traced.epsilon, 1e-12) < 1e-4
             if self.exact.reference is not None:
                 agreed = found.distance(self.exact.reference.grads[argument][at]) <= allowed
                 resolved |= agreed & (found.error <= 1e-3 * found.size)
             known &= resolved
-        if self.noise.reference is not None:  # it shows what the function's rounded constants do
+        # The reference's noise includes the effect of the function's rounded constants.
+        if self.noise.reference is not None:
             reference_noise = self.noise.reference.grads[argument][at]
             noise = noise + np.where(np.isfinite(reference_noise), reference_noise, 0)
-        off = found.distance(got) > allowed + 8 * noise
+        off = found.distance(got) > allowed + NOISE_MARGIN * noise
         accepted = known & ~off & self.in_domain(argument)[at]
         self._record_if_masked(argument, at, accepted, found.distance(got), found.size)
         return known & np.where(np.isfinite(got), off, self._has_moderate_inputs(argument))
 
     def _has_moderate_inputs(self, argument: int) -> np.ndarray:
-        """Where a NaN is in the formula itself. Further out, it may be float64 that overflowed."""
         if self.traced.elementwise[argument]:
-            return np.abs(self.probe.xs[argument]) <= 30
-        return np.array(not self._extreme and max_abs(*self.probe.xs) <= 30)
+            return np.abs(self.probe.xs[argument]) <= _NO_OVERFLOW_SIZE
+        return np.array(not self._extreme and max_abs(*self.probe.xs) <= _NO_OVERFLOW_SIZE)
 
     def _record_unconfirmed(
         self, argument: int, found: Slopes, at: Any, differing: np.ndarray
     ) -> None:
-        """Record what finite differences that did not convict the rule had to say."""
+        """Record why the slopes did not contradict the rule at the `differing` elements.
+
+        Either the slopes were too imprecise, or they contradict the reference instead. They count
+        as precise with an error below 0.1% of the largest gradient or 1e-9 of the largest output. A
+        function with a loop is allowed 30 times that, as its result may be a staircase.
+        """
         reference = self.exact.reference or self.exact.rule
         level = max(
             1e-3 * max_abs(*self.exact.rule.grads, *reference.grads), 1e-9 * max_abs(*self.exact.ys)
@@ -142,18 +175,19 @@ class DerivativeComparison(Comparison):
 
     @property
     def _is_value_noisy(self) -> bool:
-        """Whether rounding can make the function itself jump, at inputs like the example."""
+        """Whether rounding can move the function's value by 0.1%, at inputs like the example."""
         return self.probe.like_example and max_abs(*self.noise.ys) > 1e-3 * max_abs(*self.exact.ys)
 
     @functools.cached_property
     def _gradient_bounds(self) -> list[np.ndarray]:
-        """For each input, the least and the greatest gradient right around the probe."""
+        """For each input, the least and the greatest gradient at random points beside the probe."""
         count = 64 if sum(x.size for x in self.probe.xs) < 1000 else 16
         runs = zip(*(self._nearby().rule.grads for _ in range(count)), strict=True)
         return [np.stack([np.min(grads, 0), np.max(grads, 0)]) for grads in runs]
 
     @property
     def _is_smooth(self) -> bool:
+        """Whether the gradient varies by at most 0.1% beside the probe, so there is no kink."""
         level = 1e-9 * max_abs(*self._gradient_bounds)
         return not any(
             np.any(high - low > 1e-3 * max_abs(low, high) + level)

@@ -11,7 +11,7 @@ from ferrax.verify.numerics._traced import Arrays, Evaluation, Probe, TracedFunc
 
 @dataclasses.dataclass(frozen=True)
 class Slopes:
-    """The slopes to the left and right, in rising order, and how far either may be off."""
+    """The smaller and the larger of the two one-sided slopes, and an error estimate for both."""
 
     low: np.ndarray
     high: np.ndarray
@@ -22,17 +22,17 @@ class Slopes:
         return np.maximum(np.abs(self.low), np.abs(self.high))
 
     def distance(self, value: np.ndarray | float) -> np.ndarray:
-        """How far `value` lies outside the two slopes, beyond their error."""
+        """How far `value` lies outside the interval of the slopes, widened by their error."""
         return np.maximum(self.low - value, value - self.high) - self.error
 
 
 def scale_at_zero(x: np.ndarray) -> float:
-    """A size for steps away from an exact 0."""
+    """The scale of a step away from an exact 0: the largest magnitude in `x`, at most 1."""
     return min(max_abs(x), 1.0) or 1.0
 
 
 def longest_step(x: np.ndarray) -> np.ndarray:
-    """For each element, a power of two, so that x plus a step is exact."""
+    """For each element, a step of at most half its size. A power of two keeps x + step exact."""
     return np.asarray(2.0 ** np.floor(np.log2(np.where(x == 0, scale_at_zero(x), np.abs(x)))) / 2)
 
 
@@ -45,7 +45,15 @@ def slopes_of(
     max_step: np.ndarray,
     summed: bool,
 ) -> Slopes:
-    """Of the cotangent times the output, as some inputs move along `directions`."""
+    """The one-sided directional derivatives of the cotangent times the output.
+
+    Args:
+        exact: The evaluation at `probe`.
+        value_noise: The rounding noise in each output.
+        directions: The direction in which each input moves, by position. The others stay fixed.
+        max_step: The longest step to take.
+        summed: Whether to sum over all outputs. If not, each element of the first has a slope.
+    """
 
     def change(step: np.ndarray) -> np.ndarray:
         xs = [x + step * directions[i] if i in directions else x for i, x in enumerate(probe.xs)]
@@ -62,6 +70,7 @@ def slopes_of(
             effect = exact.rule.grads[i] * probe.xs[i] * (direction != 0)
             errors.append(epsilon / 2 * np.abs(np.nan_to_num(effect, posinf=0, neginf=0)))
         noise = 2 * np.sqrt(sum(np.sum(e**2) for e in errors)) if summed else np.sum(errors, 0)
+        # The shortest step is at least 2^6 epsilons, and 2^-36, of the longest one.
         return slopes(
             change, max_step, noise, min(36, int(-math.log2(epsilon)) - 6), traced.has_loop
         )
@@ -69,7 +78,8 @@ def slopes_of(
     fine = at_epsilon(traced.epsilon)
     if traced.bitcast_epsilon <= traced.epsilon:
         return fine
-    # Code that reads a float's bits sees it rounded, and may have any slope between two roundings.
+    # Code that reads a float's bits sees it rounded to its traced dtype, and may have any slope
+    # between two neighbouring floats. Where longer steps disagree, they are used instead.
     coarse = at_epsilon(4 * traced.bitcast_epsilon)
     misleading = np.maximum(coarse.distance(fine.low), coarse.distance(fine.high)) > fine.error
     pairs = zip(dataclasses.astuple(coarse), dataclasses.astuple(fine), strict=True)
@@ -83,11 +93,11 @@ def slopes(
     octaves: int,
     allow_staircase: bool,
 ) -> Slopes:
-    """Differentiate `change(t) = f(x + t) - f(x)`, element by element.
+    """Differentiate `change(t) = f(x + t) - f(x)` at t = 0, element by element.
 
-    Steps double from `unit * 2^-octaves` up to `unit`. `noise` is the rounding error of f.
-    With `stairs`, a function that is flat at the shortest steps is taken for a solver's answer,
-    as from bisection, and its smallest jump counts as noise.
+    Steps double from `max_step * 2^-octaves` up to `max_step`. `noise` is the rounding error of f.
+    With `allow_staircase`, a function that is flat at the shortest steps is assumed to be the
+    piecewise constant answer of a solver such as bisection, and its smallest jump counts as noise.
     """
     steps = np.stack([max_step * 2.0**k for k in range(-octaves, 1)])
     behind, ahead = (np.stack([change(h) for h in side]) for side in (-steps, steps))
@@ -105,6 +115,7 @@ def slopes(
 def _one_side(
     quotients: np.ndarray, steps: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The slope with the smallest error estimate among all step sizes, and that estimate."""
     for order in (1, 2):  # Richardson's extrapolation removes the terms in h and h^2
         quotients = (2**order * quotients[:-1] - quotients[1:]) / (2**order - 1)
     estimates = quotients[:-1]
@@ -112,10 +123,11 @@ def _one_side(
     rounding = 4 * noise / steps[: len(estimates)] + 2.0**-48 * np.abs(estimates)
     error = np.nan_to_num(2 * truncation + rounding, nan=np.inf, posinf=np.inf)
 
-    # Stop where truncation takes over. Longer steps can jump a feature and then look exact again.
+    # Ignore steps beyond the first at which truncation error exceeds rounding error. Longer ones
+    # can jump over a feature of the function, and then look exact again.
     truncation_dominates = ~(truncation <= rounding)
     error = np.where(np.cumsum(truncation_dominates, 0) - truncation_dominates > 0, np.inf, error)
-    # A slope that is still growing at the shortest step belongs to a jump or a cusp.
+    # A slope that still grows by over 1% at the shortest step belongs to a jump or a cusp.
     diverging = np.abs(quotients[1]) < 0.99 * np.abs(quotients[0])
     error = np.where(truncation_dominates[0] & diverging, np.inf, error)
 

@@ -1,7 +1,8 @@
 """Running a traced program in float64, whatever dtypes it was written for.
 
 The jaxpr is reinterpreted, not traced again, so casts inside the function cannot spoil the result
-and random numbers stay the same.
+and random numbers stay the same. The checker treats these results as exact, up to the rounding
+noise that `_rounding` measures.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,9 @@ import numpy as np
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
 
-MAX_ITERATIONS = 10_000  # a search can reach inputs at which a while_loop never ends
+# The cap on a while_loop, because the search can reach inputs at which it never ends.
+MAX_ITERATIONS = 10_000
+FLOAT64_EPSILON = 2.0**-52
 
 
 def names(text: str) -> frozenset[str]:
@@ -27,6 +30,7 @@ ARITHMETIC = EXPONENTIALS | names(
     "tanh asin acos atan atan2 asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma "
     "bessel_i0e bessel_i1e one_minus_square"
 )
+# These depend on a float's bit pattern, so their operands are cast back to the traced dtype.
 _READS_BITS = names("bitcast_convert_type nextafter")
 _OPAQUE = names("pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning")
 _CALLS_AND_CONTROL_FLOW = frozenset([*CALLS, *RULES, "scan", "while", "cond"])
@@ -43,24 +47,28 @@ def _widened(dtype: Any) -> Any:
 
 
 def is_exact_constant(value: Any) -> bool:
-    """Whether a constant is surely what was written, like 0.5 or 6, and not a rounded 0.1."""
+    """Whether a constant is surely what was written, like 0.5 or 6, and not a rounded 0.1.
+
+    That is assumed of a non-finite value, one with at most 4 significant bits, and an integer of
+    magnitude below 256.
+    """
     value = float(np.real(value))
     return not np.isfinite(value) or (np.frexp(value)[0] * 16) % 1 == 0 or abs(value) in range(256)
 
 
 def is_opaque(equation: Any) -> bool:
-    """Whether an equation has to run in its own precision."""
+    """Whether an equation cannot be reinterpreted, and so has to run in its own precision."""
     return equation.primitive.name in _OPAQUE
 
 
 def opaque_epsilon(jaxpr: Any) -> float:
-    """The epsilon of the coarsest arithmetic that is left in an exact run."""
+    """The epsilon of the coarsest arithmetic that remains in a float64 run of `jaxpr`."""
     dtypes = [v.aval.dtype for e in equations(jaxpr) if is_opaque(e) for v in e.outvars]
     return _largest_epsilon(dtypes)
 
 
 def bitcast_epsilon(jaxpr: Any) -> float:
-    """The epsilon of the coarsest float whose bits are read."""
+    """The epsilon of the coarsest float whose bits `jaxpr` reads."""
     reading = (e for e in equations(jaxpr) if e.primitive.name in _READS_BITS)
     return _largest_epsilon([e.invars[0].aval.dtype for e in reading])
 
@@ -76,15 +84,16 @@ def constant_epsilon(jaxpr: Any) -> float:
 
 
 def _largest_epsilon(dtypes: Sequence[Any]) -> float:
-    return max((float(jnp.finfo(d).eps) for d in dtypes if is_inexact(d)), default=2.0**-52)
+    return max((float(jnp.finfo(d).eps) for d in dtypes if is_inexact(d)), default=FLOAT64_EPSILON)
 
 
 class BoundedInterpreter(Interpreter):
-    """Runs a program as it is, except that a loop which does not end gives NaN."""
+    """Runs a program in its own dtypes. A loop that reaches `MAX_ITERATIONS` gives NaN."""
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         name = equation.primitive.name
-        if name in RULES:  # derivatives have been taken by now
+        # The jaxpr is not differentiated again, so only the body of a custom rule matters.
+        if name in RULES:
             return self.run(equation.params["call_jaxpr"], *args)
         if name in ("debug_callback", "debug_print"):
             return []
@@ -98,7 +107,7 @@ class BoundedInterpreter(Interpreter):
         test_end = params["cond_nconsts"]
         body_end = test_end + params["body_nconsts"]
 
-        def running(carry: list[Any]) -> Any:  # one flag for each example under vmap
+        def running(carry: list[Any]) -> Any:  # under vmap, each example has its own flag
             return self.run(params["cond_jaxpr"], *args[:test_end], *carry)[0]
 
         def where(flags: Any, a: Any, b: Any) -> Any:
@@ -141,7 +150,7 @@ class Float64Interpreter(BoundedInterpreter):
         return self.operation(equation, args)
 
     def operation(self, equation: Any, args: list[Any]) -> list[Any]:
-        """An equation that is not a call or a loop."""
+        """Evaluate an equation that is neither a call nor control flow."""
         params = equation.params
         if is_opaque(equation) or equation.primitive.name in _READS_BITS:
             narrow = [
@@ -168,7 +177,8 @@ class Program:
         if self._float64:
             self._dtypes = list(map(_widened, self._dtypes))
         self._x64 = self._float64 or jax.enable_x64.value
-        # On small arrays, compiling takes far longer than all the runs together.
+        # On small arrays, compiling takes far longer than all the runs together, so the CPU back
+        # end does not optimize them.
         small = sum(aval.size for aval in runs[0][0].in_avals) < 10_000
         quick = self._float64 and small and jax.default_backend() == "cpu"
         options = {"xla_backend_optimization_level": 0} if quick else None

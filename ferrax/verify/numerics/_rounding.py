@@ -1,8 +1,9 @@
-"""Running a program with every rounding nudged, to see how many digits of a result mean anything.
+"""Estimating rounding noise, by running a program with each rounded result slightly perturbed.
 
-This is how cancellation in float64 itself is told from a wrong formula. Real rounding leaves an
-exact result alone, and treats the same calculation the same way twice. Rules rely on both when
-they compare values, so the nudges keep both.
+The change in the outputs shows how many of their digits are significant, which tells cancellation
+in float64 itself from a wrong formula. Real rounding leaves an exact result alone, and gives the
+same result when a calculation is repeated. Rules rely on both properties when they compare values,
+so the perturbations preserve both.
 """
 
 from collections.abc import Hashable, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
     EXPONENTIALS,
+    FLOAT64_EPSILON,
     Float64Interpreter,
     is_exact_constant,
     is_inexact,
@@ -27,28 +29,33 @@ _ROUNDING = ARITHMETIC | _REDUCTIONS | names(
     "cumsum cumprod cumlogsumexp dot_general conv_general_dilated reduce_window_sum fft cholesky "
     "triangular_solve lu qr eigh svd"
 )  # fmt: skip
-_FRACTION_BITS = np.uint64(2**52 - 1)
+_FRACTION_BITS = np.uint64(2**52 - 1)  # of a float64: all are 0 in a power of two
 
 
 class PerturbedInterpreter(Float64Interpreter):
-    """Runs a program in float64, with each operation that rounds off by a few roundings.
+    """Runs a program in float64, with a relative error of 1 to 3 epsilons wherever it can round.
 
-    An exponential that overflows gives NaN. With `loose_constants`, each constant is off too, by a
-    rounding of the dtype that it was in.
+    An exponential that overflows gives NaN, which marks the noise as unknown. With
+    `perturb_constants`, each rounded constant is perturbed too, by about one rounding of the dtype
+    that it was traced in.
     """
 
     def __init__(self, rng: np.random.Generator, perturb_constants: bool) -> None:
         self._rng, self._perturb_constants = rng, perturb_constants
         self._multiples: dict[Hashable, float] = {}
-        # Values that are computed alike get one number. Each is held, so that its id stays its own.
+        # Value numbering: the same operation on the same operands gets the same number, and so the
+        # same perturbation.
         self._value_numbers: dict[Hashable, int] = {}
+        # Maps the id of an array to its value number. The array is kept alive here, so that Python
+        # cannot reuse the id.
         self._origins: dict[int, tuple[Hashable, Any]] = {}
 
     def run(self, jaxpr: Any, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
         try:
             return super().run(jaxpr, *args, consts=consts)
         finally:
-            if consts is not None:  # the whole program has run, and its tracers must not outlive it
+            # Only the outermost call passes consts. Its tracers must not outlive the trace.
+            if consts is not None:
                 self._origins.clear()
 
     def literal(self, literal: Any) -> Any:
@@ -81,13 +88,14 @@ class PerturbedInterpreter(Float64Interpreter):
             return y * self._factor(key, float(jnp.finfo(dtype).eps) / 2)
         if name not in _ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
             return y
-        perturbed = y * self._factor(key, 2.0**-52)
+        perturbed = y * self._factor(key, FLOAT64_EPSILON)
         if name in EXPONENTIALS:
             perturbed = jnp.where(jnp.isinf(y), jnp.nan, perturbed)
         exact = _where_exact(name, args) if y.dtype == np.float64 else None
         return perturbed if exact is None else jnp.where(exact, y, perturbed)
 
     def _factor(self, key: Hashable, size: float) -> float:
+        """One plus a small random multiple of `size`, which is the same for the same key."""
         if key not in self._multiples:
             self._multiples[key] = float(self._rng.choice([-3, -2, -1, 1, 2, 3]))
         return 1 + size * self._multiples[key]

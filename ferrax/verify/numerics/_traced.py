@@ -1,4 +1,4 @@
-"""A function under test, and the programs that evaluate it, its rule and its reference."""
+"""A function under test, and the programs that evaluate it, its gradient and its reference."""
 
 import dataclasses
 import functools
@@ -23,9 +23,9 @@ from ferrax.verify.numerics._float64 import (
 from ferrax.verify.numerics._rounding import PerturbedInterpreter
 
 Arrays = list[np.ndarray]
-# Of the differentiated arrays and a list of other arrays, giving a list of float arrays.
+# Maps the differentiated arrays and a list of other arrays to a list of float arrays.
 FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
-# The same with cotangents, giving the outputs and then the gradients.
+# Takes the same arguments and then the cotangents. Returns the outputs and then the gradients.
 Pullback = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
 
 _ELEMENTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
@@ -37,11 +37,13 @@ _ELEMENTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """One point of the search.
+    """A test point: the inputs and cotangents at which a gradient is checked.
 
     Attributes:
-        kind: "example", "generic" (random, of the example's size), "scaled", "zeros", "ties",
-            "threshold", "sweep" (any of these, element by element) or "extreme".
+        kind: How the search made it. "example" is the user's input, and "generic" is random with
+            the example's signs and sizes. "scaled" has other sizes or signs, and "extreme" very
+            large or very small ones. "zeros", "ties" and "threshold" contain such values exactly.
+            In a "sweep", each element of one input is a different point on the real line.
         xs: The differentiated inputs.
         gs: A cotangent for each output.
         rest: Inputs that are not differentiated.
@@ -86,7 +88,17 @@ def pullback_of(fn: FlatFunction) -> Pullback:
 
 
 class TracedFunction:
-    """Tracing happens on first use of `forward`, `rule` and `reference`, and may raise there."""
+    """A flat function with its jaxprs, which are traced and compiled on first use.
+
+    So the first use of `forward`, `rule` or `reference` can raise whatever the user's code raises.
+
+    Args:
+        fn: The function.
+        names: A name for each differentiated input.
+        types: The shape and dtype of each of those.
+        rest_types: The shape and dtype of each other input.
+        reference: Given this object, returns the jaxpr of the reference pullback or `None`.
+    """
 
     def __init__(
         self,
@@ -102,6 +114,7 @@ class TracedFunction:
 
     @functools.cached_property
     def forward(self) -> Any:
+        """The jaxpr of the function alone."""
         return jax.make_jaxpr(self.fn)(self.types, self.rest_types)
 
     @functools.cached_property
@@ -113,11 +126,12 @@ class TracedFunction:
 
     @functools.cached_property
     def rule(self) -> Any:
+        """The jaxpr of the pullback, with the custom rules applied."""
         return self.trace(pullback_of(self.fn))
 
     @functools.cached_property
     def reference(self) -> Any:
-        """The traced pullback to compare with, or `None` if there can be none."""
+        """The jaxpr of the pullback to compare with, or `None` if there can be none."""
         return self._reference(self)
 
     @functools.cached_property
@@ -130,7 +144,7 @@ class TracedFunction:
 
     @functools.cached_property
     def elementwise(self) -> list[bool]:
-        """For each input, whether its elements act one by one on those of the only output."""
+        """For each input, whether each element affects only that element of the only output."""
         separate = len(self.output_types) == 1 and all(
             e.primitive.name in _ELEMENTWISE or e.params.get("branches_platforms")
             for e in equations(self.forward)
@@ -139,6 +153,7 @@ class TracedFunction:
 
     @functools.cached_property
     def epsilon(self) -> float:
+        """The epsilon of `evaluate`: that of float64, unless an opaque operation is coarser."""
         return opaque_epsilon(self.forward)
 
     @functools.cached_property
@@ -147,8 +162,12 @@ class TracedFunction:
 
     @functools.cached_property
     def tolerance(self) -> float:
-        """The relative difference that counts: a tenth of the 0.1% that must be found, unless
-        constants or callbacks are coarser than that, or a solver stops short of its answer."""
+        """The relative difference above which a gradient counts as wrong.
+
+        It is 1e-4, a tenth of the 0.1% error that the checker has to find. It is 4e-4 with a
+        `while_loop`, because an iterative solver stops short of its answer. It is never less than 8
+        epsilons of the coarsest rounded constant or opaque operation.
+        """
         coarsest = max(
             epsilon(jaxpr)
             for epsilon in (constant_epsilon, opaque_epsilon)
@@ -157,7 +176,7 @@ class TracedFunction:
         return max(4e-4 if "while" in self.primitives else 1e-4, 8 * coarsest)
 
     def evaluate(self, probe: Probe) -> Evaluation:
-        """In float64."""
+        """The outputs, the rule's gradients and the reference's gradients, in float64."""
         return self._evaluation(self._float64(*self._arguments(probe)))
 
     def values(self, probe: Probe) -> Arrays:
@@ -168,7 +187,10 @@ class TracedFunction:
         return self._result(self._working(*self._arguments(probe))[0])
 
     def noise(self, probe: Probe, exact: Evaluation) -> Evaluation:
-        """How far rounding can move each number in `exact`. Infinite where that is unknown."""
+        """How far rounding can move each number in `exact`, the result of `evaluate(probe)`.
+
+        It is the larger change in two perturbed runs, and infinite where either gives NaN.
+        """
         runs, size = self._perturbed(*self._arguments(probe)), 2 + (self.reference is not None)
         perturbed = [self._evaluation(runs[i : i + size]) for i in range(0, len(runs), size)]
 
@@ -206,7 +228,8 @@ class TracedFunction:
 
     @functools.cached_property
     def _perturbed(self) -> Program:
-        # A rounded constant shifts the function smoothly, so it is no noise to finite differences.
+        # The function itself (i = 0) keeps its constants. A rounded constant shifts it smoothly,
+        # which adds no noise to finite differences.
         rng = np.random.default_rng(0)
         return Program(
             *(

@@ -1,4 +1,4 @@
-"""One finding of a check."""
+"""One problem that `check` found."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -11,18 +11,18 @@ Verdict = Literal["pass", "fragile", "wrong", "inconclusive"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """One thing that is amiss. Fields that do not apply are `None`.
+    """One problem that `check` found. Fields that do not apply are `None`.
 
     Attributes:
-        verdict: What it amounts to.
-        message: What is amiss.
+        verdict: `"wrong"`, `"inconclusive"` or `"fragile"`.
+        message: A description of the problem.
         rule: The name of the rule at fault.
         location: The `file:line` of its backward pass, or else of its definition.
-        argument: The input whose gradient is off.
+        argument: The input whose gradient is at fault.
         index: The element of that input.
         got: What the rule gives there.
         expected: What it should give.
-        cause: The likely slip.
+        cause: The likely mistake.
         inputs: The float inputs at which it fails, by name.
         cotangents: One for each float output.
         function: The rule as a function of just `inputs`, giving a list of outputs.

@@ -1,4 +1,4 @@
-"""Measurements for the report."""
+"""What a report shows beside its findings: the size of the residuals, and the curves to plot."""
 
 import jax
 import numpy as np
@@ -8,13 +8,17 @@ from ferrax.verify.report._plot import Curves
 
 
 def saved_bytes(fn: FlatFunction, traced: TracedFunction) -> int:
-    """The size of what the pullback of `fn` holds."""
+    """The bytes of residuals that the pullback of `fn` holds."""
     pullback = jax.eval_shape(lambda xs: jax.vjp(lambda xs: fn(xs, []), xs)[1], traced.types)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
 
 
 def curves(traced: TracedFunction, example: Probe, i: int, span: tuple[float, float]) -> Curves:
-    """Both derivatives along one input, with the others held at the example's first elements."""
+    """The rule's derivative and a forward difference, as input `i` runs over `span`.
+
+    Every other input is fixed at its first element in the example.
+    """
+    # The ends are left out, because a domain is an open interval.
     grid, shape = np.linspace(*span, 163)[1:-1], example.xs[i].shape
     fixed = [np.full(x.shape, x.flat[0]) for x in example.xs]
     ones = [np.ones(g.shape) for g in example.gs]

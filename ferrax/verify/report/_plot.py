@@ -1,4 +1,4 @@
-"""A plot of both derivatives."""
+"""An SVG plot of a rule's derivative beside the true one, drawn with no plotting library."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,7 @@ _RULE, _TRUE = "#d9480f", "#1c7ed6"
 
 @dataclasses.dataclass(frozen=True)
 class Curves:
-    """Both derivatives of an elementwise rule."""
+    """The derivative from an elementwise rule and the true one, at the values `x` of one input."""
 
     argument: str
     x: np.ndarray
@@ -21,7 +21,7 @@ class Curves:
 
 
 def as_svg(curves: Curves) -> str:
-    """An SVG with no plotting library. A pole is cut off, so that the rest stays readable."""
+    """The y axis spans the 2nd to 98th percentiles, so that a pole does not flatten the rest."""
     values = np.concatenate([curves.rule, curves.true])
     values = values[np.isfinite(values)]
     if not values.size:
@@ -72,8 +72,10 @@ def as_svg(curves: Curves) -> str:
 
 
 def _ticks(low: float, high: float) -> np.ndarray:
-    """At most six round numbers between the two."""
+    """At most six round numbers between `low` and `high`."""
     least = (high - low) / 5
     steps = np.array([1, 2, 5, 10, 20]) * 10 ** np.floor(np.log10(least))
     step = steps[steps >= least][0]
-    return np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step + 0.0  # never -0
+    return (
+        np.arange(np.ceil(low / step), np.floor(high / step) + 1) * step + 0.0
+    )  # adding 0 turns -0 into 0

@@ -1,4 +1,4 @@
-"""A report as text and as HTML. Names and messages come from users' code, and stay text."""
+"""Formatting a report as text or HTML. Names and messages come from users' code, so are escaped."""
 
 import html
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ferrax.verify.report._finding import Finding, Verdict
 from ferrax.verify.report._plot import Curves, as_svg
 
 _COLOURS = {"pass": "#1a7f37", "fragile": "#b26a00", "wrong": "#cf222e", "inconclusive": "#6e7781"}
-MAX_PRINTED_ELEMENTS = 24  # elements of an array that are worth printing
+MAX_PRINTED_ELEMENTS = 24  # a larger array is shown by its dtype and shape
 
 
 def literal(x: np.ndarray) -> str:

@@ -12,9 +12,10 @@ from ferrax.verify.report import _render
 from ferrax.verify.report._finding import Finding, Verdict
 from ferrax.verify.report._plot import Curves
 
+# The verdicts, from the worst to the best.
 SEVERITY: tuple[Verdict, ...] = ("wrong", "inconclusive", "fragile", "pass")
 
-_MAX_JSON_ELEMENTS = 4096
+_MAX_JSON_ELEMENTS = 4096  # `to_dict` gives only the shape of a larger array
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,12 +24,12 @@ class Report:
 
     Attributes:
         name: What was checked.
-        findings: What is amiss, the worst first.
-        warnings: What passed but is worth knowing.
+        findings: The problems that were found, the worst first.
+        warnings: Remarks that do not affect the verdict.
         rules: The names of the rules that were tested.
         probes: How many inputs were tried.
-        saved_bytes: What the rules keep for the backward pass, at the example.
-        plain_saved_bytes: What plain autodiff keeps there, if it can differentiate the function.
+        saved_bytes: The bytes that the rules keep for the backward pass, at the example.
+        plain_saved_bytes: The same for plain autodiff, if it can differentiate the function.
     """
 
     name: str

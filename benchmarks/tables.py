@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from harness import hardware, markdown
 
-from ferrax.data._dataset import TableOptions, read_dataset
+from ferrax.data.dataset import TableOptions, read_dataset
 
 
 def write(path: Path, rows: int) -> None:

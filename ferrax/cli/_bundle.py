@@ -11,7 +11,7 @@ from flax import nnx
 
 from ferrax import models, weights
 from ferrax.cli._output import BadInput
-from ferrax.data._encoding import Encoder, Target
+from ferrax.data.preprocessing import Encoder, Target
 from ferrax.weights.storage import read
 
 _FILE, _KEY, _VERSION = "model.safetensors", "ferrax_predictor", 1

@@ -11,8 +11,8 @@ import numpy as np
 from ferrax._util.text import csv_cell
 from ferrax.cli import _bundle
 from ferrax.cli._output import BadInput, one_line
-from ferrax.data._dataset import TableOptions, read_inputs
-from ferrax.data._input import DataError
+from ferrax.data.dataset import TableOptions, read_inputs
+from ferrax.data.files import DataError
 from ferrax.train import predict
 
 

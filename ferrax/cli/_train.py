@@ -15,9 +15,9 @@ from rich.text import Text
 from ferrax import data, losses, train
 from ferrax.cli import _bundle
 from ferrax.cli._output import STYLES, BadInput, console, one_line
-from ferrax.data._dataset import Dataset, TableOptions, from_arrays, read_dataset, rows_of
-from ferrax.data._encoding import Encoder, Target
-from ferrax.data._input import DataError, shown
+from ferrax.data.dataset import Dataset, TableOptions, from_arrays, read_dataset, rows_of
+from ferrax.data.files import DataError, shown
+from ferrax.data.preprocessing import Encoder, Target
 from ferrax.graph.ir.jaxprs import ops_used
 from ferrax.verify import check
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ferrax.data._input import MOST_BYTES, DataError, PathLike, opened, shown, too_large
+from ferrax._util.files import PathLike
+from ferrax.data.files import MOST_BYTES, DataError, opened, shown, too_large
 
 Pair = tuple[np.ndarray, np.ndarray]
 

@@ -1,14 +1,14 @@
 """A ready-made training loop, and its parts."""
 
 from ferrax.train._callbacks import Callback, EarlyStopping
-from ferrax.train._checkpoints import Checkpoints
 from ferrax.train._evaluate import evaluate, predict
 from ferrax.train._fit import fit
 from ferrax.train._history import History
 from ferrax.train._learning_rate import LearningRates, find_learning_rate
-from ferrax.train._precision import LossScale, in_precision
 from ferrax.train._run import Run
-from ferrax.train._sharding import shard, shard_batch
+from ferrax.train.checkpoints._store import Checkpoints
+from ferrax.train.loop._precision import LossScale, in_precision
+from ferrax.train.loop._sharding import shard, shard_batch
 
 __all__ = [
     "Callback",

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from ferrax.train._validation import require_whole
+from ferrax._util.arguments import require_whole
 
 if TYPE_CHECKING:
     from ferrax.train._run import Run

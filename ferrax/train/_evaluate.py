@@ -13,11 +13,11 @@ import numpy as np
 from flax import nnx
 
 from ferrax import graph
-from ferrax.train._metrics import Metrics
-from ferrax.train._objective import Means, Objective, called
-from ferrax.train._sharding import automatic, on_host, shard, shard_batch, using
-from ferrax.train._source import Source, is_list_of_numbers, rows_of
-from ferrax.train._validation import require_model, require_whole
+from ferrax._util.arguments import require_model, require_whole
+from ferrax.train.loop._metrics import Metrics
+from ferrax.train.loop._objective import Means, Objective, called
+from ferrax.train.loop._sharding import automatic, on_host, shard, shard_batch, using
+from ferrax.train.loop._source import Source, is_list_of_numbers, rows_of
 
 _AHEAD = 16  # batches that may be queued on the device
 

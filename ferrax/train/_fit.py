@@ -11,28 +11,23 @@ import optax
 from flax import nnx
 from jax.experimental import multihost_utils
 
+from ferrax._util.arguments import require_between, require_model, require_optimizer, require_whole
 from ferrax._util.files import PathLike
-from ferrax.data._batching import count_rows
+from ferrax.data.batching import count_rows
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
-from ferrax.train._checkpoints import Store
 from ferrax.train._evaluate import Scorer
 from ferrax.train._history import History
-from ferrax.train._metrics import Metrics
-from ferrax.train._objective import Objective
-from ferrax.train._precision import half_dtype
-from ferrax.train._progress import display_for
 from ferrax.train._run import Plan, Run
-from ferrax.train._sharding import automatic, put, using
-from ferrax.train._source import Source, fingerprint
-from ferrax.train._step import Settings, Steps, trained_paths
-from ferrax.train._trainer import Trainer
-from ferrax.train._validation import (
-    require_between,
-    require_model,
-    require_optimizer,
-    require_whole,
-)
+from ferrax.train.checkpoints._store import Store
+from ferrax.train.loop._metrics import Metrics
+from ferrax.train.loop._objective import Objective
+from ferrax.train.loop._precision import half_dtype
+from ferrax.train.loop._progress import display_for
+from ferrax.train.loop._sharding import automatic, put, using
+from ferrax.train.loop._source import Source, fingerprint
+from ferrax.train.loop._step import Settings, Steps, trained_paths
+from ferrax.train.loop._trainer import Trainer
 
 
 def fit(

@@ -14,15 +14,15 @@ import numpy as np
 from flax import nnx
 
 from ferrax.train._callbacks import Callback
-from ferrax.train._checkpoints import Store
 from ferrax.train._evaluate import Scorer
 from ferrax.train._history import History
-from ferrax.train._layout import Layout
-from ferrax.train._objective import Count, Means
-from ferrax.train._progress import Display
-from ferrax.train._sharding import shard_batch
-from ferrax.train._source import Source, fingerprint
-from ferrax.train._trainer import Trainer
+from ferrax.train.checkpoints._store import Store
+from ferrax.train.checkpoints._structure import Layout
+from ferrax.train.loop._objective import Count, Means
+from ferrax.train.loop._progress import Display
+from ferrax.train.loop._sharding import shard_batch
+from ferrax.train.loop._source import Source, fingerprint
+from ferrax.train.loop._trainer import Trainer
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from ferrax._util.nodes import dotted, is_variable
+
 # These belong to one run or one call, and not to what a model has learned.
 _TRANSIENT = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
 
@@ -50,14 +52,14 @@ class Weights:
         self._state = nnx.state(model, nnx.Not(nnx.Any(*_TRANSIENT)))
         self.arrays: dict[str, Any] = {}
         owners = {}
-        for path, leaf in jax.tree.leaves_with_path(self._state, is_leaf=_is_variable):
-            value = leaf.get_raw_value() if _is_variable(leaf) else leaf
+        for path, leaf in jax.tree.leaves_with_path(self._state, is_leaf=is_variable):
+            value = leaf.get_raw_value() if is_variable(leaf) else leaf
             for inner, x in jax.tree.leaves_with_path(value):
-                name = join(*(jax.tree_util.keystr((k,), simple=True) for k in (*path, *inner)))
+                name = dotted((*path, *inner))
                 if name in self.arrays:
                     raise ValueError(f"Two weights are named {name!r}. Rename a key with a dot.")
                 self.arrays[name] = x
-                if _is_variable(leaf) and not inner:
+                if is_variable(leaf) and not inner:
                     owners[id(leaf)] = name
         shared = {name: owners[id(x)] for name, x in walk(model) if id(x) in owners}
         self.first_names = shared | {name: name for name in self.arrays}
@@ -65,7 +67,3 @@ class Weights:
     def assign(self, arrays: dict[str, Any]) -> None:
         new = [arrays[name] for name in self.arrays]
         nnx.update(self._model, jax.tree.unflatten(jax.tree.structure(self._state), new))
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ferrax.cli import _bundle, _predict, _train, main
-from ferrax.data._encoding import Encoder, Target
+from ferrax.data.preprocessing import Encoder, Target
 from ferrax.verify import Report
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

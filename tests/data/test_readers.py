@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ferrax.data import _input, read_idx, read_npz
-from ferrax.data._columns import Categories
-from ferrax.data._dataset import TableOptions, read_dataset, read_inputs, rows_of
-from ferrax.data._encoding import Encoder, Target
-from ferrax.data._input import DataError
+from ferrax.data import files, read_idx, read_npz
+from ferrax.data.dataset import TableOptions, read_dataset, read_inputs, rows_of
+from ferrax.data.files import DataError
+from ferrax.data.preprocessing import Encoder, Target
+from ferrax.data.tabular._columns import Categories
 
 CLEAN = "size,größe,kind\n1.5,1200,café\n-2.25,3,tea\n0.125,45,café\n4,6,tea\n"
 WANT = [[1.5, -2.25, 0.125, 4], [1200, 3, 45, 6], ["café", "tea"] * 2]
@@ -328,6 +328,6 @@ def test_arrays_that_are_short_huge_or_pickled(tmp_path, monkeypatch):
     with pytest.raises(DataError, match="cut short"):
         read_npz(path)
     # Only the last member of a gzip file gives its size, so the bytes are counted too.
-    monkeypatch.setattr(_input, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(files, "MOST_BYTES", 10_000)
     with pytest.raises(DataError, match="unpacks to at least"):
         read(tmp_path, gzip.compress(CLEAN.encode() * 1000) + gzip.compress(b""))

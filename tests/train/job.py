@@ -37,7 +37,7 @@ def run(model, data=(X, Y), **options):
     }
     history = fx.fit(model, data, **defaults | options)
     state = jax.tree.leaves(nnx.state(model, nnx.Not(nnx.RngKey)))
-    whole = (fx.train._sharding.on_host(x).ravel().tolist() for x in state)
+    whole = (fx.train.loop._sharding.on_host(x).ravel().tolist() for x in state)
     return [*history.values(), *whole]
 
 

@@ -186,7 +186,7 @@ def test_a_generator_may_refill_its_buffer():
             buffer[:] = X[i : i + 4]
             yield buffer
 
-    batches = list(fx.train._source.Source("inputs", refilling, 1).epoch())
+    batches = list(fx.train.loop._source.Source("inputs", refilling, 1).epoch())
     np.testing.assert_array_equal(np.concatenate(batches), X)
 
 

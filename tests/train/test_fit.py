@@ -86,7 +86,7 @@ def test_divergence_stops_the_run_with_finite_weights():
 
 
 def test_progress_in_a_log_is_short_and_stays_text(capsys, monkeypatch):
-    monkeypatch.setattr("ferrax.train._progress._Log.PERIOD", math.inf)  # no line by the clock
+    monkeypatch.setattr("ferrax.train.loop._progress._Log.PERIOD", math.inf)  # no line by the clock
     fit(linear(), epochs=30, progress=True, metrics={"[red]\x1b": lambda p, y: jnp.ones(())})
     out, err = capsys.readouterr()
     assert (out, len(err.splitlines())) == ("", 11)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.train._metrics import Metrics, accuracy, resolve
-from ferrax.train._precision import cast
+from ferrax.train.loop._metrics import Metrics, accuracy, resolve
+from ferrax.train.loop._precision import cast
 
 
 class Count(NamedTuple):

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from ferrax._util.nodes import is_key
-from ferrax.data._batching import count_rows
+from ferrax.data.batching import count_rows
 
 
 def automatic(mesh: Mesh | None) -> Mesh | None:

@@ -14,12 +14,12 @@ from jax import Array
 
 from ferrax import graph
 from ferrax._util.nodes import dotted, is_key, is_variable
-from ferrax.data._batching import count_rows
+from ferrax.data.batching import count_rows
 from ferrax.graph.rewrites.rewriter import Rewrites
-from ferrax.train._layout import LEFT_BY_CALLS
-from ferrax.train._objective import Count, Objective
-from ferrax.train._precision import LossScale, all_finite, in_precision
-from ferrax.train._sharding import put, state_sharding
+from ferrax.train.checkpoints._structure import LEFT_BY_CALLS
+from ferrax.train.loop._objective import Count, Objective
+from ferrax.train.loop._precision import LossScale, all_finite, in_precision
+from ferrax.train.loop._sharding import put, state_sharding
 from ferrax.weights.names import walk
 
 

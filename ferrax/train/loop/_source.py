@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ferrax._util.nodes import positional_names
-from ferrax.data._batching import batches, count_rows
+from ferrax.data.batching import batches, count_rows
 
 
 class Source:

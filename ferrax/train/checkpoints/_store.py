@@ -23,10 +23,10 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 
+from ferrax._util.arguments import require_whole
 from ferrax._util.files import PathLike
 from ferrax._util.nodes import dotted, is_key
-from ferrax.train._layout import Layout
-from ferrax.train._validation import require_whole
+from ferrax.train.checkpoints._structure import Layout
 
 _VERSION = 1
 _MARK = "ferrax-checkpoints"

@@ -17,9 +17,9 @@ from flax import nnx
 
 from ferrax import graph
 from ferrax._util.nodes import is_variable
-from ferrax.train._objective import Means
-from ferrax.train._source import rows_of
-from ferrax.train._step import Carry, Steps
+from ferrax.train.loop._objective import Means
+from ferrax.train.loop._source import rows_of
+from ferrax.train.loop._step import Carry, Steps
 
 # The queue is drained after this many steps, or sooner if their batches take much memory.
 _MOST_STEPS, _FEWEST_STEPS, _MOST_BYTES = 100, 8, 2**28

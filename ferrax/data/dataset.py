@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ferrax.data._arrays import Pair, idx_inputs, idx_parts, npz_inputs, npz_parts, read_idx
-from ferrax.data._cells import LARGEST, folded
-from ferrax.data._columns import Categories, Column, categories, missing, typed
-from ferrax.data._csv import Table, read_table
-from ferrax.data._input import DataError, opened, shown
+from ferrax.data.files import DataError, opened, shown
+from ferrax.data.tabular._cells import LARGEST, folded
+from ferrax.data.tabular._columns import Categories, Column, categories, missing, typed
+from ferrax.data.tabular._csv import Table, read_table
 
 Inputs = dict[str, Column] | np.ndarray  # a table's columns, or rows of features or images
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrax.data._cells import folded
-from ferrax.data._columns import Categories, Column, missing
-from ferrax.data._dataset import Dataset, Inputs
-from ferrax.data._input import DataError, shown
+from ferrax.data.dataset import Dataset, Inputs
+from ferrax.data.files import DataError, shown
+from ferrax.data.tabular._cells import folded
+from ferrax.data.tabular._columns import Categories, Column, missing
 
 MOST_CATEGORIES = 100  # of one column
 MOST_CLASSES = 1000

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ferrax._util.text import printable
-from ferrax.train._objective import Means
+from ferrax.train.loop._objective import Means
 
 
 class Display:

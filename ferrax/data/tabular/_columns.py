@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from ferrax.data._cells import LARGEST, MISSING, Number, as_number, is_missing
-from ferrax.data._csv import Table
-from ferrax.data._input import shown
+from ferrax.data.files import shown
+from ferrax.data.tabular._cells import LARGEST, MISSING, Number, as_number, is_missing
+from ferrax.data.tabular._csv import Table
 
 _NOT_PLAIN = re.compile(r"[^-+.0-9eE\n]")
 _GROUPED = re.compile(r"^[-+]?[1-9]\d{0,2}\.\d{3}$", re.MULTILINE)

@@ -3,13 +3,10 @@
 import contextlib
 import gzip
 import io
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-PathLike = str | os.PathLike[str]
 
 MOST_BYTES = 2**31  # of one file, unpacked
 

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ferrax.data._cells import TEXT, folded, is_missing, is_number
-from ferrax.data._input import DataError, PathLike, opened, shown
+from ferrax._util.files import PathLike
+from ferrax.data.files import DataError, opened, shown
+from ferrax.data.tabular._cells import TEXT, folded, is_missing, is_number
 
 MOST_CELLS, MOST_COLUMNS, MOST_LINES, LONGEST_LINE = 10**8, 10**5, 2 * 10**7, 2**22
 _SAMPLE = 200  # lines that decide the delimiter and the header

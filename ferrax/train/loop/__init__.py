@@ -1,0 +1,1 @@
+"""The training loop: batches, compiled steps, and the epochs that run them."""

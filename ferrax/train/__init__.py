@@ -6,7 +6,7 @@ from ferrax.train._fit import fit
 from ferrax.train._history import History
 from ferrax.train._learning_rate import LearningRates, find_learning_rate
 from ferrax.train._run import Run
-from ferrax.train.checkpoints._store import Checkpoints
+from ferrax.train.checkpoints._manual import Checkpoints
 from ferrax.train.loop._precision import LossScale, in_precision
 from ferrax.train.loop._sharding import shard, shard_batch
 

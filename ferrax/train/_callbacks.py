@@ -1,27 +1,25 @@
 """Code that runs between the steps and epochs of `fit`."""
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from ferrax._util.arguments import require_whole
-
-if TYPE_CHECKING:
-    from ferrax.train._run import Run
+from ferrax.train._run import Run
 
 
 class Callback:
     """Override any of these. A plain function of the run serves as `on_epoch`."""
 
-    def on_start(self, run: "Run") -> None:
+    def on_start(self, run: Run) -> None:
         """Before the first step, and after a checkpoint has been restored."""
 
-    def on_step(self, run: "Run") -> None:
+    def on_step(self, run: Run) -> None:
         """After each batch. Reading `run.model` or `run.scores` here waits for the device."""
 
-    def on_epoch(self, run: "Run") -> None:
+    def on_epoch(self, run: Run) -> None:
         """After each epoch and its validation."""
 
-    def on_end(self, run: "Run") -> None:
+    def on_end(self, run: Run) -> None:
         """When the run ends without an error."""
 
 
@@ -71,7 +69,7 @@ class EarlyStopping(Callback):
         self._restore_best = restore_best
         self._sign = 1 if (mode or guess) == "min" else -1
 
-    def _best_epoch(self, run: "Run") -> int:
+    def _best_epoch(self, run: Run) -> int:
         # From the history alone, so that a resumed run needs nothing else.
         if self._monitor not in run.history:
             raise ValueError(
@@ -84,11 +82,11 @@ class EarlyStopping(Callback):
                 best, epoch = self._sign * value, i
         return epoch
 
-    def on_start(self, run: "Run") -> None:
+    def on_start(self, run: Run) -> None:
         if run.epoch and run.epoch - self._best_epoch(run) >= self._patience:
             run.stop()
 
-    def on_epoch(self, run: "Run") -> None:
+    def on_epoch(self, run: Run) -> None:
         if self._restore_best and self._best_epoch(run) == run.epoch:
             run.keep_weights()
         self.on_start(run)

@@ -18,15 +18,18 @@ from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
 from ferrax.train._evaluate import Scorer
 from ferrax.train._history import History
-from ferrax.train._run import Plan, Run
+from ferrax.train._run import Run
+from ferrax.train.checkpoints._resume import CheckpointSettings
 from ferrax.train.checkpoints._store import Store
+from ferrax.train.loop._epochs import EpochLoop, Plan
+from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._precision import half_dtype
 from ferrax.train.loop._progress import display_for
 from ferrax.train.loop._sharding import automatic, put, using
 from ferrax.train.loop._source import Source, fingerprint
-from ferrax.train.loop._step import Settings, Steps, trained_paths
+from ferrax.train.loop._step import Settings, Steps
 from ferrax.train.loop._trainer import Trainer
 
 
@@ -137,9 +140,7 @@ def fit(
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),
         mesh=mesh,
-        store=store,
-        checkpoint_every=checkpoint_every,
-        order=order,
+        checkpoints=CheckpointSettings(store, checkpoint_every, order),
     )
     if clip_norm is not None:
         optimizer = optax.chain(optax.clip_by_global_norm(clip_norm), optimizer)
@@ -154,9 +155,8 @@ def fit(
             stack.enter_context(store.locked())
         trainer = Trainer(model, Steps(model, goal, optimizer, trained, settings), rewrites)
         shown = progress and jax.process_index() == 0
-        return Run(model, trainer, plan)._go(
-            stack.enter_context(display_for(epochs, source.length, shown))
-        )
+        display = stack.enter_context(display_for(epochs, source.length, shown))
+        return EpochLoop(model, trainer, plan).run(display)
 
 
 def _explicit_sharding(x: Any) -> Any:
@@ -180,7 +180,7 @@ def _require_agreement(mesh: Any, model: nnx.Module, source: Source, order: Any)
         fingerprint(np.array([v or 0 for v in order.values()])),
     ]
     if source.arrays is not None:
-        ours.append(source.sample())
+        ours.append(source.sample_fingerprint())
     with jax.set_mesh(None):
         everyone = multihost_utils.process_allgather(np.array([*ours, 0][:3], np.uint32))
     if (everyone != everyone[0]).any():

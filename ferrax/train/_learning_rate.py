@@ -11,9 +11,10 @@ from flax import nnx
 
 from ferrax._util.arguments import require_between, require_model, require_whole
 from ferrax.train._history import new_figure
+from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._source import Source
-from ferrax.train.loop._step import Settings, Steps, trained_paths
+from ferrax.train.loop._step import Settings, Steps
 
 _SMOOTHING = 0.8
 

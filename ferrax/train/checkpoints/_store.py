@@ -20,13 +20,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.experimental import multihost_utils
 
-from ferrax._util.arguments import require_whole
 from ferrax._util.files import PathLike
-from ferrax._util.nodes import dotted, is_key
-from ferrax.train.checkpoints._structure import Layout
+from ferrax.train.checkpoints._structure import Structure
 
 _VERSION = 1
 _MARK = "ferrax-checkpoints"
@@ -75,7 +72,7 @@ class Store:
                 pass  # a system without locks
             yield
 
-    def _checkpoints(self) -> list[Path]:
+    def newest_first(self) -> list[Path]:
         """Newest first. An epoch may end at a step that was already saved: that adds a suffix."""
         found = [
             (re.fullmatch(r"step-(\d+)(?:\.(\d+))?", p.name), p) for p in self._folder.glob("*")
@@ -87,7 +84,7 @@ class Store:
             )
         ]
 
-    def save(self, step: int, arrays: Mapping[str, Any], layout: Layout, notes: Any) -> None:
+    def save(self, step: int, arrays: Mapping[str, Any], structure: Structure, notes: Any) -> None:
         import orbax.checkpoint as ocp
 
         sums = jax.device_get(_checksums(list(arrays.values())))
@@ -95,7 +92,9 @@ class Store:
             name: [list(x.shape), str(x.dtype), int(s)]
             for (name, x), s in zip(arrays.items(), sums, strict=True)
         }
-        content = json.dumps({"arrays": types, **layout._asdict(), "notes": notes}, default=_plain)
+        content = json.dumps(
+            {"arrays": types, **structure._asdict(), "notes": notes}, default=_plain
+        )
         record = (
             f'{{"version": {_VERSION}, "crc": {zlib.crc32(content.encode())}, "run": {content}}}'
         )
@@ -119,7 +118,7 @@ class Store:
                 f"The checkpoint of step {step} was not written to {self}: {str(error)[:300]}. "
                 "Earlier ones are intact. Make room or fix the folder, and run again to resume."
             ) from error
-        for old in self._checkpoints()[self._keep :] if first else ():
+        for old in self.newest_first()[self._keep :] if first else ():
             shutil.rmtree(
                 old.rename(draft), ignore_errors=True
             )  # never half a checkpoint by its name
@@ -128,7 +127,7 @@ class Store:
     def restore(
         self,
         like: Mapping[str, Any],
-        layout: Layout,
+        structure: Structure,
         approve: Callable[[Any], None] = lambda notes: None,
         optional: str = "\0",
     ) -> tuple[dict[str, Any], Any] | None:
@@ -137,16 +136,16 @@ class Store:
         Names that start with `optional` need not be in it.
         """
         damaged: list[tuple[Path, str]] = []
-        for path in self._checkpoints():
+        for path in self.newest_first():
             try:
                 run = _read_record(path)
-                unfit = layout.unfit_caches(run, like, optional)
+                unfit = structure.unfit_caches(run, like, optional)
                 wanted = {
                     k: x
                     for k, x in (dict(like) | unfit).items()
                     if k in run["arrays"] or not (k.startswith(optional) or k in unfit)
                 }
-                layout.require_same(path, run, wanted)
+                structure.require_same(path, run, wanted)
                 approve(run["notes"])
                 arrays = _read_arrays(path, run["arrays"], wanted)
             except _Damaged as error:
@@ -251,59 +250,3 @@ def _together() -> None:
     if jax.process_count() > 1:
         with jax.set_mesh(None):
             multihost_utils.sync_global_devices("ferrax checkpoint")
-
-
-class Checkpoints:
-    """The checkpoints of `fit`, for a loop of one's own.
-
-    Args:
-        folder: New, empty, or used by this class before. With several processes, a shared one.
-        keep: How many of the newest to keep.
-    """
-
-    def __init__(self, folder: PathLike, *, keep: int = 3) -> None:
-        require_whole(keep=keep)
-        self._store = Store(folder, keep)
-
-    def save(self, step: int, state: Any, notes: Any = None) -> None:
-        """Write a model, an optimizer or a tuple of them, with notes that JSON can hold."""
-        step = step.item() if getattr(step, "shape", None) == () else step  # type: ignore[attr-defined]
-        require_whole(0, step=step)
-        try:
-            nnx.update(state, nnx.state(state))
-        except ValueError as error:
-            raise TypeError(
-                "This state could not be restored in place. Keep optax's state in an "
-                "nnx.Optimizer, and other arrays in nnx.Variable."
-            ) from error
-        with self._store.locked():
-            newest = self._store._checkpoints()[:1]
-            if newest and int(newest[0].stem.removeprefix("step-")) > step:
-                raise ValueError(
-                    f"{newest[0]} is later than step {step}. Restore it, or use another folder."
-                )
-            self._store.save(
-                step, _arrays_of(state), Layout.of(state), {"step": step, "user": notes}
-            )
-
-    def restore(self, state: Any) -> tuple[int, Any]:
-        """Fill `state` in place from the newest sound checkpoint. Returns its step and notes, or
-        `(0, None)` if there is none."""
-        found = self._store.restore(_arrays_of(state), Layout.of(state))
-        if found is None:
-            return 0, None
-        arrays, notes = found
-
-        def new(path: Any, x: Any) -> Any:
-            y = arrays[dotted(path)]
-            return jax.random.wrap_key_data(y, impl=jax.random.key_impl(x)) if is_key(x) else y
-
-        nnx.update(state, jax.tree.map_with_path(new, nnx.state(state)))
-        return notes["step"], notes.get("user")
-
-
-def _arrays_of(state: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(nnx.state(state))
-    return {
-        dotted(path): jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for path, x in pairs
-    }

@@ -14,14 +14,14 @@ from ferrax._util.text import printable
 LEFT_BY_CALLS = (nnx.Cache, nnx.Intermediate)
 
 
-class Layout(NamedTuple):
+class Structure(NamedTuple):
     """What a checkpoint records of a model, beside its arrays."""
 
     modules: dict[str, str]  # the class of each, and the name of each function that is a layer
     caches: list[str]  # the paths of the variables that calls have left
 
     @classmethod
-    def of(cls, node: Any, prefixes: Sequence[str] = ("",)) -> "Layout":
+    def of(cls, node: Any, prefixes: Sequence[str] = ("",)) -> "Structure":
         modules = {}
         for path, x in nnx.iter_graph(node):
             if isinstance(x, nnx.Module):

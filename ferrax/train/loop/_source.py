@@ -57,13 +57,13 @@ class Source:
             except TypeError:  # a DataLoader over a stream
                 self.length = None
 
-    def sample(self) -> int:
+    def sample_fingerprint(self) -> int:
         """A checksum of some rows, if the data is in memory."""
         return fingerprint(jax.tree.map(lambda x: x[:: -(-len(x) // 16)], self.arrays))
 
-    def random_state(self, within: bool) -> list[str]:
+    def random_state(self, mid_epoch: bool) -> list[str]:
         """What a DataLoader needs to draw this epoch again, if `within` it, or else the next."""
-        return self._before_pass if within or self._steps else self._states()
+        return self._before_pass if mid_epoch or self._steps else self._states()
 
     def set_random_state(self, states: list[str]) -> None:
         for generator, state in zip(self._generators, states, strict=False):

@@ -17,10 +17,10 @@ from ferrax._util.nodes import dotted, is_key, is_variable
 from ferrax.data.batching import count_rows
 from ferrax.graph.rewrites.rewriter import Rewrites
 from ferrax.train.checkpoints._structure import LEFT_BY_CALLS
+from ferrax.train.loop._frozen import freeze_statistics
 from ferrax.train.loop._objective import Count, Objective
 from ferrax.train.loop._precision import LossScale, all_finite, in_precision
 from ferrax.train.loop._sharding import put, state_sharding
-from ferrax.weights.names import walk
 
 
 class Carry(NamedTuple):
@@ -66,7 +66,7 @@ class Steps:
         # A view that shares the model's variables, and differs from it only in its mode.
         view = nnx.clone(model, variables=False)
         view.train()
-        _freeze_statistics(view, trained)
+        freeze_statistics(view, trained)
         parts: Any = nnx.split(view, self._trained, ...)
         self._graphdef: Any = parts[0]
         params, state = parts[1:]
@@ -130,7 +130,7 @@ class Steps:
     def start(self) -> Carry:
         return jax.jit(self._start, out_shardings=self.shardings)(*self.read())
 
-    def labels(self, carry: Carry) -> Carry:
+    def array_names(self, carry: Carry) -> Carry:
         """A name for each array."""
         params, state = ([f"model.{name}" for name in names] for names in self._paths)
         trained = self._paths[0]
@@ -283,39 +283,3 @@ def _choose(condition: Array, a: Carry, b: Carry) -> Carry:
 
 def _like(old: Carry, new: Carry) -> Carry:
     return jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), old, new)
-
-
-def _freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -> None:
-    """A batch norm whose parameters are all frozen keeps its statistics too."""
-    for path, module in nnx.iter_modules(model):
-        if hasattr(module, "use_running_average"):
-            own = [(*path, *inner) for inner, _ in nnx.to_flat_state(nnx.state(module, nnx.Param))]
-            if own and not any(name in trained for name in own):
-                module.use_running_average = True
-
-
-def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:
-    """The paths of the parameters that `frozen` leaves to train."""
-    params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
-    if not params:
-        raise ValueError(f"{type(model).__name__} has nothing to train. Wrap weights in nnx.Param.")
-    left = set(params)
-    for item in frozen if isinstance(frozen, list | tuple | set) else [frozen]:
-        if isinstance(item, str):
-            own = {id(x) for name, x in walk(model) if f"{name}.".startswith(f"{item}.")}
-            chosen = {path for path, x in params.items() if id(x) in own}
-        elif isinstance(item, nnx.Module | nnx.Variable):
-            own = {id(x) for _, x in nnx.iter_graph([item])}
-            chosen = {path for path, x in params.items() if id(x) in own}
-        else:
-            chosen = params.keys() & dict(nnx.to_flat_state(nnx.state(model, item))).keys()
-        if not chosen:
-            shown = type(item).__name__ if isinstance(item, nnx.Module) else repr(item)
-            raise ValueError(
-                f"frozen= has {shown}, which matches no parameter. "
-                f"Their paths are like {dotted(next(iter(params)))!r}."
-            )
-        left -= chosen
-    if not left:
-        raise ValueError("frozen= leaves no parameter to train.")
-    return frozenset(left)

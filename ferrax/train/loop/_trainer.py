@@ -41,23 +41,25 @@ class Trainer:
         self._published: list[Any] = []
         self._params: list[tuple[Any, Any]] = []  # variables, and what they were given
         self.means = Means()
-        self.checked = 0
+        self.checked_steps = 0
         self.compile_seconds = 0.0
         self.compiled_steps = 0
         self.reset(steps.start())
 
     def reset(self, carry: Carry) -> None:
-        self.good, self._carry = carry, self.steps.copy(carry)
-        self.publish(self.weights())
+        self.last_good, self._carry = carry, self.steps.copy(carry)
+        self.write_to_model(self.weights())
 
     def weights(self) -> tuple[list[Any], list[Any]]:
         """The arrays that the model should have: with `average=`, the averaged parameters."""
-        pairs = zip(self.good.average or self.good.params, self.good.params, strict=False)
+        pairs = zip(
+            self.last_good.average or self.last_good.params, self.last_good.params, strict=False
+        )
         return [
             x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs
-        ], self.good.state
+        ], self.last_good.state
 
-    def publish(self, weights: tuple[list[Any], list[Any]]) -> None:
+    def write_to_model(self, weights: tuple[list[Any], list[Any]]) -> None:
         self.steps.write(*weights)
         state = nnx.state(self._model)
         self._published = jax.tree.leaves(state)
@@ -70,7 +72,7 @@ class Trainer:
         if len(now) == len(self._published) and all(map(operator.is_, now, self._published)):
             return
         params, state = self.steps.read()
-        if average := self.good.average:
+        if average := self.last_good.average:
             # The model holds averages. Only where one was changed does training go on from it.
             pairs = zip(params, self.weights()[0], strict=True)
             same = [bool((a == b).all()) for a, b in pairs]
@@ -82,9 +84,10 @@ class Trainer:
                 average[-1],
             ]
             params = [
-                old if s else x for s, old, x in zip(same, self.good.params, params, strict=True)
+                old if s else x
+                for s, old, x in zip(same, self.last_good.params, params, strict=True)
             ]
-        self.reset(self.good._replace(params=params, state=state, average=average))
+        self.reset(self.last_good._replace(params=params, state=state, average=average))
 
     def train(self, batch: Any) -> jax.Array:
         rows = rows_of(batch)
@@ -106,7 +109,7 @@ class Trainer:
         return result
 
     @property
-    def is_due(self) -> bool:
+    def is_check_due(self) -> bool:
         queued = len(self._queue)
         return queued >= _MOST_STEPS or (queued >= _FEWEST_STEPS and self._bytes >= _MOST_BYTES)
 
@@ -121,11 +124,11 @@ class Trainer:
             self._replay([batch for batch, *_ in queue])
         for rows, scores in done:
             self.means.add(dict(zip(self.steps.names, scores.tolist(), strict=False)), rows)
-        self.checked += len(done)
-        self.good = self.steps.copy(self._carry)
+        self.checked_steps += len(done)
+        self.last_good = self.steps.copy(self._carry)
         pairs = ((x.get_raw_value(), given) for x, given in self._params)
         bypassed = any(now is not given and np.any(now != given) for now, given in pairs)
-        self.publish(self.weights())
+        self.write_to_model(self.weights())
         if bypassed:
             warnings.warn(
                 "Weights that were assigned to the model within an epoch have been dropped. "
@@ -136,26 +139,26 @@ class Trainer:
     def _replay(self, batches: list[Any]) -> NoReturn:
         last, what = None, "weights"
         for batch in batches:
-            carry = self.steps.copy(self.good)
+            carry = self.steps.copy(self.last_good)
             if batch is None:
                 carry = self.steps.update(carry)
             else:
                 last, (carry, scores) = batch, self.steps.train(carry, batch)
-                self.checked += 1
+                self.checked_steps += 1
                 if not _is_good(np.asarray(scores)):
                     what = "gradients" if np.isfinite(np.asarray(scores)[0]) else "loss"
                     break
             if not self.steps.is_finite(carry):
                 break
-            self.good = carry
-        self.publish(self.weights())
+            self.last_good = carry
+        self.write_to_model(self.weights())
         raise self._diagnosis(last, what)
 
     def _diagnosis(self, batch: Any, what: str) -> Exception:
         report = None
         if batch is not None and jax.process_count() == 1:
             params, state, batch = jax.tree.map(
-                np.asarray, (self.good.params, self.good.state, batch)
+                np.asarray, (self.last_good.params, self.last_good.state, batch)
             )
             with jax.set_mesh(None):
                 model = self.steps.module(*jax.device_put((params, state)))
@@ -163,7 +166,7 @@ class Trainer:
                     self.steps.scores(nnx.clone(model), batch)
                 except ValueError as refusal:
                     refusal.add_note(
-                        f"At step {self.checked}. The model has the weights from before it."
+                        f"At step {self.checked_steps}. The model has the weights from before it."
                     )
                     return refusal
 
@@ -175,8 +178,8 @@ class Trainer:
             what = "gradients"
         advice = "Look for NaN or infinity in the data, or lower the learning rate."
         error = FloatingPointError(
-            f"The {what} stopped being finite at step {self.checked}. The model has the weights "
-            f"from before that step. {advice}" + (f"\n{report}" if report else "")
+            f"The {what} stopped being finite at step {self.checked_steps}. The model has the "
+            f"weights from before that step. {advice}" + (f"\n{report}" if report else "")
         )
         error.report = report  # type: ignore[attr-defined]
         return error

@@ -1,0 +1,176 @@
+"""What a checkpoint of `fit` holds, when one is written, and how a run resumes from it."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ferrax.train._history import History
+from ferrax.train._run import LoopState, Run
+from ferrax.train.checkpoints._store import Store
+from ferrax.train.checkpoints._structure import Structure
+from ferrax.train.loop._objective import Means
+from ferrax.train.loop._source import Source, fingerprint
+from ferrax.train.loop._trainer import Trainer
+
+_SECONDS_BETWEEN_CHECKPOINTS = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointSettings:
+    """Where and how often a run is saved.
+
+    Attributes:
+        store: The folder, or None if the run has no checkpoints.
+        every: The steps between checkpoints within an epoch, or None to go by the clock.
+        batch_order: The arguments that decide which rows each step sees. A resumed run must have
+            the same ones.
+    """
+
+    store: Store | None
+    every: int | None
+    batch_order: dict[str, Any]
+
+
+class RunCheckpoints:
+    """Saves and restores one run. Without a store, it writes and reads nothing.
+
+    Attributes:
+        last_saved: The epoch and the step of the newest checkpoint.
+    """
+
+    def __init__(
+        self,
+        settings: CheckpointSettings,
+        source: Source,
+        model: nnx.Module,
+        trainer: Trainer,
+        run: Run,
+        state: LoopState,
+    ) -> None:
+        self._settings, self._source, self._model = settings, source, model
+        self._trainer, self._run, self._state = trainer, run, state
+        self._fingerprint_before_resume: int | None = None
+        self._mark_saved((0, 0))
+
+    def _mark_saved(self, position: tuple[int, int]) -> None:
+        self.last_saved, self._saved_at = position, time.monotonic()
+
+    def is_due(self) -> bool:
+        if self._settings.store is None:
+            return False
+        if self._settings.every:
+            return self._run.step % self._settings.every == 0
+        # Several processes must save at the same step, and their clocks would disagree.
+        waited = time.monotonic() - self._saved_at
+        return waited > _SECONDS_BETWEEN_CHECKPOINTS and jax.process_count() == 1
+
+    def save(self) -> None:
+        self._trainer.check()
+        if write := self.snapshot():
+            write()
+
+    def snapshot(self) -> Callable[[], None] | None:
+        """Capture the run as it is now, and return a function that writes the checkpoint.
+
+        Returns None if there is no store, or if this position has been saved already.
+        """
+        run, state, store = self._run, self._state, self._settings.store
+        position = run.epoch, run.step
+        if store is None or self.last_saved == position:
+            return None
+        # These keys are part of the stored format.
+        notes = {
+            "epoch": run.epoch,
+            "step": run.step,
+            "place": state.batches_in_epoch,
+            "batch": fingerprint(state.last_batch),
+            "order": self._settings.batch_order,
+            "data": self._source.sample_fingerprint(),
+            "loader": self._source.random_state(mid_epoch=state.batches_in_epoch > 0),
+            "keeper": state.kept_by,
+            "means": dataclasses.asdict(self._trainer.means),
+            "history": {name: list(values) for name, values in run.history.items()},
+        }
+        arrays = self._named_arrays(state.kept_weights)
+
+        def write() -> None:
+            store.save(position[1], arrays, self._structure(), notes)
+            self._mark_saved(position)
+
+        return write
+
+    def resume(self, callback_classes: Collection[str]) -> None:
+        """Restore the run from the newest intact checkpoint, if there is one."""
+        run, state, trainer, store = self._run, self._state, self._trainer, self._settings.store
+        if store is None:
+            return
+        like = self._named_arrays(trainer.weights())
+        found = store.restore(like, self._structure(), self._require_same_batch_order, "kept.")
+        if found is None:
+            return
+        arrays, notes = found
+        names = trainer.steps.array_names(trainer.last_good)
+        trainer.reset(jax.tree.map(arrays.__getitem__, names))
+        if notes["data"] != self._source.sample_fingerprint():
+            warnings.warn(
+                f"The run in {store} was trained on other arrays. It resumes.", stacklevel=1
+            )
+        if notes["keeper"] in callback_classes:
+            state.kept_by = notes["keeper"]
+            state.kept_weights = jax.tree.map(
+                lambda name: arrays[f"kept.{name}"], (names.params, names.state)
+            )
+        run.epoch, run.step, state.batches_in_epoch = notes["epoch"], notes["step"], notes["place"]
+        self._fingerprint_before_resume = notes["batch"] if state.batches_in_epoch else None
+        self._mark_saved((run.epoch, run.step))
+        trainer.means, trainer.checked_steps = Means.restored(notes["means"]), run.step
+        run.history = History(notes["history"])
+        self._source.set_random_state(notes.get("loader", []))
+
+    def remaining_batches(self) -> Iterator[Any]:
+        """The batches that are left in the current epoch.
+
+        After a resume within an epoch, the last batch before the checkpoint is drawn again and
+        compared with its fingerprint, to find out whether the data comes in the same order.
+        """
+        epoch, done = self._run.epoch, self._state.batches_in_epoch
+        expected = self._fingerprint_before_resume
+        if expected is None or not done:
+            return self._source.epoch(epoch, done)
+        batches = self._source.epoch(epoch, done - 1)
+        if fingerprint(next(batches, None)) != expected and jax.process_index() == 0:
+            warnings.warn(
+                "The batches differ from those before the checkpoint, so this run will not match "
+                "an unbroken one. Pass a function of the epoch that seeds its own shuffling.",
+                stacklevel=1,
+            )
+        self._fingerprint_before_resume = None
+        return batches
+
+    def _require_same_batch_order(self, notes: Any) -> None:
+        store = self._settings.store
+        if not isinstance(notes, dict) or "order" not in notes:
+            raise ValueError(f"{store} was not written by fit. Use another folder.")
+        for name, value in self._settings.batch_order.items():
+            if (was := notes["order"].get(name)) != value:
+                raise ValueError(
+                    f"The run in {store} had {name} {was!r}, and this one has {value!r}. "
+                    "Resume it with the same, or use another checkpoint_dir."
+                )
+
+    def _named_arrays(self, kept_weights: Any) -> dict[str, Any]:
+        carry = self._trainer.last_good
+        names = jax.tree.leaves(self._trainer.steps.array_names(carry))
+        # The model's arrays come first in the carry, so the first names fit the kept weights too.
+        kept = zip(names, jax.tree.leaves(kept_weights), strict=False)
+        return dict(zip(names, jax.tree.leaves(carry), strict=True)) | {
+            f"kept.{name}": x for name, x in kept
+        }
+
+    def _structure(self) -> Structure:
+        return Structure.of(self._model, ("model.", "kept.model."))

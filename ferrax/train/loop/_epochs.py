@@ -1,0 +1,151 @@
+"""The loop of `fit`: it runs the steps of each epoch, validates, and calls the callbacks."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ferrax.train._callbacks import Callback
+from ferrax.train._evaluate import Scorer
+from ferrax.train._history import History
+from ferrax.train._run import LoopState, Run
+from ferrax.train.checkpoints._resume import CheckpointSettings, RunCheckpoints
+from ferrax.train.loop._objective import Means
+from ferrax.train.loop._progress import Display
+from ferrax.train.loop._sharding import shard_batch
+from ferrax.train.loop._signals import DeferredSignals
+from ferrax.train.loop._source import Source
+from ferrax.train.loop._trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The arguments of `fit` that the loop needs, after they have been checked."""
+
+    source: Source
+    validation: Source | None
+    scorer: Scorer
+    epochs: int
+    accumulate: int
+    callbacks: Sequence[Callback]
+    mesh: Any
+    checkpoints: CheckpointSettings
+
+
+class EpochLoop:
+    """Runs one call of `fit`, from the start or from its newest checkpoint."""
+
+    def __init__(self, model: nnx.Module, trainer: Trainer, plan: Plan) -> None:
+        self._model, self._trainer, self._plan = model, trainer, plan
+        self._state = LoopState()
+        self._run = Run(model, trainer, self._state)
+        self._checkpoints = RunCheckpoints(
+            plan.checkpoints, plan.source, model, trainer, self._run, self._state
+        )
+        self._signals = DeferredSignals()
+        # This is None whenever the run is in a state from which it could not resume.
+        self._save_on_error: Callable[[], None] | None = None
+
+    def run(self, display: Display) -> History:
+        plan, trainer, run, state = self._plan, self._trainer, self._run, self._state
+        self._checkpoints.resume([type(callback).__name__ for callback in plan.callbacks])
+        first_step, seconds = run.step, 0.0
+        has_store = plan.checkpoints.store is not None
+        with self._signals.installed(sigterm=has_store), self._saving_on_error():
+            self._call(plan.callbacks, "on_start")
+            while run.epoch < plan.epochs and not state.stop_requested:
+                start = time.perf_counter()
+                finished = self._train_epoch(display)
+                seconds += time.perf_counter() - start
+                if finished:
+                    self._end_epoch(display)
+                self._save_on_error = None
+                self._checkpoints.save()
+                self._signals.deliver()
+        if state.kept_weights is not None:
+            trainer.write_to_model(state.kept_weights)
+        for callback in plan.callbacks:
+            callback.on_end(run)
+        run.history.compile_seconds = trainer.compile_seconds
+        if (timed_steps := run.step - first_step - trainer.compiled_steps) > 0:
+            run.history.step_seconds = (seconds - trainer.compile_seconds) / timed_steps
+        return run.history
+
+    def _train_epoch(self, display: Display) -> bool:
+        """Returns False if a callback or a signal ended the epoch early."""
+        plan, trainer, run, state = self._plan, self._trainer, self._run, self._state
+        step_callbacks = [c for c in plan.callbacks if type(c).on_step is not Callback.on_step]
+        self._save_on_error = self._checkpoints.save
+        for batch in self._checkpoints.remaining_batches():
+            placed = batch
+            if plan.mesh is not None:
+                placed = shard_batch(batch, plan.mesh, local=plan.source.arrays is None)
+            state.scores = trainer.train(placed)
+            state.last_batch, self._save_on_error = batch, None
+            run.step += 1
+            state.batches_in_epoch += 1
+            if plan.accumulate > 1 and state.batches_in_epoch % plan.accumulate == 0:
+                trainer.update()
+            if trainer.is_check_due:
+                trainer.check()
+            if step_callbacks:
+                self._call(step_callbacks, "on_step")
+            display.step(run.epoch, state.batches_in_epoch, trainer.means)
+            if state.stop_requested or self._signals.received:
+                trainer.check()
+                return False
+            if self._checkpoints.is_due() and state.batches_in_epoch != plan.source.length:
+                self._checkpoints.save()
+            self._save_on_error = self._checkpoints.save
+        self._save_on_error = None
+        if state.batches_in_epoch % plan.accumulate:
+            trainer.update()
+        trainer.check()
+        return True
+
+    def _end_epoch(self, display: Display) -> None:
+        plan, run, state = self._plan, self._run, self._state
+        scores = self._trainer.means.result()
+        # A run that resumes from this snapshot repeats the validation and the callbacks.
+        self._save_on_error = self._checkpoints.snapshot()
+        if plan.validation is not None:
+            scores |= {f"val_{k}": v for k, v in plan.scorer(self._model, plan.validation).items()}
+        run.history._append(scores)
+        self._trainer.means, state.scores = Means(), scores
+        run.epoch += 1
+        state.batches_in_epoch, state.last_batch = 0, None
+        display.epoch(run.epoch, scores)
+        self._call(plan.callbacks, "on_epoch")
+
+    def _call(self, callbacks: Sequence[Callback], hook: str) -> None:
+        state = self._state
+        # Between epochs the model is up to date, so a callback may also change it through a
+        # reference of its own, without reading `run.model`.
+        state.model_was_read = bool(callbacks) and hook != "on_step"
+        for callback in callbacks:
+            state.current_callback = type(callback).__name__
+            getattr(callback, hook)(self._run)
+        if state.model_was_read:
+            state.model_was_read = False
+            self._trainer.adopt_changes()
+
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Save the finished steps if the data, the validation or an `on_epoch` callback raises."""
+        try:
+            yield
+        except Exception as error:
+            last_saved = self._checkpoints.last_saved
+            # Saving needs every process, and the others have not seen this error.
+            if self._save_on_error and jax.process_count() == 1:
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    self._save_on_error()
+            if self._checkpoints.last_saved != last_saved:
+                error.add_note(
+                    f"The run was saved at step {self._run.step}, and resumes from there."
+                )
+            raise

@@ -1,0 +1,45 @@
+"""The `frozen=` argument: which parameters are trained, and which statistics are left alone."""
+
+from collections.abc import Collection
+from typing import Any
+
+from flax import nnx
+
+from ferrax._util.nodes import dotted
+from ferrax.weights.names import walk
+
+
+def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -> None:
+    """A batch norm whose parameters are all frozen keeps its statistics too."""
+    for path, module in nnx.iter_modules(model):
+        if hasattr(module, "use_running_average"):
+            own = [(*path, *inner) for inner, _ in nnx.to_flat_state(nnx.state(module, nnx.Param))]
+            if own and not any(name in trained for name in own):
+                module.use_running_average = True
+
+
+def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:
+    """The paths of the parameters that `frozen` leaves to train."""
+    params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+    if not params:
+        raise ValueError(f"{type(model).__name__} has nothing to train. Wrap weights in nnx.Param.")
+    left = set(params)
+    for item in frozen if isinstance(frozen, list | tuple | set) else [frozen]:
+        if isinstance(item, str):
+            own = {id(x) for name, x in walk(model) if f"{name}.".startswith(f"{item}.")}
+            chosen = {path for path, x in params.items() if id(x) in own}
+        elif isinstance(item, nnx.Module | nnx.Variable):
+            own = {id(x) for _, x in nnx.iter_graph([item])}
+            chosen = {path for path, x in params.items() if id(x) in own}
+        else:
+            chosen = params.keys() & dict(nnx.to_flat_state(nnx.state(model, item))).keys()
+        if not chosen:
+            shown = type(item).__name__ if isinstance(item, nnx.Module) else repr(item)
+            raise ValueError(
+                f"frozen= has {shown}, which matches no parameter. "
+                f"Their paths are like {dotted(next(iter(params)))!r}."
+            )
+        left -= chosen
+    if not left:
+        raise ValueError("frozen= leaves no parameter to train.")
+    return frozenset(left)

@@ -8,22 +8,27 @@ from ferrax.train._run import Run
 
 
 class Callback:
-    """Override any of these. A plain function of the run serves as `on_epoch`."""
+    """The base class of callbacks. Override any of its methods.
+
+    `fit` also accepts a plain function of the run, which it calls as `on_epoch`.
+    """
 
     def on_start(self, run: Run) -> None:
-        """Before the first step, and after a checkpoint has been restored."""
+        """Called before the first step, once any checkpoint has been restored."""
 
     def on_step(self, run: Run) -> None:
-        """After each batch. Reading `run.model` or `run.scores` here waits for the device."""
+        """Called after each batch. Reading `run.model` or `run.scores` waits for the device."""
 
     def on_epoch(self, run: Run) -> None:
-        """After each epoch and its validation."""
+        """Called after each epoch and its validation."""
 
     def on_end(self, run: Run) -> None:
-        """When the run ends without an error."""
+        """Called when the run ends without an error."""
 
 
 class _Function(Callback):
+    """Wraps a plain function. Checkpoints store this class's name if it has kept weights."""
+
     def __init__(self, function: Any) -> None:
         self.on_epoch = function  # type: ignore[method-assign]
 
@@ -43,11 +48,11 @@ class EarlyStopping(Callback):
 
     Args:
         monitor: A name in the history.
-        patience: Epochs without improvement after which the run stops.
+        patience: The number of epochs without improvement after which the run stops.
         min_delta: How much better than the best so far a score must be to count.
         mode: Whether lower or higher is better. By default a loss is `"min"` and an accuracy is
             `"max"`, and any other score needs a mode.
-        restore_best: Also if the run reaches its last epoch.
+        restore_best: End with the best epoch's weights, also if the run does not stop early.
     """
 
     def __init__(
@@ -70,7 +75,7 @@ class EarlyStopping(Callback):
         self._sign = 1 if (mode or guess) == "min" else -1
 
     def _best_epoch(self, run: Run) -> int:
-        # From the history alone, so that a resumed run needs nothing else.
+        # This uses only the history, so a resumed run needs no saved state of the callback.
         if self._monitor not in run.history:
             raise ValueError(
                 f"EarlyStopping watches {self._monitor!r}, but the history has only "

@@ -1,4 +1,4 @@
-"""Scoring and predicting, in `eval()` mode and without a change to the model."""
+"""`evaluate` and `predict`, which run a copy of the model in `eval()` mode."""
 
 import collections
 import functools
@@ -15,11 +15,11 @@ from flax import nnx
 from ferrax import graph
 from ferrax._util.arguments import require_model, require_whole
 from ferrax.train.loop._metrics import Metrics
-from ferrax.train.loop._objective import Means, Objective, called
-from ferrax.train.loop._sharding import automatic, on_host, shard, shard_batch, using
-from ferrax.train.loop._source import Source, is_list_of_numbers, rows_of
+from ferrax.train.loop._objective import Means, Objective, call_model
+from ferrax.train.loop._sharding import mesh_context, on_host, shard, shard_batch, with_auto_axes
+from ferrax.train.loop._source import Source, is_list_of_numbers, rows_in_batch
 
-_AHEAD = 16  # batches that may be queued on the device
+_MAX_QUEUED_BATCHES = 16
 
 
 def _in_eval_mode(model: nnx.Module) -> nnx.Module:
@@ -28,8 +28,8 @@ def _in_eval_mode(model: nnx.Module) -> nnx.Module:
     return model
 
 
-def _examine(fn: Callable[..., Any], model: nnx.Module, batch: Any) -> None:
-    """Outside jit an op sees its values, and raises for a label or an id that is out of range."""
+def _run_eagerly(fn: Callable[..., Any], model: nnx.Module, batch: Any) -> None:
+    """Call `fn` outside jit, where ops see values and raise for a label or id out of range."""
     if jax.process_count() == 1:
         fn(_in_eval_mode(model), jax.tree.map(np.asarray, batch))
 
@@ -37,7 +37,10 @@ def _examine(fn: Callable[..., Any], model: nnx.Module, batch: Any) -> None:
 def _results(
     compiled: Callable[..., Any], model: nnx.Module, source: Source, mesh: Any
 ) -> Iterator[tuple[Any, int, Any]]:
-    """Each batch with its rows and its result, which has had time to finish."""
+    """Yield each batch with its number of rows and its result.
+
+    Results are yielded several batches late, so that reading one does not leave the device idle.
+    """
     model = _in_eval_mode(model)
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(nnx.state(model)))
     if mesh is not None and any(getattr(s, "mesh", None) != mesh for s in shardings):
@@ -46,16 +49,16 @@ def _results(
     for batch in source.epoch():
         if mesh is not None:
             batch = shard_batch(batch, mesh, local=source.arrays is None)
-        with using(mesh), warnings.catch_warnings():
+        with mesh_context(mesh), warnings.catch_warnings():
             warnings.simplefilter("ignore", graph.RecompileWarning)
-            queue.append((batch, rows_of(batch), compiled(model, batch)))
-        if len(queue) > _AHEAD:
+            queue.append((batch, rows_in_batch(batch), compiled(model, batch)))
+        if len(queue) > _MAX_QUEUED_BATCHES:
             yield queue.popleft()
     yield from queue
 
 
 class Scorer:
-    """Scores models of one structure with one compiled function."""
+    """Computes mean scores over a data set, and reuses its compiled function across calls."""
 
     def __init__(self, objective: Objective, mesh: Any) -> None:
         self._objective, self._mesh = objective, mesh
@@ -69,12 +72,12 @@ class Scorer:
         self._compiled = graph.compile(score)
 
     def __call__(self, model: nnx.Module, source: Source) -> dict[str, float]:
-        means, examined = Means(), False
+        means, ran_eagerly = Means(), False
         for batch, rows, result in _results(self._compiled, model, source, self._mesh):
             scores = dict(zip(self._names, on_host(result).tolist(), strict=True))
-            if not (examined or all(map(math.isfinite, scores.values()))):
-                _examine(self._objective, model, batch)
-                examined = True
+            if not (ran_eagerly or all(map(math.isfinite, scores.values()))):
+                _run_eagerly(self._objective, model, batch)
+                ran_eagerly = True
             means.add(scores, rows)
         return means.result()
 
@@ -89,26 +92,26 @@ def evaluate(
     batch_size: int = 256,
     mesh: jax.sharding.Mesh | None = None,
 ) -> dict[str, float]:
-    """The mean over all rows of the loss and each metric. The arguments are those of `fit`.
+    """Return the loss and each metric, averaged over all rows.
 
-    The model runs in `eval()` mode, and does not change.
+    The arguments are those of `fit`. The model runs in `eval()` mode, and does not change.
     """
     require_model(model)
     require_whole(batch_size=batch_size)
-    scorer = Scorer(Objective.of(loss, objective, metrics, needed=False), automatic(mesh))
+    scorer = Scorer(Objective.of(loss, objective, metrics, needed=False), with_auto_axes(mesh))
     return scorer(model, Source("data", data, batch_size))
 
 
 def _outputs(model: nnx.Module, inputs: Any) -> Any:
-    if isinstance(inputs, list) and len(inputs) == 1:  # from a DataLoader over one tensor
+    if isinstance(inputs, list) and len(inputs) == 1:  # as a DataLoader over one tensor yields
         (inputs,) = inputs
     try:
-        outputs = called(model, inputs)
+        outputs = call_model(model, inputs)
     except (TypeError, ValueError, AttributeError) as error:
         if isinstance(inputs, tuple | list) and len(inputs) == 2:
             error.add_note("The model was given a pair. If that has targets, leave them out.")
         raise
-    rows = rows_of(inputs)
+    rows = rows_in_batch(inputs)
     for shape in map(jnp.shape, jax.tree.leaves(outputs)):
         if shape[:1] != (rows,):
             raise ValueError(
@@ -128,7 +131,7 @@ def _has_nan(tree: Any) -> bool:
     return any(np.isnan(on_host(x)).any() for x in jax.tree.leaves(tree))
 
 
-def _joined(*parts: np.ndarray) -> np.ndarray:
+def _concatenate(*parts: np.ndarray) -> np.ndarray:
     if len(shapes := dict.fromkeys(x.shape[1:] for x in parts)) > 1:
         raise ValueError(
             f"The batches gave rows of shapes {' and '.join(map(str, list(shapes)[:2]))}, which "
@@ -140,21 +143,22 @@ def _joined(*parts: np.ndarray) -> np.ndarray:
 def predict(
     model: nnx.Module, inputs: Any, *, batch_size: int = 256, mesh: jax.sharding.Mesh | None = None
 ) -> Any:
-    """The model's outputs for all rows, as NumPy arrays. It runs in `eval()` mode.
+    """Return the model's outputs for all rows, as NumPy arrays. It runs in `eval()` mode.
 
     `inputs` is an array, a tuple or dict of arrays, or an iterable of batches of inputs. A list of
-    numbers, nested or not, is an array, and any other list is one of batches. An id out of range
-    raises, and any other NaN that was not in the inputs warns.
+    numbers, nested or not, counts as one array, and any other list as a list of batches. An id
+    that is out of range raises an error. Any other NaN in the outputs gives a warning, unless the
+    inputs had a NaN too.
     """
     require_model(model)
     require_whole(batch_size=batch_size)
     if isinstance(inputs, list) and not is_list_of_numbers(inputs):
-        inputs = iter(inputs)  # batches, even if there are two
+        inputs = iter(inputs)  # or Source would take two batches for an (x, y) pair
     source, parts, warned = Source("inputs", inputs, batch_size), [], False
-    for batch, _, result in _results(_forward(), model, source, automatic(mesh)):
+    for batch, _, result in _results(_forward(), model, source, with_auto_axes(mesh)):
         parts.append(jax.tree.map(on_host, result))
         if not warned and _has_nan(parts[-1]) and not _has_nan(batch):
-            _examine(_outputs, model, batch)
+            _run_eagerly(_outputs, model, batch)
             warned = True
             warnings.warn(
                 "The model gave NaN for inputs that have none. Look for an id out of range, "
@@ -162,4 +166,4 @@ def predict(
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return jax.tree.map(_joined, *parts)
+    return jax.tree.map(_concatenate, *parts)

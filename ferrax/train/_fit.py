@@ -1,4 +1,4 @@
-"""`fit`: epochs of a compiled step."""
+"""`fit`, which checks its arguments and sets up the training loop."""
 
 import contextlib
 import math
@@ -27,7 +27,7 @@ from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._precision import half_dtype
 from ferrax.train.loop._progress import display_for
-from ferrax.train.loop._sharding import automatic, put, using
+from ferrax.train.loop._sharding import mesh_context, put, with_auto_axes
 from ferrax.train.loop._source import Source, fingerprint
 from ferrax.train.loop._step import Settings, Steps
 from ferrax.train.loop._trainer import Trainer
@@ -59,43 +59,47 @@ def fit(
     shard_state: bool = False,
     progress: bool = True,
 ) -> History:
-    """Train a model in place, and return one value an epoch of the loss and each metric.
+    """Train a model in place, and return the loss and each metric for every epoch.
 
     Steps run in `train()` mode and validation in `eval()` mode; the model's own mode is left as
-    it was. A batch counts with its number of rows, and none is padded. If the loss or the weights
-    stop being finite, `fit` raises a `FloatingPointError` that names the op, and the model keeps
-    the weights from before that step.
+    it was. Each batch is weighted by its number of rows, and none is padded. If the loss or the
+    weights stop being finite, `fit` raises a `FloatingPointError` that names the op, and the model
+    keeps the weights from before that step.
 
     Args:
         model: Any NNX module.
-        data: Arrays with a row an example, as `(inputs, targets)` or, with `objective`, in any
-            tuple or dict. Or an iterable of such batches, or a function that returns one for each
-            epoch and may take the epoch's index.
+        data: Arrays with one row per example, as `(inputs, targets)` or, with `objective`, in any
+            tuple or dict. It may also be an iterable of such batches, or a function that returns
+            an iterable for each epoch. The function may take the epoch's index.
         loss: A function of `(predictions, targets)` that gives the batch's mean loss. If
-            `functools.partial` has set its `ignore_index` or `class_weights`, a batch counts by
-            the weight of its labels, and `"accuracy"` leaves the ignored one out.
-        objective: In place of `loss` and `metrics`: a function of `(model, batch)` that returns
-            the mean loss, or that and a dict of metrics.
+            `functools.partial` has set its `ignore_index` or `class_weights`, each batch is
+            weighted by the total weight of its labels, and `"accuracy"` skips the ignored label.
+        objective: A function of `(model, batch)` to use in place of `loss` and `metrics`. It
+            returns the mean loss, or a pair of that and a dict of metrics.
         optimizer: An optax transformation, such as `optax.adamw(1e-3)`.
-        epochs: In all, with those that a checkpoint has already done.
-        batch_size: Rows a batch, for data in arrays.
-        steps_per_epoch: Cut the data into epochs of this many batches. It repeats if it ends.
+        epochs: The total number of epochs, including those finished before a resume.
+        batch_size: The number of rows in a batch, if the data is in arrays.
+        steps_per_epoch: Cut the data into epochs of this many batches. Data that runs out is
+            repeated.
         validation: Held-out data in any form that `data` has, scored after each epoch.
-        metrics: `"accuracy"`, or functions of `(predictions, targets)`, in a list or by name.
+        metrics: `"accuracy"`, or functions of `(predictions, targets)`, in a list or a dict.
         seed: Sets the order of the rows in each epoch, for data in arrays.
         callbacks: `Callback`s such as `EarlyStopping`, or functions to call after each epoch.
-        accumulate: Batches for each update. An epoch's last update may have fewer.
+        accumulate: The number of batches whose gradients go into one update. An epoch's last
+            update may have fewer.
         clip_norm: Scale the gradients down to at most this global norm.
         frozen: Parameters to leave alone: paths such as `"layers.0"`, modules or NNX filters. A
             frozen batch norm keeps its statistics too.
         average: The decay, such as 0.999, of a moving average of the parameters. Validation,
             callbacks and the trained model then have the averaged ones.
-        precision: `"bfloat16"` or `"float16"`: compute steps in it, with the parameters, the loss
-            and the optimizer in their own. float16 scales the loss, and skips steps that overflow.
+        precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute. The parameters,
+            the loss and the optimizer keep their own dtypes. With float16 the loss is scaled, and
+            steps that overflow are skipped.
         rewrites: As in `ferrax.grad`.
-        checkpoint_dir: A folder for a checkpoint after each epoch and on Ctrl-C. If it has one,
-            the run resumes from there.
-        checkpoint_every: Steps between checkpoints within an epoch. By default, ten minutes.
+        checkpoint_dir: A folder in which to save a checkpoint after each epoch and on Ctrl-C. If
+            it already holds one, the run resumes from there.
+        checkpoint_every: The number of steps between checkpoints within an epoch. By default one
+            is saved every ten minutes.
         mesh: Spread each batch over all its devices.
         shard_state: Split the parameters and the optimizer's state over the mesh too.
         progress: Show progress on standard error, or in the notebook.
@@ -114,33 +118,33 @@ def fit(
     if checkpoint_every and checkpoint_dir is None:
         raise ValueError("checkpoint_every= needs checkpoint_dir=, the folder to write to.")
 
-    goal, mesh = Objective.of(loss, objective, metrics), automatic(mesh)
+    score_fn, mesh = Objective.of(loss, objective, metrics), with_auto_axes(mesh)
     source = Source("data", data, batch_size, seed, steps_per_epoch)
     held_out = None if validation is None else Source("validation", validation, batch_size)
     for repeated in filter(None, [source, held_out] if epochs > 1 else []):
         repeated.require_repeatable()
-    order = {
+    batch_order = {
         "accumulate": int(accumulate),
         "steps_per_epoch": steps_per_epoch and int(steps_per_epoch),
     }
     if source.arrays is not None:
-        order |= {
+        batch_order |= {
             "rows": count_rows(source.arrays),
             "batch_size": int(batch_size),
             "seed": int(seed),
         }
     if jax.process_count() > 1:
-        _require_agreement(mesh, model, source, order)
+        _require_same_on_all_processes(mesh, model, source, batch_order)
     store = None if checkpoint_dir is None else Store(checkpoint_dir)
     plan = Plan(
         source=source,
         validation=held_out,
-        scorer=Scorer(goal, mesh),
+        scorer=Scorer(score_fn, mesh),
         epochs=epochs,
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),
         mesh=mesh,
-        checkpoints=CheckpointSettings(store, checkpoint_every, order),
+        checkpoints=CheckpointSettings(store, checkpoint_every, batch_order),
     )
     if clip_norm is not None:
         optimizer = optax.chain(optax.clip_by_global_norm(clip_norm), optimizer)
@@ -149,11 +153,13 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         if mesh is not None:
-            stack.callback(_back_to, model, jax.tree.map(_explicit_sharding, nnx.state(model)))
-        stack.enter_context(using(mesh))
+            stack.callback(
+                _restore_shardings, model, jax.tree.map(_explicit_sharding, nnx.state(model))
+            )
+        stack.enter_context(mesh_context(mesh))
         if store:
             stack.enter_context(store.locked())
-        trainer = Trainer(model, Steps(model, goal, optimizer, trained, settings), rewrites)
+        trainer = Trainer(model, Steps(model, score_fn, optimizer, trained, settings), rewrites)
         shown = progress and jax.process_index() == 0
         display = stack.enter_context(display_for(epochs, source.length, shown))
         return EpochLoop(model, trainer, plan).run(display)
@@ -164,20 +170,22 @@ def _explicit_sharding(x: Any) -> Any:
     return sharding if getattr(getattr(sharding, "mesh", None), "explicit_axes", ()) else False
 
 
-def _back_to(model: nnx.Module, shardings: Any) -> None:
-    """Code that was written for explicit axes needs the model's arrays on them again."""
+def _restore_shardings(model: nnx.Module, shardings: Any) -> None:
+    """Put arrays back on the explicit mesh axes that they came on, as the caller expects."""
     if any(jax.tree.leaves(shardings)):
         nnx.update(
             model, jax.tree.map(lambda x, s: put(x, s) if s else x, nnx.state(model), shardings)
         )
 
 
-def _require_agreement(mesh: Any, model: nnx.Module, source: Source, order: Any) -> None:
+def _require_same_on_all_processes(
+    mesh: Any, model: nnx.Module, source: Source, batch_order: Any
+) -> None:
     if mesh is None or not mesh.is_multi_process:
         return
     ours = [
         fingerprint(nnx.state(model, nnx.Param)),
-        fingerprint(np.array([v or 0 for v in order.values()])),
+        fingerprint(np.array([v or 0 for v in batch_order.values()])),
     ]
     if source.arrays is not None:
         ours.append(source.sample_fingerprint())

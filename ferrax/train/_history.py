@@ -1,4 +1,4 @@
-"""The record of a run."""
+"""The scores of a run, epoch by epoch."""
 
 import csv
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,11 +9,14 @@ from ferrax._util.text import csv_cell
 
 
 class History(Mapping[str, list[float]]):
-    """One value an epoch, by name: `"loss"`, each metric, and the same with `"val_"` in front.
+    """Maps the name of each score to a list with one value per epoch.
+
+    The names are `"loss"` and those of the metrics. Validation scores have `"val_"` in front.
 
     Attributes:
         compile_seconds: The time spent on tracing and compiling steps, once for each batch shape.
-        step_seconds: The mean time of a step, with batching. `None` if all were compiled.
+        step_seconds: The mean time of a step, including the time to fetch its batch. It is `None`
+            if every step had to be compiled.
     """
 
     def __init__(self, columns: Mapping[str, Sequence[float]] | None = None) -> None:
@@ -37,7 +40,7 @@ class History(Mapping[str, list[float]]):
         return f"History(epochs={len(self.get('loss', []))}{last})"
 
     def _append(self, values: Mapping[str, float]) -> None:
-        """A resumed run may record other names. What an epoch lacks is NaN."""
+        """Add an epoch. A resumed run may have other metrics, so gaps are filled with NaN."""
         epochs = len(self.get("loss", []))
         for name in {**self._columns, **values}:
             column = self._columns.setdefault(name, [float("nan")] * epochs)
@@ -51,7 +54,7 @@ class History(Mapping[str, list[float]]):
             writer.writerows((i, *row) for i, row in enumerate(zip(*self.values(), strict=True), 1))
 
     def plot(self) -> Any:
-        """A Matplotlib figure with a panel for each score, in training and in validation."""
+        """Return a Matplotlib figure with the training and validation curves of each score."""
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self))
         figure, panels = new_figure(max(len(names), 1))
         for name, panel in zip(names, panels, strict=False):

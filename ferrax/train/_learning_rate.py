@@ -21,11 +21,11 @@ _SMOOTHING = 0.8
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class LearningRates:
-    """What `find_learning_rate` saw.
+    """The result of `find_learning_rate`.
 
     Attributes:
-        rates: The rate of each step, until the loss took off.
-        losses: The smoothed loss at each.
+        rates: The learning rate of each step, until the loss diverged.
+        losses: The smoothed loss at each rate.
         suggestion: A tenth of the rate at the lowest loss.
     """
 
@@ -37,7 +37,7 @@ class LearningRates:
         return f"LearningRates(suggestion={self.suggestion:.2g}, steps={len(self.rates)})"
 
     def plot(self) -> Any:
-        """A Matplotlib figure of the loss over the rate."""
+        """Return a Matplotlib figure of the loss against the learning rate."""
         figure, (panel,) = new_figure(1)
         panel.semilogx(self.rates, self.losses)
         panel.axvline(self.suggestion, color="gray", ls="--", label=f"{self.suggestion:.2g}")
@@ -60,7 +60,7 @@ def find_learning_rate(
     seed: int = 0,
     frozen: Any = (),
 ) -> LearningRates:
-    """Train a copy of the model at rates that grow from `low` to `high`, and watch the loss.
+    """Train a copy of the model at rates that grow from `low` to `high`, and record the loss.
 
     `optimizer` makes a transformation from a schedule, as `optax.sgd` does. The other arguments
     are those of `fit`.
@@ -75,8 +75,8 @@ def find_learning_rate(
             "optimizer must take a learning rate: pass optax.adamw, not optax.adamw(...)."
         )
     schedule = optax.exponential_decay(low, steps - 1, high / low)
-    goal, trained = Objective.of(loss, objective, ()), trained_paths(model, frozen)
-    compiled = Steps(model, goal, optimizer(schedule), trained, Settings())
+    score_fn, trained = Objective.of(loss, objective, ()), trained_paths(model, frozen)
+    compiled = Steps(model, score_fn, optimizer(schedule), trained, Settings())
     carry, total = compiled.start(), 0.0
     losses: list[float] = []
     for count, batch in enumerate(Source("data", data, batch_size, seed, steps).epoch(), 1):

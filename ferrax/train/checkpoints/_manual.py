@@ -14,11 +14,12 @@ from ferrax.train.checkpoints._structure import Structure
 
 
 class Checkpoints:
-    """The checkpoints of `fit`, for a loop of one's own.
+    """Saves and restores checkpoints like those of `fit`, in a training loop of your own.
 
     Args:
-        folder: New, empty, or used by this class before. With several processes, a shared one.
-        keep: How many of the newest to keep.
+        folder: A folder that is new, empty, or was used by this class before. With several
+            processes, they must all share it.
+        keep: How many of the newest checkpoints to keep.
     """
 
     def __init__(self, folder: PathLike, *, keep: int = 3) -> None:
@@ -47,8 +48,10 @@ class Checkpoints:
             )
 
     def restore(self, state: Any) -> tuple[int, Any]:
-        """Fill `state` in place from the newest sound checkpoint. Returns its step and notes, or
-        `(0, None)` if there is none."""
+        """Fill `state` in place from the newest intact checkpoint.
+
+        Returns its step and notes, or `(0, None)` if there is no checkpoint.
+        """
         found = self._store.restore(_arrays_of(state), Structure.of(state))
         if found is None:
             return 0, None

@@ -1,9 +1,9 @@
-"""Checkpoints: Orbax for the arrays, in a folder that is valid at every moment.
+"""A folder of checkpoints that stays valid if a write is interrupted at any point.
 
 ferrax-checkpoints      an empty file that marks the folder, and that a run locks
-step-000001200/         renamed into place when complete
+step-000001200/         written under another name, and renamed when complete
     run.json            the format version, each array's name, type and checksum, and notes
-    arrays/             Orbax's
+    arrays/             the arrays, written by Orbax
 """
 
 import contextlib
@@ -26,9 +26,9 @@ from ferrax._util.files import PathLike
 from ferrax.train.checkpoints._structure import Structure
 
 _VERSION = 1
-_MARK = "ferrax-checkpoints"
-_HARMLESS = {".DS_Store", ".ipynb_checkpoints", ".gitkeep", "Thumbs.db", "lost+found"}
-_LARGEST_NOTES = 2**28
+_MARKER_FILE = "ferrax-checkpoints"
+_IGNORED_FILES = {".DS_Store", ".ipynb_checkpoints", ".gitkeep", "Thumbs.db", "lost+found"}
+_MAX_RECORD_BYTES = 2**28
 
 
 class _Damaged(Exception):
@@ -36,7 +36,7 @@ class _Damaged(Exception):
 
 
 class Store:
-    """Named arrays with JSON notes, by step."""
+    """Saves and restores named arrays with JSON notes, one checkpoint per step."""
 
     def __init__(self, folder: PathLike, keep: int = 3) -> None:
         self._folder, self._keep = Path(folder).expanduser().absolute(), keep
@@ -44,8 +44,8 @@ class Store:
             raise ValueError(f"Checkpoints need a local or mounted folder, not {folder}.")
         if self._folder.exists() and not self._folder.is_dir():
             raise ValueError(f"{self} is a file. Checkpoints need a new or empty folder.")
-        names = {path.name for path in self._folder.glob("*")} - _HARMLESS
-        if names and _MARK not in names:
+        names = {path.name for path in self._folder.glob("*")} - _IGNORED_FILES
+        if names and _MARKER_FILE not in names:
             raise ValueError(
                 f"{self} holds other files, such as {min(names)!r}, and was left as it is. "
                 "Checkpoints need a new or empty folder."
@@ -56,24 +56,24 @@ class Store:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Claim the folder. The system lets go of it however the process ends."""
+        """Lock the folder. The operating system releases the lock however the process ends."""
         if jax.process_index():
             yield
             return
         self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._folder / _MARK, "a") as mark:
+        with open(self._folder / _MARKER_FILE, "a") as marker:
             try:
                 import fcntl
 
-                fcntl.lockf(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except (BlockingIOError, PermissionError):
                 raise ValueError(f"Another run is using {self}. Use another folder.") from None
             except (ImportError, OSError):
-                pass  # a system without locks
+                pass  # this platform or file system has no locks
             yield
 
     def newest_first(self) -> list[Path]:
-        """Newest first. An epoch may end at a step that was already saved: that adds a suffix."""
+        """The checkpoints. If an epoch ends at a step that was already saved, it gets a suffix."""
         found = [
             (re.fullmatch(r"step-(\d+)(?:\.(\d+))?", p.name), p) for p in self._folder.glob("*")
         ]
@@ -93,73 +93,73 @@ class Store:
             for (name, x), s in zip(arrays.items(), sums, strict=True)
         }
         content = json.dumps(
-            {"arrays": types, **structure._asdict(), "notes": notes}, default=_plain
+            {"arrays": types, **structure._asdict(), "notes": notes}, default=_to_json
         )
         record = (
             f'{{"version": {_VERSION}, "crc": {zlib.crc32(content.encode())}, "run": {content}}}'
         )
-        draft, first = self._folder / f"draft-{step}", jax.process_index() == 0
+        draft, is_writer = self._folder / f"draft-{step}", jax.process_index() == 0
         try:
-            if first:
+            if is_writer:
                 for unfinished in self._folder.glob("draft-[0-9]*"):
                     shutil.rmtree(unfinished, ignore_errors=True)
                 draft.mkdir()
-            _together()
+            _barrier()
             with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-                checkpointer.save(draft / "arrays", _numbered(arrays))
-            if first:
+                checkpointer.save(draft / "arrays", _keyed_by_index(arrays))
+            if is_writer:
                 (draft / "run.json").write_text(record, encoding="utf-8")
-                _flush(draft)
-                draft.rename(_unused(self._folder / f"step-{step:09d}"))
+                _fsync_files(draft)
+                draft.rename(_unused_path(self._folder / f"step-{step:09d}"))
         except (OSError, ValueError) as error:  # TensorStore reports a failed write as ValueError
-            if first:
+            if is_writer:
                 shutil.rmtree(draft, ignore_errors=True)
             raise OSError(
                 f"The checkpoint of step {step} was not written to {self}: {str(error)[:300]}. "
                 "Earlier ones are intact. Make room or fix the folder, and run again to resume."
             ) from error
-        for old in self.newest_first()[self._keep :] if first else ():
-            shutil.rmtree(
-                old.rename(draft), ignore_errors=True
-            )  # never half a checkpoint by its name
-        _together()
+        for old in self.newest_first()[self._keep :] if is_writer else ():
+            # Renaming comes first, so that a half-deleted folder never has a checkpoint's name.
+            shutil.rmtree(old.rename(draft), ignore_errors=True)
+        _barrier()
 
     def restore(
         self,
         like: Mapping[str, Any],
         structure: Structure,
-        approve: Callable[[Any], None] = lambda notes: None,
-        optional: str = "\0",
+        check_notes: Callable[[Any], None] = lambda notes: None,
+        optional_prefix: str = "\0",
     ) -> tuple[dict[str, Any], Any] | None:
-        """The newest sound checkpoint, placed as the arrays of `like`.
+        """Return the arrays and notes of the newest intact checkpoint, or None if there is none.
 
-        Names that start with `optional` need not be in it.
+        The arrays are sharded like those of `like`. Names that start with `optional_prefix` may be
+        absent from the checkpoint. `check_notes` can refuse it by raising.
         """
         damaged: list[tuple[Path, str]] = []
         for path in self.newest_first():
             try:
                 run = _read_record(path)
-                unfit = structure.unfit_caches(run, like, optional)
+                mismatched = structure.mismatched_caches(run, like, optional_prefix)
                 wanted = {
                     k: x
-                    for k, x in (dict(like) | unfit).items()
-                    if k in run["arrays"] or not (k.startswith(optional) or k in unfit)
+                    for k, x in (dict(like) | mismatched).items()
+                    if k in run["arrays"] or not (k.startswith(optional_prefix) or k in mismatched)
                 }
                 structure.require_same(path, run, wanted)
-                approve(run["notes"])
+                check_notes(run["notes"])
                 arrays = _read_arrays(path, run["arrays"], wanted)
             except _Damaged as error:
                 damaged.append((path, str(error)))
                 continue
-            _together()
+            _barrier()
             for bad, why in damaged:
                 warnings.warn(
                     f"The checkpoint {bad} is damaged ({why}), so {path.name} is used instead.",
                     stacklevel=1,
                 )
                 if jax.process_index() == 0:
-                    bad.rename(_unused(bad.with_name(f"damaged-{bad.name}")))
-            return arrays | {k: x for k, x in like.items() if k in unfit}, run["notes"]
+                    bad.rename(_unused_path(bad.with_name(f"damaged-{bad.name}")))
+            return arrays | {k: x for k, x in like.items() if k in mismatched}, run["notes"]
         if damaged:
             raise ValueError(
                 f"Every checkpoint in {self} is damaged ({damaged[0][1]}). It was left as it is. "
@@ -168,7 +168,7 @@ class Store:
         return None
 
 
-def _plain(x: Any) -> Any:
+def _to_json(x: Any) -> Any:
     if not hasattr(x, "tolist"):
         raise TypeError(f"Notes hold what JSON can, and arrays, but not a {type(x).__name__}.")
     return x.tolist()
@@ -177,14 +177,14 @@ def _plain(x: Any) -> Any:
 def _read_record(path: Path) -> Any:
     try:
         with open(path / "run.json", "rb") as file:
-            record = json.loads(file.read(_LARGEST_NOTES))
+            record = json.loads(file.read(_MAX_RECORD_BYTES))
         newer = record["version"] > _VERSION
-        sound = newer or zlib.crc32(json.dumps(record["run"]).encode()) == record["crc"]
+        intact = newer or zlib.crc32(json.dumps(record["run"]).encode()) == record["crc"]
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, RecursionError):
-        newer = sound = False
+        newer = intact = False
     if newer:
         raise ValueError(f"{path} is in a newer format than {_VERSION}. Upgrade Ferrax.")
-    if not sound:
+    if not intact:
         raise _Damaged("run.json cannot be read")
     return record["run"]
 
@@ -195,7 +195,7 @@ def _read_arrays(path: Path, types: Mapping[str, Any], like: Mapping[str, Any]) 
     like = {name: like[name] for name in types}
     abstract = {
         k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
-        for k, x in _numbered(like).items()
+        for k, x in _keyed_by_index(like).items()
     }
     try:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
@@ -211,14 +211,17 @@ def _read_arrays(path: Path, types: Mapping[str, Any], like: Mapping[str, Any]) 
     return arrays
 
 
-def _numbered(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Orbax turns keys into paths, and refuses empty arrays."""
+def _keyed_by_index(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Key arrays by index, as Orbax turns keys into paths. Skip empty ones, which it refuses."""
     return {str(i): x for i, x in enumerate(arrays.values()) if x.size}
 
 
 @jax.jit
 def _checksums(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Each word times an odd number, summed modulo 2^32: the same on any number of devices."""
+    """Multiply each word by an odd number that depends on its position, and sum modulo 2^32.
+
+    Integer sums do not depend on their order, so the result is the same on any number of devices.
+    """
 
     def checksum(x: jax.Array) -> jax.Array:
         x = jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
@@ -233,20 +236,20 @@ def _checksums(arrays: list[jax.Array]) -> list[jax.Array]:
     return list(map(checksum, arrays))
 
 
-def _unused(path: Path) -> Path:
+def _unused_path(path: Path) -> Path:
     taken = [p.name.removeprefix(path.name) for p in path.parent.glob(f"{path.name}*")]
     numbers = [int(rest[1:] or 0) for rest in taken if re.fullmatch(r"(\.\d+)?", rest)]
     return path.with_name(f"{path.name}.{max(numbers) + 1}") if numbers else path
 
 
-def _flush(folder: Path) -> None:
+def _fsync_files(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
             with open(path, "rb+") as file:
                 os.fsync(file.fileno())
 
 
-def _together() -> None:
+def _barrier() -> None:
     if jax.process_count() > 1:
         with jax.set_mesh(None):
             multihost_utils.sync_global_devices("ferrax checkpoint")

@@ -1,4 +1,4 @@
-"""What a model is made of, and whether a checkpoint fits it."""
+"""The structure of a model, and whether a checkpoint matches it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,14 +11,20 @@ from flax import nnx
 from ferrax._util.nodes import dotted, is_variable
 from ferrax._util.text import printable
 
-LEFT_BY_CALLS = (nnx.Cache, nnx.Intermediate)
+CREATED_BY_CALLS = (nnx.Cache, nnx.Intermediate)
 
 
 class Structure(NamedTuple):
-    """What a checkpoint records of a model, beside its arrays."""
+    """What a checkpoint records of a model besides its arrays. The field names are stored keys.
 
-    modules: dict[str, str]  # the class of each, and the name of each function that is a layer
-    caches: list[str]  # the paths of the variables that calls have left
+    Attributes:
+        modules: By path, the class name of each module and the name of each function that serves
+            as a layer.
+        caches: The paths of the variables that calling the model has created.
+    """
+
+    modules: dict[str, str]
+    caches: list[str]
 
     @classmethod
     def of(cls, node: Any, prefixes: Sequence[str] = ("",)) -> "Structure":
@@ -29,17 +35,24 @@ class Structure(NamedTuple):
             if isinstance(x, nnx.List):
                 names = ((i, getattr(f, "__name__", None)) for i, f in enumerate(x) if callable(f))
                 modules |= {dotted((*path, i)): name for i, name in names if name}
-        left = jax.tree.leaves_with_path(nnx.state(node, LEFT_BY_CALLS), is_leaf=is_variable)
+        left = jax.tree.leaves_with_path(nnx.state(node, CREATED_BY_CALLS), is_leaf=is_variable)
         return cls(modules, [prefix + dotted(path) for path, _ in left for prefix in prefixes])
 
-    def unfit_caches(self, run: Any, like: Mapping[str, Any], optional: str) -> dict[str, Any]:
-        """If the caches in the model and in the checkpoint differ, their names, with room for
-        those that were stored. They are no reason to refuse it."""
+    def mismatched_caches(
+        self, run: Any, like: Mapping[str, Any], optional_prefix: str
+    ) -> dict[str, Any]:
+        """If the model's caches differ from the checkpoint's, return the names of all of them.
+
+        Such a difference is no reason to refuse the checkpoint. Each stored cache maps to a
+        placeholder array to read it into, and each other one to None.
+        """
         types, paths = run["arrays"], tuple(f"{p}." for p in [*run.get("caches", ()), *self.caches])
         names = [k for k in {*types, *like} if f"{k}.".startswith(paths)]
         old = {k: (tuple(types[k][0]), types[k][1]) for k in names if k in types}
         new = {k: (like[k].shape, str(like[k].dtype)) for k in names if k in like}
-        if all(old.get(k) == new.get(k) for k in names if k in old or not k.startswith(optional)):
+        if all(
+            old.get(k) == new.get(k) for k in names if k in old or not k.startswith(optional_prefix)
+        ):
             return {}
         return {k: jnp.zeros(*old[k]) if k in old else None for k in old | new}
 

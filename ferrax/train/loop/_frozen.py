@@ -10,7 +10,7 @@ from ferrax.weights.names import walk
 
 
 def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -> None:
-    """A batch norm whose parameters are all frozen keeps its statistics too."""
+    """Stop updating the statistics of each batch norm whose parameters are all frozen."""
     for path, module in nnx.iter_modules(model):
         if hasattr(module, "use_running_average"):
             own = [(*path, *inner) for inner, _ in nnx.to_flat_state(nnx.state(module, nnx.Param))]
@@ -19,7 +19,7 @@ def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -
 
 
 def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:
-    """The paths of the parameters that `frozen` leaves to train."""
+    """The paths of the parameters that `frozen` does not select."""
     params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
     if not params:
         raise ValueError(f"{type(model).__name__} has nothing to train. Wrap weights in nnx.Param.")

@@ -11,9 +11,10 @@ Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
 
 
 def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Array, Array]:
-    """The share of labels, integers or probabilities, at the largest logit, and how many counted.
+    """Return the share of labels that match the largest logit, and the number of labels counted.
 
-    `ignore_index` and a label that is no class, such as -100, do not count. A NaN logit gives NaN.
+    Labels are class indices or probabilities. `ignore_index` is not counted, nor is a label outside
+    the range of classes, such as -100. A NaN logit makes the result NaN.
     """
     if (
         logits.ndim < 2
@@ -30,7 +31,7 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
     counted = (labels >= 0) & (labels < logits.shape[-1])
     if ignore_index is not None:
         counted &= labels != ignore_index
-    best = jnp.argmax(logits, -1, keepdims=True)  # a NaN, if there is one
+    best = jnp.argmax(logits, -1, keepdims=True)  # argmax picks a NaN if there is one
     unknown = jnp.isnan(jnp.take_along_axis(logits, best, -1))[..., 0]
     right = jnp.where(unknown, jnp.nan, best[..., 0] == labels)
     return jnp.sum(right, where=counted) / jnp.maximum(counted.sum(), 1), counted.sum()

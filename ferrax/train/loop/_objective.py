@@ -1,4 +1,4 @@
-"""From a model and a batch to a loss and its metrics."""
+"""Computing the loss and metrics of a batch, and averaging them over batches."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,10 @@ from ferrax.train.loop._precision import cast
 
 
 class Count(NamedTuple):
-    """Among scores, the key of a mean's divisor, where that is not the number of rows."""
+    """A key in a dict of scores, whose value is the batch's weight in the mean of score `name`.
+
+    A score without such an entry is weighted by the batch's number of rows.
+    """
 
     name: str
 
@@ -50,7 +53,7 @@ class Objective:
         return cls(loss, objective, resolve(metrics))
 
     def __call__(self, model: Any, batch: Any, dtype: Any = None) -> dict[Any, Array]:
-        """The loss, if there is one, then the mean of each metric, and then each `Count`."""
+        """Return the scores in this order: the loss if there is one, the metrics, the `Count`s."""
         counts: dict[Any, Any] = {}
         if self.function is not None:
             result = self.function(model, batch)
@@ -68,11 +71,11 @@ class Objective:
                     "With loss=, data and batches must be a pair (inputs, targets), not a "
                     f"{type(batch).__name__}{size}. For any other form, pass objective=."
                 )
-            predictions = called(model, cast(batch[0], dtype))
+            predictions = call_model(model, cast(batch[0], dtype))
             if dtype is not None:
                 predictions = cast(predictions, jnp.float32)
             loss = None if self.loss is None else self.loss(predictions, batch[1])
-            metrics, counts = self._measured(predictions, batch[1])
+            metrics, counts = self._metrics_and_counts(predictions, batch[1])
         if loss is not None and jnp.ndim(loss):
             raise ValueError(
                 f"The loss has shape {jnp.shape(loss)}, but must be one number a batch. "
@@ -82,7 +85,9 @@ class Objective:
         means = {name: jnp.mean(x, dtype=float) for name, x in {**metrics, **counts}.items()}
         return scores | means
 
-    def _measured(self, predictions: Any, targets: Any) -> tuple[dict[str, Any], dict[Count, Any]]:
+    def _metrics_and_counts(
+        self, predictions: Any, targets: Any
+    ) -> tuple[dict[str, Any], dict[Count, Any]]:
         metrics, counts = {}, {}
         options = {name: p.default for name, p in _parameters(self.loss).items()}
         ignored = options.get("ignore_index")
@@ -102,7 +107,7 @@ class Objective:
 
 
 def _total_weight(labels: Any, ignored: int | None, class_weights: Any) -> Array | None:
-    """The divisor of a classification loss's mean, if that is not the number of labels."""
+    """The total label weight that a classification loss divides by, or None if each weighs 1."""
     weighted = np.ndim(class_weights) == 1
     if not hasattr(labels, "dtype"):
         return None
@@ -116,7 +121,7 @@ def _total_weight(labels: Any, ignored: int | None, class_weights: Any) -> Array
     return jnp.sum(each, where=None if ignored is None else labels != ignored)
 
 
-def called(model: Any, inputs: Any) -> Any:
+def call_model(model: Any, inputs: Any) -> Any:
     try:
         return model(inputs)
     except TypeError as error:
@@ -126,7 +131,7 @@ def called(model: Any, inputs: Any) -> Any:
 
 
 def _parameters(fn: Any) -> Mapping[str, inspect.Parameter]:
-    """What `functools.partial` has bound by name shows as a default."""
+    """The parameters of `fn`. Keywords bound by `functools.partial` appear as defaults."""
     try:
         return inspect.signature(fn).parameters
     except (TypeError, ValueError):
@@ -135,14 +140,14 @@ def _parameters(fn: Any) -> Mapping[str, inspect.Parameter]:
 
 @dataclasses.dataclass
 class Means:
-    """Running means. Summed batch by batch, so that a resumed run rounds alike."""
+    """Running means. They are summed batch by batch, so a resumed run rounds in the same way."""
 
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     counts: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Means":
-        """A checkpoint has a count for each sum, or one number of rows for all."""
+        """Read a checkpoint's means, which have a count for each sum or one row count for all."""
         sums = stored["sums"]
         return cls(sums, stored.get("counts", dict.fromkeys(sums, stored.get("rows"))))
 

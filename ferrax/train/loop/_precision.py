@@ -14,7 +14,7 @@ _LARGEST_SCALE = 2.0**24
 
 
 def half_dtype(precision: Any) -> Any:
-    """The dtype that `precision=` names, or None for the model's own."""
+    """The dtype that `precision=` names, or None to leave the model's dtypes alone."""
     name = precision if isinstance(precision, str | None) else jnp.dtype(precision).name
     if name not in (None, "float32", "bfloat16", "float16"):
         raise ValueError(f"precision must be 'bfloat16', 'float16' or None, not {precision!r}.")
@@ -29,10 +29,11 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 
 def in_precision(model: M, precision: Any) -> M:
-    """A view of `model` that computes in `"bfloat16"` or `"float16"`. Call it inside the loss.
+    """Return a view of `model` that computes in `"bfloat16"` or `"float16"`.
 
-    A layer whose `dtype` is None gets this one, and one that names its own keeps it. The parameters
-    of a module with no `dtype` are cast. Statistics and random streams are shared with `model`.
+    Call it inside the loss function. A layer whose `dtype` is None gets this precision, and a layer
+    with its own `dtype` keeps it. A module without a `dtype` attribute has its parameters cast.
+    Statistics and random streams are shared with `model`.
     """
     dtype = half_dtype(precision)
     if dtype is None:
@@ -49,7 +50,7 @@ def in_precision(model: M, precision: Any) -> M:
 
 
 class LossScale(NamedTuple):
-    """A factor on the loss that keeps float16 gradients from vanishing, and follows their size.
+    """A dynamic loss scale: a factor on the loss that keeps float16 gradients from underflowing.
 
     >>> grads, finite, scale = LossScale(4.0).unscale({"w": jnp.array(2.0)})
     >>> print(grads["w"], finite, scale.value)
@@ -60,9 +61,12 @@ class LossScale(NamedTuple):
     good_steps: Any = 0
 
     def unscale(self, grads: Any) -> tuple[Any, Array, "LossScale"]:
-        """From the gradients of `loss * value`: the true ones, whether they are finite, and the
-        next scale. Skip the update if they are not. The scale then halves, down to 1, and it
-        doubles after 2,000 good steps."""
+        """Undo the scale on the gradients of `loss * value`.
+
+        Returns the true gradients, whether they are finite, and the scale for the next step. If
+        they are not finite, skip the update. The scale then halves, down to 1. It doubles after
+        2,000 finite steps in a row.
+        """
         grads = jax.tree.map(lambda g: (g / self.value).astype(g.dtype), grads)
         finite = all_finite(grads)
         good = jnp.where(finite, self.good_steps + 1, 0)

@@ -16,50 +16,54 @@ from ferrax.train.loop._objective import Means
 
 
 class Display:
-    """Shows nothing. Subclasses draw, at most once in `PERIOD` seconds."""
+    """A display that shows nothing. Subclasses draw every `PERIOD` seconds, and at milestones."""
 
     PERIOD = math.inf
 
     def __init__(self, epochs: int, length: int | None) -> None:
         self._epochs, self._length = epochs, length
-        self._drawn, self._seen = time.monotonic(), 0
+        self._drawn_at, self._batches_seen = time.monotonic(), 0
         self._scores: Mapping[str, float] = {}
-        self._done = 0.0
+        self._epochs_done = 0.0
 
-    def step(self, epoch: int, place: int, means: Means) -> None:
-        self._seen = place
-        self._done = epoch + (min(place / self._length, 1) if self._length else 0)
+    def step(self, epoch: int, batch: int, means: Means) -> None:
+        self._batches_seen = batch
+        self._epochs_done = epoch + (min(batch / self._length, 1) if self._length else 0)
         if self._is_time():
-            self._draw(epoch + 1, {**self._scores, **means.result()}, place)
+            self._draw(epoch + 1, {**self._scores, **means.result()}, batch)
 
     def epoch(self, epoch: int, scores: Mapping[str, float]) -> None:
-        self._length, self._scores, self._done = self._length or self._seen, scores, epoch
+        self._length, self._scores, self._epochs_done = (
+            self._length or self._batches_seen,
+            scores,
+            epoch,
+        )
         if self._is_time() or self._is_milestone(epoch):
             self._draw(epoch, scores, None)
 
     def close(self) -> None:
-        """The run is over, maybe early."""
+        """Called when the run ends, which may be before its last epoch."""
 
     def _is_time(self) -> bool:
         now = time.monotonic()
-        if due := now - self._drawn >= self.PERIOD:
-            self._drawn = now
+        if due := now - self._drawn_at >= self.PERIOD:
+            self._drawn_at = now
         return due
 
     def _is_milestone(self, epoch: int) -> bool:
         return epoch % math.ceil(self._epochs / 10) == 0 or epoch in (1, self._epochs)
 
-    def _draw(self, epoch: int, scores: Mapping[str, float], place: int | None) -> None:
+    def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
         pass
 
 
 class _Log(Display):
     PERIOD = 60
 
-    def _draw(self, epoch: int, scores: Mapping[str, float], place: int | None) -> None:
-        filled = "#" * int(20 * self._done / self._epochs)
+    def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
+        filled = "#" * int(20 * self._epochs_done / self._epochs)
         where = f"{epoch:>{len(str(self._epochs))}}/{self._epochs} [{filled:-<20}]"
-        within = "" if place is None else f"  step {place}"
+        within = "" if batch is None else f"  step {batch}"
         print(f"epoch {where}{within}  {_format(scores)}", file=sys.stderr, flush=True)
 
 
@@ -67,7 +71,7 @@ class _Live(Display):
     PERIOD = 0.2
 
     def close(self) -> None:
-        self._draw(math.ceil(self._done), self._scores, None)
+        self._draw(math.ceil(self._epochs_done), self._scores, None)
 
 
 class _Terminal(_Live):
@@ -85,12 +89,12 @@ class _Terminal(_Live):
         self._task = self._bar.add_task("", total=epochs, epoch=1, scores="")
         self._bar.start()
 
-    def _draw(self, epoch: int, scores: Mapping[str, float], place: int | None) -> None:
-        # One line has room for little: validation metrics say more than training ones.
+    def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
+        # The line is short, so validation metrics take the place of training metrics.
         held_out = [name for name in scores if name.startswith("val_")]
         names = [*list(scores)[:1], *(held_out[1:] or held_out or list(scores)[1:])]
         text = _format({name: scores[name] for name in names})
-        self._bar.update(self._task, completed=self._done, epoch=epoch, scores=text)
+        self._bar.update(self._task, completed=self._epochs_done, epoch=epoch, scores=text)
 
     def close(self) -> None:
         super().close()
@@ -98,13 +102,13 @@ class _Terminal(_Live):
 
 
 class _Notebook(_Live):
-    """One output that is replaced, so a saved notebook keeps only the last."""
+    """Updates one output in place, so that a saved notebook holds only the final state."""
 
     _handle: Any = None
 
-    def _draw(self, epoch: int, scores: Mapping[str, float], place: int | None) -> None:
+    def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
         text = f"epoch {epoch}/{self._epochs}  {_format(scores)}"
-        bar = f'<progress value="{self._done:.4g}" max="{self._epochs}"></progress>'
+        bar = f'<progress value="{self._epochs_done:.4g}" max="{self._epochs}"></progress>'
         code = f'<code style="white-space:pre-wrap">{html.escape(text)}</code>'
         bundle = {"text/plain": text, "text/html": f"{bar} {code}"}
         if self._handle is None:

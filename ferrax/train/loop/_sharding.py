@@ -1,4 +1,4 @@
-"""Data parallelism: where weights and batches lie on a mesh."""
+"""Data parallelism: placing weights and batches on a mesh."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from ferrax._util.nodes import is_key
 from ferrax.data.batching import count_rows
 
 
-def automatic(mesh: Mesh | None) -> Mesh | None:
-    """`mesh` with XLA in charge of every axis. On explicit ones many layers need annotations."""
+def with_auto_axes(mesh: Mesh | None) -> Mesh | None:
+    """`mesh` with every axis set to `Auto`, as many layers need annotations on explicit axes."""
     if mesh is None:
         return None
     if not isinstance(mesh, Mesh):
@@ -27,12 +27,12 @@ def automatic(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Auto,) * mesh.devices.ndim)
 
 
-def using(mesh: Mesh | None) -> Any:
+def mesh_context(mesh: Mesh | None) -> Any:
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
 
 
 def state_sharding(x: Any, mesh: Mesh, split: bool) -> NamedSharding:
-    """A copy on every device or, with `split`, the longest axis that divides evenly in parts."""
+    """Replicate `x` or, with `split`, shard its longest axis that the device count divides."""
     axes = [axis for axis, size in enumerate(np.shape(x)) if size and size % mesh.size == 0]
     if not (split and axes and jnp.issubdtype(x.dtype, jnp.inexact)):
         return NamedSharding(mesh, jax.P())
@@ -41,7 +41,7 @@ def state_sharding(x: Any, mesh: Mesh, split: bool) -> NamedSharding:
 
 
 def put(x: Any, sharding: Any) -> jax.Array:
-    """Place an array that every process holds whole, or that already spans the processes."""
+    """Like `jax.device_put`, for an array that each process holds whole or that spans them."""
     if is_key(x):
         return jax.random.wrap_key_data(
             put(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x)
@@ -61,9 +61,9 @@ def on_host(x: Any) -> np.ndarray:
 def shard(state: Any, mesh: Mesh, *, split: bool = False) -> None:
     """Put a model, an optimizer or a tuple of them on a mesh, in place.
 
-    Each device gets a copy. With `split`, it gets a part of each array that divides evenly.
+    Each device gets a copy. With `split`, each array that divides evenly is sharded instead.
     """
-    auto = automatic(mesh)
+    auto = with_auto_axes(mesh)
     assert auto is not None
     place: Callable[[Any], Any] = lambda x: put(x, state_sharding(x, auto, split))  # noqa: E731
     nnx.update(state, jax.tree.map(place, nnx.state(state)))
@@ -75,7 +75,7 @@ def shard_batch(batch: Any, mesh: Mesh, *, local: bool = False) -> Any:
     If they do not divide evenly, every device gets all of them, so nothing is padded. With several
     processes, each passes the same whole batch or, with `local`, its own equal share.
     """
-    auto = automatic(mesh)
+    auto = with_auto_axes(mesh)
     assert auto is not None
     by_rows, whole = NamedSharding(auto, jax.P(auto.axis_names)), NamedSharding(auto, jax.P())
     if local and auto.is_multi_process:

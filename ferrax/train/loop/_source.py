@@ -17,11 +17,11 @@ from ferrax.data.batching import batches, count_rows
 
 
 class Source:
-    """The batches of each epoch, from any place in it.
+    """Yields the batches of any epoch, starting from any batch.
 
     Attributes:
         arrays: The data, if it is in memory. Every process then holds all of it.
-        length: The batches in an epoch, if that is known.
+        length: The number of batches in an epoch, if that is known.
     """
 
     def __init__(
@@ -33,16 +33,16 @@ class Source:
         steps: int | None = None,
     ) -> None:
         self._name, self._data, self._batch_size, self._seed = name, data, batch_size, seed
-        self._steps, self._drawn = steps, -1
+        self._steps, self._stream_position = steps, -1
         self._stream: Iterator[Any] = iter(())
         self._generators = _torch_generators(data)
-        self._before_pass: list[str] = []
+        self._states_before_pass: list[str] = []
         self.arrays: Any = None
         self.length = steps
         if _is_in_memory(data):
             # Rows are picked on the host: indexing a device array would run a program each time.
             is_pair = isinstance(data, list) and not is_list_of_numbers(data)
-            self.arrays = _on_host(tuple(data) if is_pair else data, name, np.asarray)
+            self.arrays = _converted(tuple(data) if is_pair else data, name, np.asarray)
             if count_rows(self.arrays) == 0:
                 raise ValueError(f"{name} has no rows.")
             self.length = steps or math.ceil(count_rows(self.arrays) / batch_size)
@@ -62,14 +62,14 @@ class Source:
         return fingerprint(jax.tree.map(lambda x: x[:: -(-len(x) // 16)], self.arrays))
 
     def random_state(self, mid_epoch: bool) -> list[str]:
-        """What a DataLoader needs to draw this epoch again, if `within` it, or else the next."""
-        return self._before_pass if mid_epoch or self._steps else self._states()
+        """The state with which a DataLoader repeats this epoch if `mid_epoch`, or else the next."""
+        return self._states_before_pass if mid_epoch or self._steps else self._generator_states()
 
     def set_random_state(self, states: list[str]) -> None:
         for generator, state in zip(self._generators, states, strict=False):
             generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state))))
 
-    def _states(self) -> list[str]:
+    def _generator_states(self) -> list[str]:
         return [generator.get_state().numpy().tobytes().hex() for generator in self._generators]
 
     def require_repeatable(self) -> None:
@@ -80,50 +80,62 @@ class Source:
             )
 
     def epoch(self, epoch: int = 0, start: int = 0) -> Iterator[Any]:
-        """The batches of an epoch from the one at `start`. Those before are drawn and dropped."""
+        """The batches of an epoch from index `start`. Earlier ones are drawn and discarded."""
         if self._steps is None:
-            self._before_pass = self._states()
-            return itertools.islice(self._pass(epoch), start, None)
-        if self._drawn != epoch * self._steps + start:
-            self._drawn, self._before_pass = epoch * self._steps + start, self._states()
-            self._stream = itertools.islice(self._endless(), self._drawn, None)
-        return self._counted(self._steps - start)
+            self._states_before_pass = self._generator_states()
+            return itertools.islice(self._one_pass(epoch), start, None)
+        if self._stream_position != epoch * self._steps + start:
+            self._stream_position, self._states_before_pass = (
+                epoch * self._steps + start,
+                self._generator_states(),
+            )
+            self._stream = itertools.islice(self._endless(), self._stream_position, None)
+        return self._take_from_stream(self._steps - start)
 
-    def _counted(self, count: int) -> Iterator[Any]:
+    def _take_from_stream(self, count: int) -> Iterator[Any]:
         for batch in itertools.islice(self._stream, count):
-            self._drawn += 1
+            self._stream_position += 1
             yield batch
 
     def _endless(self) -> Iterator[Any]:
-        for turn in itertools.count():
-            yield from self._pass(turn)
+        for pass_index in itertools.count():
+            yield from self._one_pass(pass_index)
 
-    def _pass(self, turn: int) -> Iterator[Any]:
+    def _one_pass(self, pass_index: int) -> Iterator[Any]:
         if self.arrays is not None:
-            seed = None if self._seed is None else (self._seed, turn)
+            seed = None if self._seed is None else (self._seed, pass_index)
             yield from batches(self.arrays, self._batch_size, seed=seed)
             return
         data, empty = self._data, True
         if not _can_iterate(data):
             parameters = inspect.signature(data).parameters.values()
-            wants = any(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters)
-            data = data(turn) if wants or positional_names(data)[:1] == ["epoch"] else data()
+            needs_argument = any(
+                p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters
+            )
+            data = (
+                data(pass_index)
+                if needs_argument or positional_names(data)[:1] == ["epoch"]
+                else data()
+            )
             if isinstance(data, Mapping) or (isinstance(data, tuple) and _is_in_memory([*data])):
                 raise TypeError(
                     f"{self._name} is a function that returns arrays, and must return or yield "
                     "batches of them. For a single batch, return [batch]."
                 )
         if hasattr(getattr(data, "sampler", None), "set_epoch"):
-            data.sampler.set_epoch(turn)
+            data.sampler.set_epoch(pass_index)
         for batch in data:
             empty = False
-            yield _on_host(batch, f"A batch of {self._name}", _as_array)
+            yield _converted(batch, f"A batch of {self._name}", _as_array)
         if empty:
-            raise ValueError(f"{self._name} gave no {'more ' * bool(turn)}batches.")
+            raise ValueError(f"{self._name} gave no {'more ' * bool(pass_index)}batches.")
 
 
 def _torch_generators(data: Any) -> list[Any]:
-    """Those that a DataLoader draws from. Of several processes, only one writes its notes."""
+    """The random generators that a PyTorch DataLoader draws from.
+
+    With several processes none are returned, as a checkpoint holds only one process's notes.
+    """
     loaders = sys.modules.get("torch.utils.data")
     if loaders is None or not isinstance(data, loaders.DataLoader):
         return []
@@ -149,14 +161,14 @@ def _is_in_memory(data: Any) -> bool:
 
 
 def is_list_of_numbers(x: Any) -> bool:
-    """Such a list, nested or not, stands for one array."""
+    """Whether `x` is a list of numbers, nested or not, and so counts as one array."""
     if not (isinstance(x, list) and x):
         return False
     ends = x[0], x[-1]
     return all(isinstance(y, numbers.Number | np.bool_) or is_list_of_numbers(y) for y in ends)
 
 
-def rows_of(batch: Any) -> int:
+def rows_in_batch(batch: Any) -> int:
     try:
         return count_rows(batch)
     except (TypeError, ValueError) as error:
@@ -168,11 +180,11 @@ def rows_of(batch: Any) -> int:
 
 
 def _as_array(x: Any) -> Any:
-    """A copy, as the step may run after a generator has filled its buffer again."""
+    """Copy a host array, as a generator may refill its buffer before the step has run."""
     return x if isinstance(x, jax.Array) else np.asarray(x).copy()
 
 
-def _on_host(tree: Any, name: str, convert: Any) -> Any:
+def _converted(tree: Any, name: str, convert: Any) -> Any:
     if isinstance(tree, Mapping) and not isinstance(tree, dict):
         tree = dict(tree)
 

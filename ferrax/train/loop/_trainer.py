@@ -1,8 +1,8 @@
-"""Running steps ahead of the device, and still stopping at the first bad one.
+"""Dispatching steps asynchronously, while still stopping at the first that is not finite.
 
-Steps are queued without a look at their results. Now and then the queue is drained, the state is
-checked, and a copy of it goes into the model. If the check fails, the steps since that copy are
-replayed one by one, up to the first that was not finite.
+Steps are queued without waiting for their results. At intervals the trainer waits for the queue,
+checks that the state is finite, and writes a copy of it into the model. If the check fails, it
+replays the steps since the previous copy one by one, up to the first that was not finite.
 """
 
 import operator
@@ -18,28 +18,29 @@ from flax import nnx
 from ferrax import graph
 from ferrax._util.nodes import is_variable
 from ferrax.train.loop._objective import Means
-from ferrax.train.loop._source import rows_of
+from ferrax.train.loop._source import rows_in_batch
 from ferrax.train.loop._step import Carry, Steps
 
 # The queue is drained after this many steps, or sooner if their batches take much memory.
-_MOST_STEPS, _FEWEST_STEPS, _MOST_BYTES = 100, 8, 2**28
+_MAX_QUEUED, _MIN_QUEUED, _MAX_QUEUED_BYTES = 100, 8, 2**28
 
 
 class Trainer:
-    """The state of a run on its devices.
+    """Holds the state of a run on its devices, and queues steps on it.
 
     Attributes:
-        good: The state at the last check. Steps never overwrite it.
-        means: The scores of the checked steps, since they were last reset.
-        checked: The batches up to the last check.
+        last_good: The state at the last check. Steps never overwrite it.
+        means: The mean scores of the checked steps, since they were last reset.
+        checked_steps: The number of batches up to the last check.
     """
 
     def __init__(self, model: nnx.Module, steps: Steps, rewrites: Any) -> None:
         self._model, self.steps, self._rewrites = model, steps, rewrites
-        self._queue: list[tuple[Any, int, Any]] = []  # batch, rows, scores; no batch for an update
-        self._bytes = 0
-        self._published: list[Any] = []
-        self._params: list[tuple[Any, Any]] = []  # variables, and what they were given
+        # Each entry is (batch, rows, scores). An update from accumulated gradients has no batch.
+        self._queue: list[tuple[Any, int, Any]] = []
+        self._queued_bytes = 0
+        self._written_leaves: list[Any] = []
+        self._written_params: list[tuple[Any, Any]] = []  # (variable, the value written to it)
         self.means = Means()
         self.checked_steps = 0
         self.compile_seconds = 0.0
@@ -51,7 +52,7 @@ class Trainer:
         self.write_to_model(self.weights())
 
     def weights(self) -> tuple[list[Any], list[Any]]:
-        """The arrays that the model should have: with `average=`, the averaged parameters."""
+        """The model's `params` and `state`. With `average=`, the parameters are the averages."""
         pairs = zip(
             self.last_good.average or self.last_good.params, self.last_good.params, strict=False
         )
@@ -62,18 +63,22 @@ class Trainer:
     def write_to_model(self, weights: tuple[list[Any], list[Any]]) -> None:
         self.steps.write(*weights)
         state = nnx.state(self._model)
-        self._published = jax.tree.leaves(state)
+        self._written_leaves = jax.tree.leaves(state)
         variables = jax.tree.leaves(state, is_leaf=is_variable)
-        self._params = [(x, x.get_raw_value()) for x in variables if isinstance(x, nnx.Param)]
+        self._written_params = [
+            (x, x.get_raw_value()) for x in variables if isinstance(x, nnx.Param)
+        ]
 
     def adopt_changes(self) -> None:
-        """Go on from whatever a callback has assigned to the model."""
+        """Continue training from any values that a callback has assigned to the model."""
         now = jax.tree.leaves(nnx.state(self._model))
-        if len(now) == len(self._published) and all(map(operator.is_, now, self._published)):
+        if len(now) == len(self._written_leaves) and all(
+            map(operator.is_, now, self._written_leaves)
+        ):
             return
         params, state = self.steps.read()
         if average := self.last_good.average:
-            # The model holds averages. Only where one was changed does training go on from it.
+            # The model holds the averages, so only one that was changed replaces its parameter.
             pairs = zip(params, self.weights()[0], strict=True)
             same = [bool((a == b).all()) for a, b in pairs]
             average = [
@@ -90,10 +95,10 @@ class Trainer:
         self.reset(self.last_good._replace(params=params, state=state, average=average))
 
     def train(self, batch: Any) -> jax.Array:
-        rows = rows_of(batch)
+        rows = rows_in_batch(batch)
         self._carry, scores = self._timed(self.steps.train, self._carry, batch)
         self._queue.append((batch, rows, scores))
-        self._bytes += sum(x.nbytes for x in jax.tree.leaves(batch))
+        self._queued_bytes += sum(x.nbytes for x in jax.tree.leaves(batch))
         return scores
 
     def update(self) -> None:
@@ -111,25 +116,27 @@ class Trainer:
     @property
     def is_check_due(self) -> bool:
         queued = len(self._queue)
-        return queued >= _MOST_STEPS or (queued >= _FEWEST_STEPS and self._bytes >= _MOST_BYTES)
+        return queued >= _MAX_QUEUED or (
+            queued >= _MIN_QUEUED and self._queued_bytes >= _MAX_QUEUED_BYTES
+        )
 
     def check(self) -> None:
-        """Wait for the queued steps, and give the model their result if it is finite."""
-        queue, self._queue, self._bytes = self._queue, [], 0
+        """Wait for the queued steps, and write their result to the model. Raises if not finite."""
+        queue, self._queue, self._queued_bytes = self._queue, [], 0
         if not queue:
             return
         finite = self.steps.is_finite(self._carry)
         done = [(rows, np.asarray(scores)) for batch, rows, scores in queue if batch is not None]
-        if not (finite and all(_is_good(scores) for _, scores in done)):
+        if not (finite and all(_step_was_finite(scores) for _, scores in done)):
             self._replay([batch for batch, *_ in queue])
         for rows, scores in done:
             self.means.add(dict(zip(self.steps.names, scores.tolist(), strict=False)), rows)
         self.checked_steps += len(done)
         self.last_good = self.steps.copy(self._carry)
-        pairs = ((x.get_raw_value(), given) for x, given in self._params)
-        bypassed = any(now is not given and np.any(now != given) for now, given in pairs)
+        pairs = ((x.get_raw_value(), written) for x, written in self._written_params)
+        was_assigned = any(now is not written and np.any(now != written) for now, written in pairs)
         self.write_to_model(self.weights())
-        if bypassed:
+        if was_assigned:
             warnings.warn(
                 "Weights that were assigned to the model within an epoch have been dropped. "
                 "Assign them through run.model, in a callback's on_step.",
@@ -145,7 +152,7 @@ class Trainer:
             else:
                 last, (carry, scores) = batch, self.steps.train(carry, batch)
                 self.checked_steps += 1
-                if not _is_good(np.asarray(scores)):
+                if not _step_was_finite(np.asarray(scores)):
                     what = "gradients" if np.isfinite(np.asarray(scores)[0]) else "loss"
                     break
             if not self.steps.is_finite(carry):
@@ -162,13 +169,13 @@ class Trainer:
             )
             with jax.set_mesh(None):
                 model = self.steps.module(*jax.device_put((params, state)))
-                try:  # outside jit, an op sees its values, and can name a label out of range
+                try:  # outside jit, ops see values and can name a label that is out of range
                     self.steps.scores(nnx.clone(model), batch)
-                except ValueError as refusal:
-                    refusal.add_note(
+                except ValueError as op_error:
+                    op_error.add_note(
                         f"At step {self.checked_steps}. The model has the weights from before it."
                     )
-                    return refusal
+                    return op_error
 
                 def loss(model: Any, batch: Any) -> Any:
                     return self.steps.scores(model, batch)["loss"]
@@ -185,5 +192,5 @@ class Trainer:
         return error
 
 
-def _is_good(scores: np.ndarray) -> bool:
+def _step_was_finite(scores: np.ndarray) -> bool:
     return bool(np.isfinite(scores[0]) and not scores[-1])

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from harness import hardware, markdown
 
-from ferrax.data.dataset import TableOptions, read_dataset
+from ferrax.data.dataset import read_dataset
+from ferrax.data.tabular.examples import TableOptions
 
 
 def write(path: Path, rows: int) -> None:

@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. It gives 0, 1 for a failed check, or 2 for bad input."""
+    """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input."""
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command is None:

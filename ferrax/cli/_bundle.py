@@ -20,8 +20,11 @@ _MOST_LAYERS = 16
 
 @dataclasses.dataclass
 class Bundle:
-    """Attributes:
-    layers: The arguments of the model beside its shapes. With `channels`, it is a CNN.
+    """All that a predictor stores besides its weights.
+
+    Attributes:
+        layers: The model's arguments other than its input and output sizes. The model is a CNN if
+            they include `channels`, and otherwise an MLP.
     """
 
     encoder: Encoder
@@ -43,7 +46,7 @@ class Bundle:
 
 
 def require_writable(folder: Path) -> None:
-    """Refuse before the training, not after it."""
+    """Check the output folder before training, so that no training is wasted."""
     nearest = next(
         path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
     )

@@ -20,7 +20,7 @@ def one_line(text: str) -> str:
 
 
 def console(stderr: bool = False) -> "Console":
-    """It reads no markup, so users' text stays text. Into a file, it does not fold lines."""
+    """A console that reads no markup in users' text, and does not wrap lines in a file."""
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout

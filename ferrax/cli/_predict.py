@@ -11,8 +11,9 @@ import numpy as np
 from ferrax._util.text import csv_cell
 from ferrax.cli import _bundle
 from ferrax.cli._output import BadInput, one_line
-from ferrax.data.dataset import TableOptions, read_inputs
+from ferrax.data.dataset import read_inputs
 from ferrax.data.files import DataError
+from ferrax.data.tabular.examples import TableOptions
 from ferrax.train import predict
 
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"rows": len(outputs), "missing_cells": missing, **columns}))
         return 0
-    # Float32's digits are of the spread, which may be far smaller than the mean.
+    # The model's 7 digits are relative to the target's scale, so a far larger mean needs more.
     digits = min(7 + len(f"{abs(bundle.target.mean) / (bundle.target.scale or 1):.0f}"), 15)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["prediction", "probability"][: len(columns)])

@@ -15,14 +15,15 @@ from rich.text import Text
 from ferrax import data, losses, train
 from ferrax.cli import _bundle
 from ferrax.cli._output import STYLES, BadInput, console, one_line
-from ferrax.data.dataset import Dataset, TableOptions, from_arrays, read_dataset, rows_of
+from ferrax.data.dataset import Dataset, from_arrays, read_dataset, rows_of
 from ferrax.data.files import DataError, shown
 from ferrax.data.preprocessing import Encoder, Target
+from ferrax.data.tabular.examples import TableOptions
 from ferrax.graph.ir.jaxprs import ops_used
 from ferrax.verify import check
 
 _FEWEST_ROWS = 10
-_SMALL = 2000  # below this, a tenth of the rows is too few to choose an epoch by
+_SMALL_DATASET = 2000  # with fewer rows, a tenth of them is too small a validation set
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,14 +43,14 @@ def _run(args: argparse.Namespace) -> int:
         _bundle.require_writable(Path(args.out))
     dataset = _read(args)
     target, values, reason = Target.choose(dataset, args.task)
-    seen, unseen = _split(dataset, values, target, args.seed)
-    target.learn(values[seen])
-    encoder = Encoder.learn(rows_of(dataset.inputs, seen), dataset)
+    train_rows, test_rows = _split(dataset, values, target, args.seed)
+    target.learn(values[train_rows])
+    encoder = Encoder.learn(rows_of(dataset.inputs, train_rows), dataset)
     training, test = (
-        (encoder(rows_of(dataset.inputs, r)), target(values[r])) for r in (seen, unseen)
+        (encoder(rows_of(dataset.inputs, r)), target(values[r])) for r in (train_rows, test_rows)
     )
     missing, notes = encoder.notes(dataset.inputs)
-    bundle = _bundle.Bundle(encoder, target, _layers(encoder.shape, len(seen)))
+    bundle = _bundle.Bundle(encoder, target, _layers(encoder.shape, len(train_rows)))
     model, loss = bundle.model(args.seed), losses.cross_entropy if target.classes else losses.mse
     result: dict[str, Any] = {
         "rows": len(values),
@@ -58,8 +59,8 @@ def _run(args: argparse.Namespace) -> int:
         "target": target.name,
         "classes": target.classes and len(target.classes),
         "missing_cells": missing,
-        "train_rows": len(seen),
-        "test_rows": len(unseen),
+        "train_rows": len(train_rows),
+        "test_rows": len(test_rows),
         "model": type(model).__name__,
         "device": jax.devices()[0].device_kind,
         "notes": [*dataset.notes, *notes, *target.notes(values)],
@@ -86,7 +87,7 @@ def _run(args: argparse.Namespace) -> int:
         "epochs": len(history["loss"]),
         "compile_seconds": history.compile_seconds,
         "step_seconds": history.step_seconds,
-        **_scores(train.predict(model, test[0]), values[unseen], target),
+        **_scores(train.predict(model, test[0]), values[test_rows], target),
     }
     say("compile time", f"{history.compile_seconds:.2f} s")
     say("step time", f"{(history.step_seconds or 0) * 1e3:.2f} ms")
@@ -135,7 +136,7 @@ def _split(dataset: Dataset, values: np.ndarray, target: Target, seed: int) -> l
 def _layers(shape: list[int], rows: int) -> dict[str, Any]:
     if len(shape) == 3:
         return {"channels": [32, 64], "hidden_features": [128], "dropout": 0.3}
-    if rows < _SMALL:
+    if rows < _SMALL_DATASET:
         return {"hidden_features": [256], "dropout": 0.4}
     return {"hidden_features": [256, 256], "dropout": 0.1}
 
@@ -144,13 +145,20 @@ def _fit(
     model: Any, training: Any, loss: Callable[..., Any], args: argparse.Namespace
 ) -> train.History:
     rows, is_image = len(training[0]), training[0].ndim > 2
-    batch_size = 32 if rows < _SMALL else 128 if rows < 200_000 else 512
-    # The test rows choose nothing. With enough rows, a tenth of the others chooses the best epoch.
+    batch_size = 32 if rows < _SMALL_DATASET else 128 if rows < 200_000 else 512
+    # The test rows must not influence the model. With enough training rows, a tenth of those is
+    # held out to choose the best epoch.
     validation, callbacks = None, []
-    if rows >= _SMALL:
+    if rows >= _SMALL_DATASET:
         training, validation = data.split(*training, held_out=0.1, seed=args.seed)
     per_epoch = math.ceil(len(training[0]) / batch_size)
-    wanted = 600 if is_image and rows < _SMALL else 2000 if is_image or rows < _SMALL else 8000
+    wanted = (
+        600
+        if is_image and rows < _SMALL_DATASET
+        else 2000
+        if is_image or rows < _SMALL_DATASET
+        else 8000
+    )
     epochs = args.epochs or min(max(round(wanted / per_epoch), 4), 60 if is_image else 100)
     if validation is not None:
         callbacks = [train.EarlyStopping(patience=epochs)]

@@ -120,7 +120,7 @@ def npz_inputs(path: Path) -> tuple[np.ndarray, list[str]]:
 
 
 def npz_parts(path: Path, target: str | None) -> tuple[list[Pair], list[str]]:
-    """The inputs and targets for training, those for testing if the file has its own, and notes."""
+    """Return an (inputs, targets) pair for training and one for any test set, and then notes."""
     arrays, parts, used = read_npz(path), [], []
     targets = (
         (target.casefold().removesuffix("_train").removeprefix("train_"),) if target else _TARGETS
@@ -141,7 +141,10 @@ def npz_parts(path: Path, target: str | None) -> tuple[list[Pair], list[str]]:
 
 
 def _idx_files(folder: Path, kind: str) -> dict[bool, Path]:
-    """The file of images or of labels, by whether it is for testing. An unpacked copy wins."""
+    """The files of images or of labels, keyed by whether they are the test set.
+
+    If a file is there both gzipped and unpacked, the unpacked one is used.
+    """
     found: dict[bool, Path] = {}
     for path in sorted(folder.iterdir(), key=lambda path: len(path.name)):
         name = path.name.casefold()

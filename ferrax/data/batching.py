@@ -23,9 +23,9 @@ def count_rows(data: Any) -> int:
 
 
 def batches(data: Any, batch_size: int, *, seed: Any = None) -> Iterator[Any]:
-    """One pass over a pytree of arrays. The last batch may be short.
+    """Yield the batches of one pass over a pytree of arrays. The last batch may be short.
 
-    With a `seed`, anything that `np.random.default_rng` takes, the rows are shuffled.
+    With a `seed`, the rows are shuffled. It may be anything that `np.random.default_rng` takes.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -39,7 +39,8 @@ def split(
 ) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     """Split at random into `(x_train, y_train), (x_test, y_test)`.
 
-    With `stratify`, `y` holds class labels, and each class gives up the same share to within a row.
+    With `stratify`, `y` holds class labels, and the same share of each class is held out, to within
+    one row.
     """
     rows = count_rows((x, y))
     taken = round(rows * held_out)

@@ -1,7 +1,6 @@
 """A user's file as inputs and targets, ready to split and encode."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,21 @@ from typing import Any
 import numpy as np
 
 from ferrax.data._arrays import Pair, idx_inputs, idx_parts, npz_inputs, npz_parts, read_idx
-from ferrax.data.files import DataError, opened, shown
-from ferrax.data.tabular._cells import LARGEST, folded
-from ferrax.data.tabular._columns import Categories, Column, categories, missing, typed
-from ferrax.data.tabular._csv import Table, read_table
+from ferrax.data.files import DataError, opened
+from ferrax.data.tabular._cells import LARGEST
+from ferrax.data.tabular._columns import Categories, Column, categories, missing
+from ferrax.data.tabular.examples import TableOptions, read_examples, read_new_rows
 
 Inputs = dict[str, Column] | np.ndarray  # a table's columns, or rows of features or images
-
-_TARGET_NAMES = ("label", "labels", "target", "class", "y")
-_IDENTIFIER = re.compile(r"(?i:unnamed: 0|index|row|(.*[ _.-])?id)|.*[a-z]I[Dd]")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
-_FEWEST_TERMS = 8  # of a total. Fewer could add up to the last row by chance.
 
 
 @dataclasses.dataclass
 class Dataset:
-    """Attributes:
-    test_rows: How many rows at the end are the file's own test set.
-    numbered: The table had no header.
+    """The inputs and targets in a file, before they are split or scaled.
+
+    Attributes:
+        test_rows: How many rows at the end are the file's own test set.
+        numbered: The table had no header, so its columns are named by number.
     """
 
     inputs: Inputs
@@ -37,14 +33,6 @@ class Dataset:
     numbered: bool = False
     decimal: str | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
-
-
-@dataclasses.dataclass(frozen=True)
-class TableOptions:
-    header: bool | None = None
-    decimal: str | None = None
-    text: Sequence[str] = ()
-    ignore: Sequence[str] = ()
 
 
 def rows_of(inputs: Inputs, rows: np.ndarray) -> Any:
@@ -68,10 +56,9 @@ def _kind(path: Path) -> str:
 def read_dataset(path: Path, target: str | None, options: TableOptions) -> Dataset:
     kind = _kind(path)
     if kind == "table":
-        return _from_table(
-            read_table(path, header=options.header, expected=[target] if target else _TARGET_NAMES),
-            target,
-            options,
+        table, inputs, targets, name, notes = read_examples(path, target, options)
+        return Dataset(
+            inputs, targets, name, notes, 0, not table.has_header, table.decimal, table.units
         )
     if options != TableOptions() or (target and kind != "npz"):
         raise DataError(
@@ -81,97 +68,6 @@ def read_dataset(path: Path, target: str | None, options: TableOptions) -> Datas
         raise DataError(f"{path} is one IDX file. Give the folder that has images and labels.")
     parts, notes = npz_parts(path, target) if kind == "npz" else (idx_parts(path), [])
     return from_arrays(path, parts, notes)
-
-
-def _column(table: Table, name: str, option: str) -> str:
-    names = list(table.columns)
-    if found := table.find(name):
-        return found
-    if name.removeprefix("-").isdecimal() and -len(names) <= int(name[:10]) < len(names):
-        return names[int(name[:10])]
-    raise DataError(f"{option} {shown(name)} is no column of {table.path}. {_choices(table)}")
-
-
-def _choices(table: Table) -> str:
-    names = list(table.columns)
-    if not table.has_header:
-        return f"It has no header, so give a number from 0 to {len(names) - 1}."
-    return f"It has {', '.join(map(shown, names if len(names) < 16 else names[:7] + names[-7:]))}."
-
-
-def _from_table(table: Table, target: str | None, options: TableOptions) -> Dataset:
-    name = target and _column(table, target, "--target")
-    text = {_column(table, each, "--text") for each in options.text}
-    ignored = {_column(table, each, "--ignore") for each in options.ignore} - {name}
-    columns = typed(
-        table, [n for n in table.columns if n not in ignored], text=text, decimal=options.decimal
-    )
-    notes = list(table.notes)
-    if len(table.lines) > 1 and _ends_in_totals(columns):
-        notes.append(f"left out row {table.lines[-1]}, which holds totals")
-        columns = rows_of(columns, np.arange(len(table.lines) - 1))
-    if not name:
-        name = _guess_target(table, columns)
-    targets = columns.pop(name)
-    for each, column in list(columns.items()):
-        # The order of the rows often follows the target, and would pass for skill.
-        if _IDENTIFIER.fullmatch(each) and _numbers_the_rows(column):
-            notes.append(f"left out {shown(each)}, which only numbers the rows")
-            del columns[each]
-    if not columns:
-        raise DataError(f"{table.path} has no column beside {shown(name)} to learn from.")
-    if (lacking := missing(targets)).any():
-        count = int(lacking.sum())
-        first = table.lines[np.argmax(lacking)]
-        notes.append(
-            f"left out {count:,} row{'s' * (count > 1)} with a missing target, first row {first}"
-        )
-        columns, targets = rows_of(columns, ~lacking), targets[~lacking]
-    return Dataset(
-        columns, targets, name, notes, 0, not table.has_header, table.decimal, table.units
-    )
-
-
-def _numbers_the_rows(column: Column) -> bool:
-    if isinstance(column, Categories):
-        return False
-    return bool((column == np.round(column)).all()) and len(np.unique(column)) == len(column)
-
-
-def _ends_in_totals(columns: dict[str, Column]) -> bool:
-    """Whether the last row alone says so, or most of its numbers are their columns' sums."""
-    sums = []
-    for column in columns.values():
-        if isinstance(column, Categories):
-            last = column.codes[-1]
-            named = last >= 0 and _TOTAL.fullmatch(folded(column.names[last]))
-            if named and last not in column.codes[:-1]:
-                return True
-        elif not np.isnan(column[-1]):
-            above = np.nan_to_num(column[:-1])
-            # The cells may be shown rounded.
-            close = abs(above.sum() - column[-1]) < 1e-3 * abs(column[-1])
-            sums.append(close and np.count_nonzero(above) >= _FEWEST_TERMS)
-    return bool(sum(sums) > len(sums) / 2)
-
-
-def _guess_target(table: Table, columns: dict[str, Column]) -> str:
-    def looks_like_labels(column: Column) -> bool:
-        values = column.codes if isinstance(column, Categories) else column
-        kinds, counts = np.unique(values, return_counts=True)
-        few = len(kinds) <= min(100, len(values) / 2)
-        return bool(few and (kinds == np.round(kinds)).all() and counts.max() < 0.8 * len(values))
-
-    if table.has_header:
-        found = [name for name in columns if folded(name) in _TARGET_NAMES]
-    else:
-        ends = dict.fromkeys([*list(columns)[:1], *list(columns)[-1:]])
-        found = [name for name in ends if looks_like_labels(columns[name])]
-    if len(found) != 1:
-        raise DataError(
-            f"Say which column of {table.path} to predict, with --target. {_choices(table)}"
-        )
-    return found[0]
 
 
 def from_arrays(path: Any, parts: Sequence[Pair], notes: Sequence[str] = ()) -> Dataset:
@@ -238,7 +134,7 @@ def _features(path: Any, x: np.ndarray, notes: list[str]) -> np.ndarray:
 
 
 def read_inputs(path: Path, encoder: Any, options: TableOptions) -> tuple[Inputs, list[str]]:
-    """New rows for a trained model, whose encoder says what they must hold."""
+    """Read new rows for a trained model, and check them against what its encoder expects."""
     kind = _kind(path)
     if (kind == "table") != (encoder.columns is not None):
         was = "a table" if encoder.columns is not None else "arrays, so give an NPZ or IDX file"
@@ -253,53 +149,4 @@ def read_inputs(path: Path, encoder: Any, options: TableOptions) -> tuple[Inputs
                 f"and the model needs {tuple(encoder.shape)}."
             )
         return x, notes
-
-    wanted = [column["name"] for column in encoder.columns]
-    header = not encoder.numbered if options.header is None else options.header
-    table = read_table(path, header=header, expected=wanted)
-    if encoder.numbered and len(table.columns) == len(wanted):  # the same, without the target
-        if table.width == encoder.width > len(wanted) and wanted != list(table.columns):
-            raise DataError(
-                f"{path} has an empty column at one end, so its first could be the target or a "
-                "feature. Remove the target, or write NA in the empty cells."
-            )
-        table.columns = dict(zip(wanted, table.columns.values(), strict=True))
-    elif encoder.numbered and len(table.columns) != encoder.width:
-        raise DataError(
-            f"{path} has {len(table.columns)} columns, and the model needs {len(wanted)}, "
-            f"or {encoder.width} with the target."
-        )
-    found = {column["name"]: table.find(column["name"]) or "" for column in encoder.used}
-    # Of two names that differ only in letter case, neither stands in for the other.
-    taken = {"", *wanted}
-    if lacking := [name for name, column in found.items() if column != name and column in taken]:
-        raise DataError(
-            f"{path} lacks the column {', '.join(map(shown, lacking[:8]))}. {_choices(table)}"
-        )
-    text = {found[column["name"]] for column in encoder.used if "categories" in column}
-    names = list(found.values())
-    columns = typed(
-        table,
-        names,
-        text=text,
-        numbers=set(names) - text,
-        decimal=options.decimal,
-        usual=encoder.decimal,
-    )
-    for name, column in found.items():
-        _require_unit(table, column, columns[column], encoder.units.get(name, ""))
-    return {name: columns[column] for name, column in found.items()}, table.notes
-
-
-def _require_unit(table: Table, name: str, column: Column, trained: str) -> None:
-    """A currency may be left off. A % may not, as 35% could then be written 35 or 0.35."""
-    unit = table.units.get(name, "")
-    clash = unit != trained and ((unit and trained) or "%" in unit + trained)
-    if clash and not isinstance(column, Categories) and (filled := abs(column) > 0).any():
-        row = int(np.argmax(filled))
-        raise table.fault(
-            name,
-            row,
-            f"{shown(table.columns[name][row])} is not written as the training rows were, "
-            f"which had {trained or 'no %'}. Write the column in the same way.",
-        )
+    return read_new_rows(path, encoder, options)

@@ -1,4 +1,4 @@
-"""Opening users' files: gzipped or not, and never past the limits."""
+"""Opening users' files, which may be gzipped, within a limit on their size."""
 
 import contextlib
 import gzip
@@ -16,7 +16,7 @@ class DataError(ValueError):
 
 
 def shown(text: str) -> str:
-    """A user's text, short and quoted, for a message."""
+    """Shorten and quote a user's text for a message."""
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
@@ -44,14 +44,14 @@ class _Limited(io.RawIOBase):
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
-    """The unpacked bytes of a file."""
+    """Open a file for reading bytes, and unpack it if it is gzipped."""
     try:
         if path.exists() and not path.is_file():
             raise DataError(f"{path} is not a regular file. Save the data to one first.")
         with open(path, "rb") as file:
             size = path.stat().st_size
             packed = file.read(2) == b"\x1f\x8b"
-            if packed:  # the last word is the size, modulo 4 GiB, unless the file is cut short
+            if packed:  # a gzip file ends with its size modulo 4 GiB, unless it is cut short
                 file.seek(max(size - 4, 0))
                 claimed = int.from_bytes(file.read(4), "little")
                 size = claimed if claimed <= 1100 * size else size

@@ -17,13 +17,13 @@ MOST_CLASSES = 1000
 MOST_NUMBERS = 10**9  # in all rows, once encoded
 _CLASSES_OF_NUMBERS = 20
 _BLOCK = 2**22
-_FARTHEST = 1e6  # standard deviations, so that a wild value cannot overflow the model
+_MOST_DEVIATIONS = 1e6  # scaled values are clipped here, so an outlier cannot overflow the model
 
 
 def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation along the last axis of what is not NaN, in float64.
+    """The mean and standard deviation for each index of the last axis, in float64, ignoring NaN.
 
-    The deviation of a constant is exactly 0, whatever its mean's rounding.
+    The deviation of a constant is exactly 0, even if its mean was rounded.
     """
     blocks = np.array_split(x, math.ceil(x.size / _BLOCK) or 1)
 
@@ -39,25 +39,28 @@ def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scaled(x: np.ndarray, mean: Any, scale: Any) -> np.ndarray:
-    """With a scale of 0 the result is 0, as weights that saw one value cannot judge another."""
+    """Standardize `x`. A scale of 0 gives 0, as the model saw only one value of that feature."""
     scale = np.where(scale, scale, np.inf)
     out, step = np.empty(x.shape, np.float32), max(_BLOCK * len(x) // x.size, 1)
     for i in range(0, len(x), step):
-        block = np.clip((x[i : i + step] - np.asarray(mean)) / scale, -_FARTHEST, _FARTHEST)
+        block = np.clip(
+            (x[i : i + step] - np.asarray(mean)) / scale, -_MOST_DEVIATIONS, _MOST_DEVIATIONS
+        )
         out[i : i + step] = np.nan_to_num(block)
     return out
 
 
 @dataclasses.dataclass
 class Encoder:
-    """From inputs to float32 features.
+    """Converts inputs to float32 features. Its field names are keys of the stored predictor.
 
     Attributes:
-        shape: Of one row of features.
-        columns: For a table: each column's name, with its categories or its mean and scale.
-        mean: For arrays: of each feature, or of each channel of images. `scale` likewise.
+        shape: The shape of one row of features.
+        columns: For a table, each column's name, with its categories or its mean and scale.
+        mean: For arrays, the mean of each feature, or of each channel of images.
+        scale: For arrays, the standard deviations that go with `mean`.
         numbered: The table had no header. `width` is then its number of columns.
-        decimal: Its decimal mark, for new rows that do not show their own.
+        decimal: The table's decimal mark, for new rows that do not show their own.
         units: The % or currency of each column that had one.
     """
 
@@ -71,18 +74,18 @@ class Encoder:
     units: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        """A stored one may be damaged."""
+        """Check the fields, as they may come from a damaged file."""
         if self.columns is None:
             return
         kinds = {"name", "categories"}, {"name", "mean", "scale"}
-        whole = all(set(known) in kinds for known in self.columns)
-        if not whole or self.shape != [_features(self.columns)]:
+        whole = all(set(spec) in kinds for spec in self.columns)
+        if not whole or self.shape != [_feature_count(self.columns)]:
             raise ValueError("The columns do not describe the features.")
 
     @property
     def used(self) -> list[dict[str, Any]]:
         """The columns that have an effect. New rows need no others."""
-        return [known for known in self.columns or () if _has_effect(known)]
+        return [spec for spec in self.columns or () if _has_effect(spec)]
 
     @classmethod
     def learn(cls, inputs: Inputs, dataset: Dataset) -> "Encoder":
@@ -97,7 +100,7 @@ class Encoder:
             )
         width = 1 + max(map(int, [*inputs, dataset.target_name])) if dataset.numbered else 0
         return cls(
-            [_features(columns)],
+            [_feature_count(columns)],
             columns,
             numbered=dataset.numbered,
             width=width,
@@ -115,18 +118,18 @@ class Encoder:
         if not isinstance(inputs, dict):
             return _scaled(inputs, self.mean, self.scale)
         out, start = np.zeros((rows, *self.shape), np.float32), 0
-        for known in self.columns or ():
-            column = inputs[known["name"]] if _has_effect(known) else None
+        for spec in self.columns or ():
+            column = inputs[spec["name"]] if _has_effect(spec) else None
             if isinstance(column, Categories):
-                places = _places(column, known["categories"])
-                out[places >= 0, start + places[places >= 0]] = 1
+                indices = _category_indices(column, spec["categories"])
+                out[indices >= 0, start + indices[indices >= 0]] = 1
             elif column is not None:
-                out[:, start] = _scaled(column, known["mean"], known["scale"])
-            start += _features([known])
+                out[:, start] = _scaled(column, spec["mean"], spec["scale"])
+            start += _feature_count([spec])
         return out
 
     def notes(self, inputs: Inputs) -> tuple[int, list[str]]:
-        """How many cells are missing, and what becomes of them and of other unusual ones."""
+        """Return the number of missing cells, and notes on how they and rare values are read."""
         if not isinstance(inputs, dict):
             count = int(np.isnan(inputs).sum()) if inputs.dtype.kind == "f" else 0
             return count, [f"{count:,} missing numbers take the training mean"] * bool(count)
@@ -139,32 +142,34 @@ class Encoder:
                 f"({where}{', ...' * (len(lacking) > 6)}): "
                 "a number takes the training mean, and text counts as no category"
             )
-        used = {known["name"] for known in self.used}
-        if idle := [name for name in inputs if name not in used]:
+        used = {spec["name"] for spec in self.used}
+        if unused := [name for name in inputs if name not in used]:
             notes.append(
-                f"no effect from {_some(idle)}: "
+                f"no effect from {_short_list(unused)}: "
                 "in the training rows, numbers must vary and text must repeat"
             )
-        for known in self.used:
-            column = inputs[known["name"]]
+        for spec in self.used:
+            column = inputs[spec["name"]]
             if isinstance(column, Categories):
-                other = int(((_places(column, known["categories"]) < 0) & ~missing(column)).sum())
-                text = f"{other:,} cell{'s' * (other > 1)} of {shown(known['name'])}"
+                other = int(
+                    ((_category_indices(column, spec["categories"]) < 0) & ~missing(column)).sum()
+                )
+                text = f"{other:,} cell{'s' * (other > 1)} of {shown(spec['name'])}"
                 notes += [f"{text} with a rare or new value: no category"] * bool(other)
         return count, notes
 
 
-def _some(names: list[Any]) -> str:
+def _short_list(names: list[Any]) -> str:
     more = f" and {len(names) - 6:,} more" if len(names) > 6 else ""
     return ", ".join(shown(str(name)) for name in names[:6]) + more
 
 
-def _features(columns: list[dict[str, Any]]) -> int:
-    return sum(len(known.get("categories", [0])) for known in columns)
+def _feature_count(columns: list[dict[str, Any]]) -> int:
+    return sum(len(spec.get("categories", [0])) for spec in columns)
 
 
-def _has_effect(known: dict[str, Any]) -> bool:
-    return bool(known.get("categories") or known.get("scale"))
+def _has_effect(spec: dict[str, Any]) -> bool:
+    return bool(spec.get("categories") or spec.get("scale"))
 
 
 def _learn_column(column: Column) -> dict[str, Any]:
@@ -177,12 +182,12 @@ def _learn_column(column: Column) -> dict[str, Any]:
     return {"categories": [column.names[i] for i in sorted(common) if counts[i] > 1]}
 
 
-def _places(column: Categories, known: list[str]) -> np.ndarray:
-    """Each cell's place in `known`, or -1. A spreadsheet may have turned True into TRUE."""
-    alike = {folded(name): i for i, name in enumerate(known)}
-    exact = {name: i for i, name in enumerate(known)}
-    places = (exact[x] if x in exact else alike.get(folded(x), -1) for x in column.names)
-    return np.array([*places, -1])[column.codes]
+def _category_indices(column: Categories, names: list[str]) -> np.ndarray:
+    """Each cell's index in `names`, or -1. Case may differ, as spreadsheets write True as TRUE."""
+    alike = {folded(name): i for i, name in enumerate(names)}
+    exact = {name: i for i, name in enumerate(names)}
+    indices = (exact[x] if x in exact else alike.get(folded(x), -1) for x in column.names)
+    return np.array([*indices, -1])[column.codes]
 
 
 @dataclasses.dataclass
@@ -196,7 +201,7 @@ class Target:
 
     @classmethod
     def choose(cls, dataset: Dataset, task: str | None) -> tuple["Target", np.ndarray, str]:
-        """The target, its values with classes as indices, and the reason for the task."""
+        """Return the target, its values with classes as indices, and why the task was chosen."""
         column, name = dataset.targets, dataset.target_name
         if isinstance(column, Categories):
             if task == "regression":
@@ -208,12 +213,12 @@ class Target:
                     f"{len(column):,} rows, such as {shown(classes[0])}. If they are numbers, "
                     "remove the words. If they are classes, pass --task classification."
                 )
-            values, reason = _places(column, classes), "is text"
+            values, reason = _category_indices(column, classes), "is text"
         else:
             kinds, values = np.unique(column, return_inverse=True)
             whole = bool((kinds == np.round(kinds)).all())
             reason = f"has {len(kinds):,} distinct {'whole ' * whole}numbers"
-            # Many classes must be numbered 0, 1, 2... and be about equally common.
+            # Many distinct numbers are classes only if consecutive and about equally common.
             counts = np.bincount(values)
             numbered = kinds[0] in (0, 1) and kinds[-1] - kinds[0] == len(kinds) - 1
             even = (
@@ -240,14 +245,14 @@ class Target:
         return cls(name, classes), values.astype(np.int32), reason
 
     def notes(self, values: np.ndarray) -> list[str]:
-        """Classes that may be slips of the pen, or the end of a file that was cut short."""
+        """Notes on classes that may be typos, or the last cell of a file that was cut short."""
         if self.classes is None:
             return []
         lone = [self.classes[i] for i in np.flatnonzero(np.bincount(values) == 1)]
         spellings = collections.Counter(folded(str(name)) for name in self.classes)
         alike = [name for name in self.classes if spellings[folded(str(name))] > 1]
         found = {"with only one row": lone, "that differ only in letter case or spaces": alike}
-        return [f"classes {kind}: {_some(names)}" for kind, names in found.items() if names]
+        return [f"classes {kind}: {_short_list(names)}" for kind, names in found.items() if names]
 
     def learn(self, values: np.ndarray) -> None:
         if self.classes is None:

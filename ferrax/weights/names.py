@@ -17,9 +17,9 @@ def join(*parts: Any) -> str:
     return ".".join(filter(None, map(str, parts)))
 
 
-def walk(node: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every module, variable and array, under each of its names if it is shared."""
-    if id(node) in above or isinstance(node, _TRANSIENT):
+def walk(node: Any, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield every module, variable and array with its name. A shared one comes once per name."""
+    if id(node) in ancestors or isinstance(node, _TRANSIENT):
         return
     if isinstance(node, nnx.Variable | jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         yield path, node
@@ -31,15 +31,15 @@ def walk(node: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tup
         flat = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
         children = [(jax.tree_util.keystr(keys, simple=True), x) for keys, x in flat if keys]
     for key, child in children:
-        yield from walk(child, join(path, key), (*above, id(node)))
+        yield from walk(child, join(path, key), (*ancestors, id(node)))
 
 
 class Weights:
     """The arrays of a model that are saved.
 
     Attributes:
-        arrays: Each one once, by its first name.
-        first_names: For every name, the first name of the same variable.
+        arrays: Each array, under the first of its names if it is tied.
+        first_names: Maps every name to the name under which `arrays` holds that variable.
     """
 
     def __init__(self, model: nnx.Module) -> None:

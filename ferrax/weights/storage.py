@@ -84,11 +84,12 @@ def load(
     Args:
         model: A module of the same structure as the one that was saved.
         path: The file.
-        from_torch: For a `state_dict` of PyTorch, whose layouts are converted. `True` if its
-            modules have the model's names. Otherwise a dict from its module names, or their
-            beginnings, to the model's, or a function of a tensor's name. `None` skips a name.
-        flattened: With `from_torch`: for each linear layer that reads a flattened image, by its
-            name in the model, the image's `(channels, height, width)`. PyTorch orders it so.
+        from_torch: Set this to load a PyTorch `state_dict` and convert its layouts. Pass `True` if
+            its modules have the model's names. Otherwise pass a dict from its module names, or
+            prefixes of them, to the model's, or a function that renames a tensor. A name that maps
+            to `None` is skipped.
+        flattened: With `from_torch`, maps the name of each linear layer that reads a flattened
+            image to that image's `(channels, height, width)`, the order that PyTorch flattens.
     """
     if not (isinstance(from_torch, bool | Mapping) or callable(from_torch)):
         raise TypeError(f"from_torch must be a bool, a dict or a function, not {from_torch!r}.")
@@ -112,7 +113,7 @@ def load(
 def fill(
     weights: Weights, found: Mapping[str, np.ndarray], refusal: str, may_be_torch: bool = False
 ) -> None:
-    """Assign all weights, which may be only shapes so far, or raise `refusal` and what is wrong."""
+    """Assign all weights, which may be abstract so far, or raise as `fitted` does."""
     new = fitted(weights.arrays, weights.first_names, found, refusal, may_be_torch)
     weights.assign({name: _placed(x, weights.arrays[name]) for name, x in new.items()})
 
@@ -124,7 +125,11 @@ def fitted(
     refusal: str,
     may_be_torch: bool = False,
 ) -> dict[str, np.ndarray]:
-    """`found` in the dtypes of `wanted`, if it has their names and shapes. See `Weights`."""
+    """Return `found` cast to the dtypes of `wanted`, if their names and shapes match.
+
+    Otherwise raise a ValueError that lists the mismatches under `refusal`. `first_names` is
+    as in `Weights`.
+    """
     new: dict[str, np.ndarray] = {}
     problems: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unfit": []}
     for name, x in found.items():
@@ -143,11 +148,11 @@ def fitted(
         dtype = like.dtype if isinstance(like, np.ndarray) else jnp.result_type(like)
         with np.errstate(over="ignore", invalid="ignore"):
             new[name] = x.astype(dtype, copy=False)
-        if x.dtype != dtype and not _survives(x, new[name]):
+        if x.dtype != dtype and not _cast_is_safe(x, new[name]):
             problems["unfit"].append(f"{name} has {x.dtype} values that {dtype} cannot hold")
 
     if any(problems.values()):
-        lines = [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]
+        lines = [f"  {kind}: {_short_list(names)}" for kind, names in problems.items() if names]
         if may_be_torch and any(name.endswith("weight") for name in problems["extra"]):
             lines.append("For a file written by PyTorch, pass from_torch=.")
         raise ValueError("\n".join([refusal, *lines]))
@@ -171,7 +176,7 @@ def read(path: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray]
             return {name: stored.get_tensor(name) for name in names}, stored.metadata() or {}
     except (TypeError, AttributeError) as error:  # NumPy lacks the dtype
         raise ValueError(
-            f"{path} holds a dtype that Ferrax cannot read ({_some([str(error)])}). "
+            f"{path} holds a dtype that Ferrax cannot read ({_short_list([str(error)])}). "
             "Save it again as float16, bfloat16 or float32."
         ) from None
     except safetensors.SafetensorError as error:
@@ -183,7 +188,7 @@ def read(path: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray]
                 "write it with safetensors.torch.save_file(model.state_dict(), path)."
             ) from None
         raise ValueError(
-            f"{path} cannot be read as a safetensors file ({_some([str(error)])}). "
+            f"{path} cannot be read as a safetensors file ({_short_list([str(error)])}). "
             "It may be cut short: copy or download it again."
         ) from None
 
@@ -197,7 +202,7 @@ def _ties(header: Mapping[str, str], path: PathLike) -> dict[str, str]:
         raise ValueError(f"{path} has a damaged header. Copy or download it again.") from None
 
 
-def _survives(old: np.ndarray, new: np.ndarray) -> bool:
+def _cast_is_safe(old: np.ndarray, new: np.ndarray) -> bool:
     """A float may be rounded, but must not overflow. Anything else must stay exact."""
     if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (old, new)):
         return np.array_equal(np.isfinite(old), np.isfinite(new))
@@ -213,6 +218,6 @@ def _placed(x: np.ndarray, like: Any) -> jax.Array | np.ndarray:
     return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
 
 
-def _some(names: Sequence[str]) -> str:
+def _short_list(names: Sequence[str]) -> str:
     more = f"; and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return printable("; ".join(names[:_LISTED])) + more

@@ -1,4 +1,4 @@
-"""From the names and layouts of a PyTorch `state_dict` to those of NNX."""
+"""Converting the names and layouts of a PyTorch `state_dict` to those of NNX."""
 
 import math
 import re
@@ -31,7 +31,10 @@ _RENAMED: dict[Any, Mapping[str, str]] = {
 def converted(
     model: nnx.Module, tensors: Tensors, names: NameMap, flattened: Mapping[str, Sequence[int]]
 ) -> Tensors:
-    """What does not fit a layer keeps its name or its shape, and `load` then lists it."""
+    """Convert `tensors` for `model`.
+
+    A tensor that fits no layer keeps its name or its shape, so that `load` reports it.
+    """
     renamed: Tensors = {}
     for name, x in tensors.items():
         new = _renamed(name, names)

@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ferrax.data import files, read_idx, read_npz
-from ferrax.data.dataset import TableOptions, read_dataset, read_inputs, rows_of
+from ferrax.data.dataset import read_dataset, read_inputs, rows_of
 from ferrax.data.files import DataError
 from ferrax.data.preprocessing import Encoder, Target
 from ferrax.data.tabular._columns import Categories
+from ferrax.data.tabular.examples import TableOptions
 
 CLEAN = "size,größe,kind\n1.5,1200,café\n-2.25,3,tea\n0.125,45,café\n4,6,tea\n"
 WANT = [[1.5, -2.25, 0.125, 4], [1200, 3, 45, 6], ["café", "tea"] * 2]

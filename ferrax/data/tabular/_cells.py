@@ -1,4 +1,4 @@
-"""What one cell of a table means."""
+"""Reading one cell of a table as a number or as a missing value."""
 
 import re
 import unicodedata
@@ -21,8 +21,9 @@ _CELL = re.compile(
     rf"(?(bracket)\) ?(?P<last>{_UNIT}))",
     re.ASCII,
 )
-_SAME = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\xa0\u202f\u2009\u2019", "--   '")
-# By decimal mark: digits with no groups, in groups of three, or in India's groups.
+_TO_ASCII = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\xa0\u202f\u2009\u2019", "--   '")
+# For each decimal mark, the digits may be ungrouped or in groups of three. With a point, they may
+# also be in Indian groups, as in 12,34,567.
 _DIGITS = {
     ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ])\d{3}(\2\d{3})*|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?"),
     ",": re.compile(r"(\d*|[1-9]\d{0,2}([.' ])\d{3}(\2\d{3})*)(,\d*)?"),
@@ -30,14 +31,14 @@ _DIGITS = {
 
 
 class Number(NamedTuple):
-    """A cell's value under each decimal mark with which it is a number, and its % or currency."""
+    """A numeric cell: its value for each decimal mark that fits it, and its % or currency sign."""
 
     values: dict[str, float]
     unit: str
 
 
 def folded(text: str) -> str:
-    """The same for texts that differ only in letter case, spaces or Unicode form."""
+    """Normalize letter case, spaces and Unicode form, so that names can be compared."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
@@ -46,7 +47,7 @@ def is_missing(cell: str) -> bool:
 
 
 def as_number(cell: str) -> Number | None:
-    found = _CELL.fullmatch(cell.strip().translate(_SAME)) if len(cell) < 400 else None
+    found = _CELL.fullmatch(cell.strip().translate(_TO_ASCII)) if len(cell) < 400 else None
     if found is None:
         return None
     values, sign = {}, "-" if found["bracket"] else found["sign"] or ""

@@ -1,4 +1,4 @@
-"""From columns of text to numbers or categories, with no silent guess."""
+"""Converting columns of text to numbers or categories. An ambiguous cell is an error."""
 
 import contextlib
 import dataclasses
@@ -45,11 +45,11 @@ def missing(column: Column) -> np.ndarray:
     return column.codes < 0 if isinstance(column, Categories) else np.isnan(column)
 
 
-class _Reading:
-    """One column, before the file's decimal mark is known.
+class _ColumnParser:
+    """Parses one column as far as is possible before the file's decimal mark is known.
 
     Attributes:
-        marks: For each decimal mark that some cell can only be read with, the first such row.
+        marks: Maps a decimal mark to the first row whose cell is a number only with that mark.
     """
 
     def __init__(self, table: Table, name: str, numeric: bool | None) -> None:
@@ -63,7 +63,7 @@ class _Reading:
                 self._read_each(bool(numeric))
 
     def _read_plain(self) -> bool:
-        """Most columns hold digits, points and missing cells alone, and convert in one go."""
+        """The fast path, for columns of plain numbers and missing cells. False for any other."""
         cells = self._table.columns[self._name].tolist()
         text = "\n".join(cells)
         if _NOT_PLAIN.search(text):
@@ -73,7 +73,7 @@ class _Reading:
             return False
         point = _POINT.search(text)
         if point is None and _GROUPED.search(text):
-            return False  # 1.234 depends on the other columns
+            return False  # the other columns decide whether 1.234 has a decimal point
         with contextlib.suppress(ValueError):
             self._plain = np.array([float(cell or "nan") for cell in cells])
             if point:
@@ -83,8 +83,8 @@ class _Reading:
     def _row_of(self, code: int) -> int:
         return int(np.argmax(self._text.codes == code))
 
-    def _fault(self, code: int, text: str) -> Exception:
-        return self._table.fault(
+    def _error(self, code: int, text: str) -> Exception:
+        return self._table.error(
             self._name, self._row_of(code), f"{shown(self._text.names[code])} {text}"
         )
 
@@ -100,7 +100,7 @@ class _Reading:
             fix = (
                 "" if required else f", or read the column as text with --text {shown(self._name)}"
             )
-            raise self._fault(
+            raise self._error(
                 words[0], f"stands in a column of numbers. Correct or empty the cell{fix}."
             )
         self._numbers = [number for number in numbers if number]
@@ -109,62 +109,63 @@ class _Reading:
             self._table.units[self._name] = unit
         for code, number in enumerate(self._numbers):
             if number.unit != unit and any(number.values.values()):
-                raise self._fault(code, f"is not in {unit}, as other cells are. Use one unit.")
+                raise self._error(code, f"is not in {unit}, as other cells are. Use one unit.")
             if len(number.values) == 1 and (mark := next(iter(number.values))) not in self.marks:
                 self.marks[mark] = self._row_of(code)
 
-    def column(self, decimal: str | None, usual: str | None) -> Column:
-        """`decimal` is the mark that the user gave, and `usual` the one that the file suggests."""
+    def column(self, decimal: str | None, default_mark: str | None) -> Column:
+        """`decimal` is the user's decimal mark, and `default_mark` the one the file suggests."""
         table, name = self._table, self._name
         marks = {decimal: -1, **self.marks} if decimal else self.marks
         if len(marks) > 1:
             row = max(marks.values())
             cell = shown(table.columns[name][row])
-            raise table.fault(name, row, f"{cell} has another decimal mark than the rest. Use one.")
+            raise table.error(name, row, f"{cell} has another decimal mark than the rest. Use one.")
         if self._plain is not None:
             values = self._plain
         elif self._numbers is None:
             return self._text
         else:
-            mark = next(iter(marks), usual)
+            mark = next(iter(marks), default_mark)
             known = [self._value(code, n, mark) for code, n in enumerate(self._numbers)]
             values = np.array([*known, np.nan])[self._text.codes]
         if (huge := np.abs(values) > LARGEST).any():
             row = int(np.argmax(huge))
-            raise table.fault(
+            raise table.error(
                 name, row, f"{shown(table.columns[name][row])} is past {LARGEST}, the limit."
             )
         return values
 
     def _value(self, code: int, number: Number, mark: str | None) -> float:
-        readings = sorted(set(number.values.values()), key=abs)
-        if mark is None and len(readings) > 1:
-            # With nothing to go by, only the mark that is usual with the delimiter is decimal.
+        candidates = sorted(set(number.values.values()), key=abs)
+        if mark is None and len(candidates) > 1:
+            # No cell shows the decimal mark, so accept only the usual one for this delimiter.
             mark = "," if self._table.delimiter == ";" else "."
             if mark not in self._text.names[code]:
-                options = f"{readings[0]:g} or {readings[1]:g}"
-                raise self._fault(code, f"could be {options}. Pass --decimal ',' or --decimal '.'.")
-        return number.values[mark] if mark else readings[0]
+                options = f"{candidates[0]:g} or {candidates[1]:g}"
+                raise self._error(code, f"could be {options}. Pass --decimal ',' or --decimal '.'.")
+        return number.values[mark] if mark else candidates[0]
 
 
-def typed(
+def parse_columns(
     table: Table,
     names: Iterable[str],
     *,
     text: Collection[str] = (),
     numbers: Collection[str] = (),
     decimal: str | None = None,
-    usual: str | None = None,
+    default_mark: str | None = None,
 ) -> dict[str, Column]:
-    """Columns as numbers or categories. One that is at least half numbers must be all numbers.
+    """Convert the named columns to numbers or categories.
 
-    `decimal` is the decimal mark, and `usual` one to fall back on if no cell shows it.
+    A column that is at least half numbers must be all numbers. `decimal` is the decimal mark that
+    the user gave, and `default_mark` is used if no cell shows which one the file has.
     """
-    readings = {
-        name: _Reading(table, name, False if name in text else name in numbers or None)
+    parsers = {
+        name: _ColumnParser(table, name, False if name in text else name in numbers or None)
         for name in names
     }
-    marks = {mark for reading in readings.values() for mark in reading.marks}
-    usual = marks.pop() if len(marks) == 1 else usual
-    table.decimal = decimal or usual
-    return {name: reading.column(decimal, usual) for name, reading in readings.items()}
+    marks = {mark for parser in parsers.values() for mark in parser.marks}
+    default_mark = marks.pop() if len(marks) == 1 else default_mark
+    table.decimal = decimal or default_mark
+    return {name: parser.column(decimal, default_mark) for name, parser in parsers.items()}

@@ -1,4 +1,4 @@
-"""Reading a table as people save it into columns of text. The `csv` module does the parsing."""
+"""Reading a CSV or TSV file into columns of text. The `csv` module does the parsing."""
 
 import codecs
 import collections
@@ -14,15 +14,13 @@ import numpy as np
 
 from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
-from ferrax.data.tabular._cells import TEXT, folded, is_missing, is_number
+from ferrax.data.tabular._cells import TEXT, folded
+from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
 
 MOST_CELLS, MOST_COLUMNS, MOST_LINES, LONGEST_LINE = 10**8, 10**5, 2 * 10**7, 2**22
-_SAMPLE = 200  # lines that decide the delimiter and the header
-_MOST_TITLES = 30
-_CHUNK = 2**16  # cells that are Python strings at one time
+_SAMPLE_LINES = 200  # these decide the delimiter and the header
+_CHUNK_CELLS = 2**16  # the most that are held as Python strings at one time
 _QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]++|"")*+"')
-
-Row = tuple[int, list[str]]
 
 
 @dataclasses.dataclass
@@ -30,12 +28,12 @@ class Table:
     """Columns of text, without surrounding spaces.
 
     Attributes:
-        columns: By name. Without a header, the names are "0", "1" and so on.
+        columns: Cells by column name. Without a header, the names are "0", "1" and so on.
         lines: The line of the file on which each row starts, from 1.
         notes: What was assumed or skipped, for the user.
-        width: The cells in a row, with any that are empty throughout.
-        decimal: The decimal mark that its numbers have shown, once they are read.
-        units: Likewise, the % or currency of each column that has one.
+        width: The number of cells in a row, including columns that are entirely empty.
+        decimal: The table's decimal mark, which `parse_columns` sets.
+        units: The % or currency sign of each column that has one, also set by `parse_columns`.
     """
 
     path: Path
@@ -59,7 +57,7 @@ class Table:
             )
         return alike[0] if alike else None
 
-    def fault(self, column: str, row: int, text: str) -> DataError:
+    def error(self, column: str, row: int, text: str) -> DataError:
         return DataError(f"{self.path}, row {self.lines[row]}, column {shown(column)}: {text}")
 
 
@@ -71,7 +69,7 @@ def read_table(
     Args:
         path: UTF-8, UTF-16 or Windows-1252 text, with any of `,;|`, tabs or spaces.
         header: Whether the first row holds names. By default that is worked out.
-        expected: Names of columns, by which a header can be told.
+        expected: Column names that help to recognize the header.
     """
     path = Path(path)
     with opened(path) as file:
@@ -123,17 +121,17 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str, blank: list[int]) ->
     ended, width = False, 0
     raw: list[str] = []
 
-    def watched() -> Iterator[str]:
+    def recorded_lines() -> Iterator[str]:
         nonlocal ended
         for text in lines:
             raw.append(text)
             yield text
         ended = True
 
-    reader, line = csv.reader(watched(), delimiter=delimiter, skipinitialspace=True), 1
+    reader, line = csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for row in reader:
-            if ended:  # the reader asked for more of this row
+            if ended:  # the file ended inside a quoted cell
                 raise csv.Error
             if len(raw) > 1:  # two stray quotes would swallow the rows between them
                 tight = re.sub(rf'" +(?=[{re.escape(delimiter)}\r\n]|$)', '"', "".join(raw))
@@ -153,7 +151,10 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str, blank: list[int]) ->
 
 
 def _delimiter(sample: list[str]) -> str:
-    """The one that parts the most rows alike. In a tie a comma loses, as it may be decimal."""
+    """The delimiter that splits the most rows into the same number of cells.
+
+    A comma loses a tie, as it may be a decimal mark.
+    """
     if declared := re.fullmatch(r'"?sep=(.)"?[\r\n]*', sample[0], re.IGNORECASE):
         return declared[1]
     unquoted = _QUOTED.sub("q", "".join(sample))
@@ -169,86 +170,12 @@ def _delimiter(sample: list[str]) -> str:
     return best if agreement(best) else ","
 
 
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def _first_row(rows: list[Row], expected: set[str]) -> int:
-    """Where the table starts, below any title."""
-    widths = collections.Counter(len(row) for _, row in rows)
-    width = max(widths, key=lambda w: (widths[w], w))
-    usual = np.median([_filled(row) for _, row in rows if len(row) == width])
-
-    def is_title(row: list[str]) -> bool:
-        sparse = _filled(row) <= usual / 2 or _filled(row) < min(width, 2)
-        if len(row) != width:
-            return sparse or row[0].startswith("#")
-        # A row of numbers is data, however much of it is missing.
-        return sparse and not is_number(next(filter(str.strip, row)))
-
-    candidates = [i for i, (_, row) in enumerate(rows[:_MOST_TITLES]) if not is_title(row)]
-    for i in candidates:
-        others = [rows[j] for j in candidates if j < i] + rows[i + 1 :]
-        if not any(map(is_number, rows[i][1])) and _is_named([rows[i], *others], expected):
-            return i
-    first = candidates[0] if candidates else 0
-    if any(map(is_number, rows[first][1])) and not _is_named(rows[first:], expected):
-        # Right above data, a row with gaps is its header or more data.
-        while first and len(above := rows[first - 1][1]) == width and _filled(above) > 1:
-            first -= 1
-    return first
-
-
-def _is_named(rows: list[Row], expected: set[str]) -> bool:
-    """Whether the first row has an expected name, that is neither a value nor a column's number."""
-    first = rows[0][1]
-    for i, name in enumerate(map(folded, first)):
-        is_place = name.removeprefix("-").isdecimal() and -len(first) <= float(name) < len(first)
-        if name in expected and not is_place:
-            below = (folded(row[i]) for _, row in rows[1:] if i < len(row))
-            if name not in below:
-                return True
-    return False
-
-
-def _has_header(path: Path, rows: list[Row], expected: set[str]) -> bool:
-    (line, first), rest = rows[0], [row for _, row in rows[1:]]
-    first = [cell.strip() for cell in first]
-    if _is_named(rows, expected):
-        return True
-    words: list[int] = []
-    numbers: list[int] = []
-    repeated = False
-    for i, cell in enumerate(first):
-        below = [row[i].strip() for row in rest if i < len(row) and not is_missing(row[i])]
-        if below and sum(map(is_number, below)) > len(below) / 2:
-            if not is_missing(cell):
-                (numbers if is_number(cell) else words).append(i)
-        else:
-            repeated |= cell in below
-    named = [cell for cell in first if cell]
-    counts = named[:-1] == [str(i) for i in range(len(named) - 1)]
-    if (counts and len(named) > 3) or first == ["", "0", "1", "2"]:
-        return True  # as pandas writes a table that has no names
-    if first in (["0", "1", "2"], ["", "0", "1"]):
-        raise DataError(
-            f"{path}, row {line}: this row could be the columns' numbers or data. "
-            "Pass --header or --no-header."
-        )
-    if words and numbers:
-        raise DataError(
-            f"{path}, row {line}, column {words[0]}: {shown(first[words[0]])} stands among "
-            "numbers, so this row could be names or data. Correct the cell, or pass --header."
-        )
-    return bool(words) or not (numbers or repeated)
-
-
 def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[str]) -> Table:
     start, size = [], 0
     for line in lines:
         start.append(line)
         size += bool(line.strip())
-        if size == _SAMPLE or (size > 10 and len(line) > 2**16):
+        if size == _SAMPLE_LINES or (size > 10 and len(line) > 2**16):
             break
     if not size:
         raise DataError(f"{path} is empty.")
@@ -263,11 +190,11 @@ def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[
         raise DataError(f"{path} is empty.")
     if len(sample[0][1]) > MOST_COLUMNS:
         raise DataError(f"{path} has over {MOST_COLUMNS:,} columns, the limit. Save it as NPZ.")
-    skipped = _first_row(sample, expected)
+    skipped = first_table_row(sample, expected)
     notes = [f"skipped {skipped} row{'s' * (skipped > 1)} above the table"] if skipped else []
     sample = sample[skipped:]
     if header is None:
-        header = _has_header(path, sample, expected)
+        header = has_header(path, sample, expected)
     first = [cell.strip() for cell in sample[0][1]]
     width = len(first)
     if header and sample[1:]:  # a header may end in a delimiter that the rows lack
@@ -297,10 +224,10 @@ def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[
 
 def _cells(path: Path, rows: Iterator[Row], width: int) -> tuple[list[np.ndarray], np.ndarray]:
     chunks, lines, count = [], [], 0
-    while block := list(itertools.islice(rows, max(_CHUNK // width, 256))):
+    while block := list(itertools.islice(rows, max(_CHUNK_CELLS // width, 256))):
         for line, row in block:
             if len(row) != width:
-                if len(row) < width or _filled(row[width:]):
+                if len(row) < width or count_filled(row[width:]):
                     raise DataError(
                         f"{path}, row {line}: it has {len(row)} cells, where the table has "
                         f"{width}. Look for a stray delimiter or quote, or a file cut short."

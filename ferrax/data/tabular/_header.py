@@ -1,0 +1,93 @@
+"""Finding where a table starts below any title, and whether its first row is a header."""
+
+import collections
+from pathlib import Path
+
+import numpy as np
+
+from ferrax.data.files import DataError, shown
+from ferrax.data.tabular._cells import folded, is_missing, is_number
+
+_MOST_TITLES = 30
+
+Row = tuple[int, list[str]]  # the line on which a row starts, and its cells
+
+
+def count_filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def first_table_row(rows: list[Row], expected: set[str]) -> int:
+    """The index of the table's first row, below any title."""
+    widths = collections.Counter(len(row) for _, row in rows)
+    width = max(widths, key=lambda w: (widths[w], w))
+    usual = np.median([count_filled(row) for _, row in rows if len(row) == width])
+
+    def is_title(row: list[str]) -> bool:
+        sparse = count_filled(row) <= usual / 2 or count_filled(row) < min(width, 2)
+        if len(row) != width:
+            return sparse or row[0].startswith("#")
+        # A row of numbers is data, however much of it is missing.
+        return sparse and not is_number(next(filter(str.strip, row)))
+
+    candidates = [i for i, (_, row) in enumerate(rows[:_MOST_TITLES]) if not is_title(row)]
+    for i in candidates:
+        others = [rows[j] for j in candidates if j < i] + rows[i + 1 :]
+        if not any(map(is_number, rows[i][1])) and _starts_with_expected_name(
+            [rows[i], *others], expected
+        ):
+            return i
+    first = candidates[0] if candidates else 0
+    if any(map(is_number, rows[first][1])) and not _starts_with_expected_name(
+        rows[first:], expected
+    ):
+        # A row with empty cells directly above the data is its header or more data, not a title.
+        while first and len(above := rows[first - 1][1]) == width and count_filled(above) > 1:
+            first -= 1
+    return first
+
+
+def _starts_with_expected_name(rows: list[Row], expected: set[str]) -> bool:
+    """Whether the first row has an expected name that is not a column index or a value below."""
+    first = rows[0][1]
+    for i, name in enumerate(map(folded, first)):
+        is_column_index = name.removeprefix("-").isdecimal() and -len(first) <= float(name) < len(
+            first
+        )
+        if name in expected and not is_column_index:
+            below = (folded(row[i]) for _, row in rows[1:] if i < len(row))
+            if name not in below:
+                return True
+    return False
+
+
+def has_header(path: Path, rows: list[Row], expected: set[str]) -> bool:
+    (line, first), rest = rows[0], [row for _, row in rows[1:]]
+    first = [cell.strip() for cell in first]
+    if _starts_with_expected_name(rows, expected):
+        return True
+    words: list[int] = []
+    numbers: list[int] = []
+    repeated = False
+    for i, cell in enumerate(first):
+        below = [row[i].strip() for row in rest if i < len(row) and not is_missing(row[i])]
+        if below and sum(map(is_number, below)) > len(below) / 2:
+            if not is_missing(cell):
+                (numbers if is_number(cell) else words).append(i)
+        else:
+            repeated |= cell in below
+    named = [cell for cell in first if cell]
+    counts = named[:-1] == [str(i) for i in range(len(named) - 1)]
+    if (counts and len(named) > 3) or first == ["", "0", "1", "2"]:
+        return True  # as pandas writes a table that has no names
+    if first in (["0", "1", "2"], ["", "0", "1"]):
+        raise DataError(
+            f"{path}, row {line}: this row could be the columns' numbers or data. "
+            "Pass --header or --no-header."
+        )
+    if words and numbers:
+        raise DataError(
+            f"{path}, row {line}, column {words[0]}: {shown(first[words[0]])} stands among "
+            "numbers, so this row could be names or data. Correct the cell, or pass --header."
+        )
+    return bool(words) or not (numbers or repeated)

@@ -30,6 +30,16 @@ def _at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # unlike codecs.lookup, this also refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not a text encoding. Use a name such as utf-8, cp1250 or shift_jis"
+        ) from None
+    return name
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ferrax", description="Deep learning on JAX with verified gradients.")
     parser.add_argument("--version", action="version", version=f"ferrax {ferrax.__version__}")
@@ -77,6 +87,12 @@ def _parser() -> argparse.ArgumentParser:
             choices=[".", ","],
             metavar="MARK",
             help="'.' or ',', if a number could be read both ways",
+        )
+        sub.add_argument(
+            "--encoding",
+            type=_text_encoding,
+            metavar="NAME",
+            help="a table's text encoding, such as cp1250. By default it is detected",
         )
 
     check = command("check", "test gradient rules, and exit 1 if one fails")

@@ -19,10 +19,9 @@ from ferrax.train import predict
 
 def run(args: argparse.Namespace) -> int:
     bundle, model = _bundle.load(Path(args.model))
+    options = TableOptions(args.header, args.decimal, encoding=args.encoding)
     try:
-        inputs, notes = read_inputs(
-            Path(args.data), bundle.encoder, TableOptions(args.header, args.decimal)
-        )
+        inputs, notes = read_inputs(Path(args.data), bundle.encoder, options)
         features = bundle.encoder(inputs)
     except DataError as error:
         raise BadInput(str(error)) from None

@@ -108,7 +108,9 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _read(args: argparse.Namespace) -> Dataset:
-    options = TableOptions(args.header, args.decimal, tuple(args.text), tuple(args.ignore))
+    options = TableOptions(
+        args.header, args.decimal, tuple(args.text), tuple(args.ignore), args.encoding
+    )
     if args.data is not None:
         dataset = read_dataset(Path(args.data), args.target, options)
     elif args.target or options != TableOptions():

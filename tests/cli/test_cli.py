@@ -120,6 +120,8 @@ def test_check_a_whole_file_as_json(folder, capsys):
         ("check my_rules.py:good --shape 99999x99999", "10,000,000"),
         ("check --shape 3", "one function"),
         ("train --epochs 0", "whole number"),
+        ("train t.csv --encoding klingon", "'klingon' is not a text encoding. Use a name such"),
+        ("predict m t.csv --encoding base64", "'base64' is not a text encoding"),
         ("frobnicate", "invalid choice"),
     ],
 )

@@ -59,6 +59,21 @@ def test_a_small_table_trains_to_convergence_and_predicts_by_name(capsys):
     assert np.mean(json.loads(capsys.readouterr().out)["predictions"] == labels) > 0.95
 
 
+def test_a_table_in_another_encoding(capsys):
+    labels = np.where(A > 0, "высокий", "низкий")
+    rows = "".join(f"{a},{label}\n" for a, label in zip(A, labels, strict=True))
+    Path("t.csv").write_text(f"рост,label\n{rows}", "cp1251")
+    assert main(["train", "t.csv", "--encoding", "cp1251", "--out", "m", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["notes"] == []
+    Path("new.csv").write_text("рост\n2\n-2\n", "koi8-r")
+    assert main(["predict", "m", "new.csv", "--encoding", "koi8-r", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["predictions"] == ["высокий", "низкий"]
+    for command in (["train"], ["predict", "m"]):
+        assert main([*command, "t.csv", "--encoding", "utf-8"]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert "is not 'utf-8' text. Pass another --encoding" in line
+
+
 def test_regression_is_in_the_units_of_the_target(capsys):
     write("t.csv", a=A, color=COLOR, price=5e5 + 1e4 * SCORE)
     assert main(["train", "t.csv", "--target", "price", "--json"]) == 0

@@ -1,6 +1,5 @@
 """Reading a CSV or TSV file into columns of text. The `csv` module does the parsing."""
 
-import codecs
 import collections
 import csv
 import dataclasses
@@ -15,11 +14,13 @@ import numpy as np
 from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
 from ferrax.data.tabular._cells import TEXT, folded
+from ferrax.data.tabular._decoding import detect_encoding
 from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
 
 MOST_CELLS, MOST_COLUMNS, MOST_LINES, LONGEST_LINE = 10**8, 10**5, 2 * 10**7, 2**22
 _SAMPLE_LINES = 200  # these decide the delimiter and the header
 _CHUNK_CELLS = 2**16  # the most that are held as Python strings at one time
+_BINARY_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x93NUMPY")
 _QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]++|"")*+"')
 
 
@@ -62,56 +63,60 @@ class Table:
 
 
 def read_table(
-    path: PathLike, *, header: bool | None = None, expected: Collection[str] = ()
+    path: PathLike,
+    *,
+    header: bool | None = None,
+    expected: Collection[str] = (),
+    encoding: str | None = None,
 ) -> Table:
     """Read a CSV or TSV file, gzipped or not.
 
     Args:
-        path: UTF-8, UTF-16 or Windows-1252 text, with any of `,;|`, tabs or spaces.
+        path: A text file whose delimiter is any of `,;|`, a tab or spaces.
         header: Whether the first row holds names. By default that is worked out.
         expected: Column names that help to recognize the header.
+        encoding: The name of a Python codec. By default it is detected.
     """
     path = Path(path)
     with opened(path) as file:
-        encoding = _encoding(path, file.read(4096))
-    for attempt in [encoding, "cp1252"] if encoding == "utf-8" else [encoding]:
-        try:
-            with opened(path) as file:
-                text = io.TextIOWrapper(file, attempt, newline="")
-                table = _table(path, _lines(path, text), header, set(map(folded, expected)))
-        except UnicodeError:
-            continue
-        table.notes += ["not valid UTF-8, so read as Windows-1252"] * (attempt != encoding)
-        return table
-    raise DataError(f"{path} is cut short, or not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-
-
-def _encoding(path: Path, start: bytes) -> str:
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x93NUMPY")):
-        raise DataError(f"{path} is not text. Save it as CSV or NPZ.")
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+        if file.peek().startswith(_BINARY_FORMATS):
+            raise DataError(f"{path} is not text. Save it as CSV or NPZ.")
+        codec = encoding or detect_encoding(file.read())
+    if codec is None:
+        raise DataError(
+            f"{path} is cut short, or not UTF-8, UTF-16 or Windows-1252. "
+            "Save it as UTF-8, or name its encoding with --encoding."
+        )
+    try:
+        with opened(path) as file:
+            text = io.TextIOWrapper(file, codec, newline="")
+            table = _table(path, _lines(path, text), header, set(map(folded, expected)))
+    except UnicodeError:
+        raise DataError(
+            f"{path} is cut short, or is not {shown(codec)} text. "
+            "Pass another --encoding, or save it as UTF-8."
+        ) from None
+    if codec == "cp1252" and not encoding:
+        table.notes.append(
+            "not valid UTF-8, so read as Windows-1252. If that is wrong, pass --encoding"
+        )
+    return table
 
 
 def _lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE), ""), 1):
         if "\0" in line:
-            raise DataError(f"{path} is not text: row {number} has a NUL. Save it as CSV or NPZ.")
+            raise DataError(
+                f"{path} is not text, or is cut short: row {number} has a NUL. "
+                "Save it as CSV or NPZ, or name its encoding with --encoding."
+            )
         if len(line) == LONGEST_LINE or number > MOST_LINES:
             raise DataError(
                 f"{path}, row {number}: the limits are {MOST_LINES:,} rows of "
                 f"{LONGEST_LINE:,} characters. Use part of the file."
             )
         if line != "\x1a":  # the end of a file under DOS
-            yield line
+            yield line.removeprefix("\N{BYTE ORDER MARK}") if number == 1 else line
 
 
 def _rows(path: Path, lines: Iterable[str], delimiter: str, blank: list[int]) -> Iterator[Row]:

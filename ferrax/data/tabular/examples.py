@@ -28,6 +28,7 @@ class TableOptions:
     decimal: str | None = None
     text: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    encoding: str | None = None
 
 
 class Examples(NamedTuple):
@@ -57,7 +58,8 @@ def _list_columns(table: Table) -> str:
 
 
 def read_examples(path: Path, target: str | None, options: TableOptions) -> Examples:
-    table = read_table(path, header=options.header, expected=[target] if target else _TARGET_NAMES)
+    expected = [target] if target else _TARGET_NAMES
+    table = read_table(path, header=options.header, expected=expected, encoding=options.encoding)
     name = target and _find_column(table, target, "--target")
     text = {_find_column(table, each, "--text") for each in options.text}
     ignored = {_find_column(table, each, "--ignore") for each in options.ignore} - {name}
@@ -137,7 +139,7 @@ def read_new_rows(
     """Read the columns that a trained model's encoder needs. Returns them with any notes."""
     wanted = [column["name"] for column in encoder.columns]
     header = not encoder.numbered if options.header is None else options.header
-    table = read_table(path, header=header, expected=wanted)
+    table = read_table(path, header=header, expected=wanted, encoding=options.encoding)
     if encoder.numbered and len(table.columns) == len(wanted):  # there is no target column
         if table.width == encoder.width > len(wanted) and wanted != list(table.columns):
             raise DataError(

@@ -39,7 +39,6 @@ SMALL = {
     "an even number of bytes": [["red0", "y"], ["ü", "0.89"]],
     "prices": [["a", "b"], ["£5", "£7"]],
     "dense with signs": [["a", "b", "c"], *[["7°C", "5°C", "£3"]] * 400],
-    "dense with accents": [["a", "b"], *[["ÉÉ", "ÀÖ"]] * 400],
     "a cell that names a charset": [["a", "b"], ["charset=cp1252", "é"]],
 }
 
@@ -85,6 +84,14 @@ def test_any_short_table(tmp_path_factory, rows, form, delimiter, newline):
     assert_reads_back(tmp_path_factory.mktemp("t"), rows, form, text)
 
 
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+def test_a_table_that_looks_like_noise_asks_for_its_encoding(tmp_path, encoding):
+    rows = [["a", "b"], *[["ÉÉ", "ÀÖ"]] * 400]
+    with pytest.raises(DataError, match="--encoding"):
+        read(tmp_path, as_text(rows).encode(encoding))
+    assert read(tmp_path, as_text(rows).encode(encoding), encoding=encoding) == (rows, [])
+
+
 def test_the_encoding_is_that_of_the_unpacked_bytes(tmp_path):
     assert read(tmp_path, gzip.compress("a\né\n".encode("cp1252"))) == ([["a"], ["é"]], GUESSED)
 
@@ -106,7 +113,7 @@ def test_a_given_encoding_is_used_without_a_note(tmp_path, written, given):
 @pytest.mark.parametrize(
     ("content", "encoding", "message"),
     [
-        (b"a,b\n1,\x81\n", None, "not UTF-8, UTF-16 or Windows-1252.*--encoding"),
+        (b"a,b\n1,\x81\n", None, "not UTF-16, name its encoding with --encoding"),
         (b"a,b\n1,\x81x\n", None, "not UTF-8, UTF-16 or Windows-1252.*--encoding"),
         ("a,b\n1,2\n".encode("utf-16")[:-1], None, "cut short"),
         (b"a,b\n1,\x002\n3,4\n", None, "row 2 has a NUL"),

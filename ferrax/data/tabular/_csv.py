@@ -9,17 +9,19 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 
 from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
 from ferrax.data.tabular._cells import TEXT, folded
-from ferrax.data.tabular._decoding import detect_encoding
 from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
 
 MOST_CELLS, MOST_COLUMNS, MOST_LINES, LONGEST_LINE = 10**8, 10**5, 2 * 10**7, 2**22
 _SAMPLE_LINES = 200  # these decide the delimiter and the header
 _CHUNK_CELLS = 2**16  # the most that are held as Python strings at one time
+# The encodings that are detected, by preference. "utf_16" and "utf_32" need a byte-order mark.
+_ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
 _BINARY_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x93NUMPY")
 _QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]++|"")*+"')
 
@@ -81,7 +83,7 @@ def read_table(
     with opened(path) as file:
         if file.peek().startswith(_BINARY_FORMATS):
             raise DataError(f"{path} is not text. Save it as CSV or NPZ.")
-        codec = encoding or detect_encoding(file.read())
+        codec = encoding or _detected_encoding(file.read())
     if codec is None:
         raise DataError(
             f"{path} is cut short, or not UTF-8, UTF-16 or Windows-1252. "
@@ -91,6 +93,12 @@ def read_table(
         with opened(path) as file:
             text = io.TextIOWrapper(file, codec, newline="")
             table = _table(path, _lines(path, text), header, set(map(folded, expected)))
+    except DataError as error:
+        if encoding or codec not in ("utf_16_le", "utf_16_be"):  # almost any bytes decode as these
+            raise
+        raise DataError(
+            f"{error} If it is not UTF-16, name its encoding with --encoding."
+        ) from None
     except UnicodeError:
         raise DataError(
             f"{path} is cut short, or is not {shown(codec)} text. "
@@ -101,6 +109,18 @@ def read_table(
             "not valid UTF-8, so read as Windows-1252. If that is wrong, pass --encoding"
         )
     return table
+
+
+def _detected_encoding(content: bytes) -> str | None:
+    # The default threshold is for prose, and rejects a table that is dense with symbols. This one
+    # still rejects UTF-16 that is read as single bytes.
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=list(_ENCODINGS), threshold=2, preemptive_behaviour=False
+    )
+    names = (name for match in matches for name in match.could_be_from_charset)
+    return min(
+        (name for name in names if name in _ENCODINGS), key=_ENCODINGS.__getitem__, default=None
+    )
 
 
 def _lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The sums of the losses."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 
 from ferrax.kernels.cpu import losses as cpu
 from ferrax.kernels.gpu.sums import peak_and_sum
+from ferrax.kernels.portable.numerics import with_tangents_of
 from ferrax.kernels.portable.softmax import exp_below
 from ferrax.rules.arrays import is_sharded
 from ferrax.rules.selection import on_cpu, on_platform
@@ -29,13 +31,9 @@ def peak_and_others(logits: Array, labels: Array, is_label: Array) -> tuple[Arra
             return peak, selected()
         return peak, on_cpu(lambda: cpu.sum_of_others(e, labels), selected)
 
-    @jax.custom_jvp
-    def in_one_pass(logits: Array, labels: Array, is_label: Array) -> tuple[Array, Array]:
-        return peak_and_sum(logits, ~is_label)
-
-    in_one_pass.defjvp(lambda xs, ts: jax.jvp(lambda x: in_two_passes(x, *xs[1:]), xs[:1], ts[:1]))
     if is_sharded(jax.typeof(logits)):  # JAX has no sharding rule for the joint reduction
         return in_two_passes(logits, labels, is_label)
+    in_one_pass: Any = with_tangents_of(in_two_passes, lambda x, _, hit: peak_and_sum(x, ~hit))
     return on_platform("cuda", in_one_pass, in_two_passes, logits, labels, is_label)
 
 

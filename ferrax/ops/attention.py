@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from ferrax.kernels.cpu import attention as cpu
 from ferrax.kernels.gpu import attention as gpu
 from ferrax.kernels.portable import attention as portable
-from ferrax.kernels.portable.attention import Settings
+from ferrax.kernels.portable.tile_attention import Settings, kept, seeds
 from ferrax.rules import Implementation, rule
 from ferrax.rules.signatures import supply
 
@@ -286,7 +286,7 @@ def dot_product_attention(
     weights = jnp.where(seen, weights, 0)
     if dropout_rate:
         shape = scores.shape[-2:-1] if broadcast_dropout else scores.shape[:-1]
-        seeds = portable.seeds(jnp.asarray(dropout_rng), shape, scores.shape[-1])
-        keep = jnp.broadcast_to(portable.kept(*seeds, dropout_rate), scores.shape)
+        words = seeds(jnp.asarray(dropout_rng), shape, scores.shape[-1])
+        keep = jnp.broadcast_to(kept(*words, dropout_rate), scores.shape)
         weights = jnp.where(keep, weights / (1 - float(dropout_rate)), 0)
     return jnp.einsum("...hts,...shd->...thd", weights, v, precision=precision)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.portable import attention as portable
-from ferrax.kernels.portable.attention import Settings
+from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.kernels.portable.tiles import Arrays, Budget
 
 # 2^18 scores are 1 MiB. The sizes come from the attention rows of `benchmarks/layers.py`.

@@ -15,7 +15,8 @@ from jax import Array
 
 from ferrax.kernels.gpu import cudnn
 from ferrax.kernels.gpu.cudnn import Arrays, Kernel
-from ferrax.kernels.portable.attention import Settings, on_auto_axes
+from ferrax.kernels.portable.attention import on_auto_axes
+from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.rules import Device
 
 _MOST_EXAMPLES = 2**16 - 1  # CUDA's limit on the second and third axis of a grid

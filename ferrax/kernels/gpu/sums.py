@@ -5,14 +5,14 @@ For want of shared memory, XLA fuses at most two sums over leading axes, such as
 takes, and it often leaves even two apart.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from ferrax.kernels.portable.numerics import with_tangents_of
 
 _LARGE = 2.0**48  # the sum of 2^31 squares below this fits a float32
 _MEAN_UNIT = 2.0**-34  # in this unit, so does the sum of 2^32 deviations of any size
@@ -28,15 +28,12 @@ def _reduce_pair(
     return [jnp.expand_dims(v, axes) for v in sums]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def two_sums(pair: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+def two_sums(a: Array, b: Array, axes: tuple[int, ...]) -> list[Array]:
     """The sums of two arrays over `axes`, which stay at size 1."""
-    return _reduce_pair(pair, axes, jnp.add)
-
-
-@two_sums.defjvp
-def _two_sums_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    return two_sums(*primals, axes), [jnp.sum(t, axes, keepdims=True) for t in tangents[0]]
+    return with_tangents_of(
+        lambda *pair: [jnp.sum(v, axes, keepdims=True) for v in pair],
+        lambda *pair: _reduce_pair(pair, axes, jnp.add),
+    )(a, b)
 
 
 def deviation_sums(x: Array, pivot: Array, axes: tuple[int, ...], small: float) -> list[Array]:
@@ -71,18 +68,20 @@ def _shrunk(squares: Array, small: float) -> Array:
     return jnp.abs(squares * small) * small
 
 
-def peak_and_sum(x: Array, counted: Array | bool) -> tuple[Array, Array]:
-    """Each row's maximum, and the sum of exp(x - maximum) over its counted entries.
+def peak_and_sum(x: Array, counted: Array | bool, *beside: Array) -> tuple[Array, ...]:
+    """Each row's maximum, the sum of exp(x - maximum) over its counted entries, and the entry of
+    each array `beside` at that maximum.
 
     Partial sums are rescaled whenever their maxima meet, so the row is read only once.
     """
 
     def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
         scale = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))  # infinities may tie
-        total = jnp.where(a[0] > b[0], a[1] + scale * b[1], b[1] + scale * a[1])
-        return [jnp.maximum(a[0], b[0]), total]
+        first = (a[0] > b[0]) | jnp.isnan(a[0])
+        total = jnp.where(first, a[1] + scale * b[1], b[1] + scale * a[1])
+        others = (jnp.where(first, u, v) for u, v in zip(a[2:], b[2:], strict=True))
+        return [jnp.maximum(a[0], b[0]), total, *others]
 
-    ones = (counted & (x != -jnp.inf)).astype(x.dtype)
-    nothing = [np.array(-np.inf, x.dtype), np.zeros((), x.dtype)]
-    peak, total = jax.lax.reduce([x, ones], nothing, merge, (x.ndim - 1,))
-    return peak, total
+    operands = [x, (counted & (x != -jnp.inf)).astype(x.dtype), *beside]
+    nothing = [np.array(-np.inf, x.dtype), *(np.zeros((), v.dtype) for v in operands[1:])]
+    return tuple(jax.lax.reduce(operands, nothing, merge, (x.ndim - 1,)))

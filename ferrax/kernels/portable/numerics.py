@@ -1,10 +1,13 @@
 """Arithmetic that keeps its range: products that respect zero, and exact powers of two."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+T = TypeVar("T")
 
 
 def times(weight: Array, slope: Array) -> Array:
@@ -43,3 +46,10 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     for coefficient in coefficients[1:]:
         total = total * x + coefficient
     return total
+
+
+def with_tangents_of(plain: Callable[..., T], fast: Callable[..., T]) -> Callable[..., T]:
+    """`fast`, differentiated as `plain`, which computes the same from the same arrays."""
+    fn = jax.custom_jvp(fast)
+    fn.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return fn

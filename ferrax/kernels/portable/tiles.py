@@ -1,7 +1,7 @@
 """Runs attention a tile at a time, so that the whole matrix of scores never exists.
 
 A tile is some heads, some queries, and every key that those queries can see. Its rows are whole,
-so the softmax inside it is the ordinary one and nothing has to be saved for the backward pass.
+so the softmax inside it is the ordinary one and nothing need be saved for the backward pass.
 
 Arrays travel in dicts. After the batch axes, a letter names each of their axes: `t` queries,
 `s` keys, `k` key heads, `g` query heads that share one key head, `d` features.
@@ -43,7 +43,8 @@ class Budget:
         splits_heads: Also loop over the batch and the heads, which only one device can afford.
         kept: Up to this many keys, none of which tiles could skip, saving the weights beats
             computing them again.
-        most_kept: A cap on the weights that one call saves.
+        saves_statistics: Otherwise, save the output and three numbers a query. The backward pass
+            then reads each tile once, which matters where tiles do not fit a cache.
     """
 
     whole: int
@@ -53,7 +54,7 @@ class Budget:
     bands: int
     splits_heads: bool = False
     kept: int = 0
-    most_kept: int = 2**24
+    saves_statistics: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

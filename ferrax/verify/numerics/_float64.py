@@ -14,6 +14,7 @@ import numpy as np
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
+from ferrax.rules.kernel_call import KERNEL_CALL
 
 # The cap on a while_loop, because the search can reach inputs at which it never ends.
 MAX_ITERATIONS = 10_000
@@ -32,7 +33,9 @@ ARITHMETIC = EXPONENTIALS | names(
 )
 # These depend on a float's bit pattern, so their operands are cast back to the traced dtype.
 _READS_BITS = names("bitcast_convert_type nextafter")
-_OPAQUE = names("pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning")
+_OPAQUE = names(
+    f"pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning {KERNEL_CALL}"
+)
 _CALLS_AND_CONTROL_FLOW = frozenset([*CALLS, *RULES, "scan", "while", "cond"])
 
 

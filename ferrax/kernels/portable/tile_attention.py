@@ -1,0 +1,234 @@
+"""The arithmetic of attention on arrays in the layouts of `tiles`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ferrax.kernels.gpu.sums import peak_and_sum
+from ferrax.kernels.portable import tiles
+from ferrax.kernels.portable.numerics import with_tangents_of
+from ferrax.kernels.portable.softmax import exp_below, peak, shift, softmax_grad
+from ferrax.kernels.portable.tiles import Arrays, Plan
+from ferrax.rules.arrays import accumulator, vary_with, widen
+from ferrax.rules.selection import on_platform
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The static options of one call. A query sees `behind` keys back and `ahead` forward."""
+
+    scale: float
+    behind: int | None
+    ahead: int | None
+    dropout_rate: float
+    broadcast_dropout: bool
+    precision: jax.lax.PrecisionLike
+
+    def _dot(self, a: Array, b: Array, left: int, right: int) -> Array:
+        """Matrix products over the axis `left` of a and `right` of b, with operands in the dtype
+        of b. `jnp.einsum` would swap the operands, and then transpose the scores."""
+        heads = tuple(range(a.ndim - 2))
+        return jax.lax.dot_general(
+            a.astype(b.dtype),
+            b,
+            (((a.ndim + left,), (b.ndim + right,)), (heads, heads)),
+            precision=self.precision,
+            preferred_element_type=jnp.promote_types(b.dtype, jnp.float32),
+        )
+
+    def over_features(self, rows: Array, columns: Array) -> Array:
+        product = self._dot(_ungrouped(rows), columns, -1, -1)
+        return product.reshape(*rows.shape[:-1], columns.shape[-2])
+
+    def over_keys(self, scores: Array, columns: Array) -> Array:
+        product = self._dot(_ungrouped(scores), columns, -1, -2)
+        return product.reshape(*scores.shape[:-1], columns.shape[-1])
+
+    def over_queries(self, scores: Array, rows: Array) -> Array:
+        return self._dot(_ungrouped(scores), _ungrouped(rows), -2, -2)
+
+
+def _ungrouped(x: Array) -> Array:
+    """The query heads that share a key head, as one head with more queries."""
+    return jax.lax.collapse(x, x.ndim - 3, x.ndim - 1)
+
+
+def seeds(rng: Array, rows: tuple[int, ...], columns: int) -> tuple[Array, Array]:
+    """A random word for each query and for each key, shaped to broadcast over the scores."""
+    if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key):
+        rng = jax.random.key_data(rng)
+    key = jax.random.wrap_key_data(rng[:2], impl="threefry2x32")
+    words = jax.random.bits(key, (columns + math.prod(rows),), jnp.uint32)
+    across = jax.lax.broadcast_to_rank(words[:columns], len(rows) + 1)
+    return words[columns:].reshape(*rows, 1), across
+
+
+def kept(row_seed: Array, column_seed: Array, rate: float) -> Array:
+    """Which weights survive dropout. A hash of the two words gives any tile its part of the mask,
+    again in the backward pass, for a few integer operations a weight."""
+    bits = row_seed + column_seed
+    for multiplier, distance in ((0x85EBCA6B, 16), (0xC2B2AE35, 13)):  # MurmurHash3's finalizer
+        bits = (bits ^ (bits >> distance)) * jnp.uint32(multiplier)
+    return bits >= jnp.uint32(min(round(rate * 2**32), 2**32 - 1))
+
+
+STATISTICS = ("peak", "total", "top")
+MASKS = ("mask", "query_seq_lengths", "key_value_seq_lengths")
+
+
+def _scores(settings: Settings, tile: Arrays) -> tuple[Array, Array | bool]:
+    """The scores of a tile, which are -inf where they are masked, and where they are not."""
+    q, k = tile["q"], tile["k"]
+    if q.dtype.itemsize < 4:  # scaling the queries is cheaper, but would round them again
+        scores = settings.over_features(q, k) * settings.scale
+    else:
+        scores = settings.over_features(q * settings.scale, k)
+    visible = [tile[name].astype(bool) for name in MASKS if name in tile]
+    if "bias" in tile:
+        scores = scores + widen(tile["bias"])
+        visible.append(tile["bias"] != -jnp.inf)
+    if settings.behind is not None:
+        visible.append(tile["column"] >= tile["row"] - settings.behind)
+    if settings.ahead is not None:
+        visible.append(tile["column"] <= tile["row"] + settings.ahead)
+    seen = functools.reduce(jnp.logical_and, visible) if visible else True
+    return jnp.where(seen, scores, -jnp.inf), seen
+
+
+def _columns(scores: Array) -> Array:
+    return jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+
+
+def _statistics(scores: Array) -> Arrays:
+    """Each row's `peak`, its `total` of exp(score - peak), and the column `top` of the peak."""
+
+    def in_passes(scores: Array) -> tuple[Array, ...]:
+        largest = peak(scores, -1)
+        total = jnp.sum(exp_below(scores, largest), -1)
+        return largest[..., 0], total, jnp.argmax(scores, -1).astype(jnp.int32)
+
+    in_one_pass = with_tangents_of(in_passes, lambda x: peak_and_sum(x, True, _columns(x)))
+    found = on_platform("cuda", in_one_pass, in_passes, scores)
+    return {name: x[..., None] for name, x in zip(STATISTICS, found, strict=True)}
+
+
+def _softmax(settings: Settings, tile: Arrays, with_peak: bool = False) -> Arrays:
+    """The `weights` of a tile, exactly 0 where it is masked, and each row's `total` before the
+    division. What the forward pass saved of them is in the tile."""
+    if "weights" in tile:
+        return tile
+    scores, seen = _scores(settings, tile)
+    found: Arrays = {name: tile[name] for name in ("peak", "total") if name in tile}
+    if with_peak:
+        found = _statistics(scores)
+    e = exp_below(scores, found["peak"]) if found else jnp.exp(shift(scores, -1))
+    total = found["total"] if found else jnp.sum(e, -1, keepdims=True)
+    # Not maximum(total, 1), whose slope is halved where a lone key makes the two equal.
+    weights = jnp.where(seen, e * (1 / jnp.where(total == 0, 1, total)), 0)
+    return {**found, "weights": weights, "total": total}
+
+
+def _scores_gradient(dp: Array, p: Array, tile: Arrays, dtype: Any) -> Array:
+    """`softmax_grad` in one pass, given the `mean` of `dp` under `p` and each row's `top`."""
+    ds = jnp.where((_columns(p) == tile["top"]) | (p == 0), 0, p * (dp - tile["mean"]))
+    ds = jax.lax.optimization_barrier(ds.astype(dtype))  # or XLA also stores it in float32
+    # At a weight near 1, dp - mean would cancel. A row sums to 0, so the others give that entry.
+    rest = jnp.sum(widen(ds), -1, keepdims=True).astype(dtype)
+    return jnp.put_along_axis(ds, tile["top"], -rest, -1, inplace=False)
+
+
+def _dropped(settings: Settings, tile: Arrays, x: Array) -> Array:
+    if not settings.dropout_rate:
+        return x
+    keep = kept(tile["row_seed"], tile["column_seed"], settings.dropout_rate)
+    return jnp.where(keep, x * (1 / (1 - settings.dropout_rate)), 0)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _is_masked(arrays: Arrays) -> bool:
+    return any(name in arrays for name in (*MASKS, "bias", "row"))
+
+
+def _quarantined(arrays: Arrays) -> Arrays:
+    """A matrix product cannot skip a masked value, and 0 * NaN is NaN. So a value that is not
+    finite becomes 0, and its key becomes NaN: that reaches only the queries that see it."""
+    if not _is_masked(arrays):
+        return arrays
+    v = arrays["v"]
+    poison = jnp.sum(jax.lax.stop_gradient(v - v), -1, keepdims=True)
+    return {**arrays, "k": arrays["k"] + poison, "v": _finite(v)}
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any, arrays: Arrays) -> Array:
+    return vary_with(jnp.zeros(shape, dtype), [jax.typeof(x) for x in arrays.values()])
+
+
+def forward(
+    settings: Settings, plan: Plan, arrays: Arrays, saves: Sequence[str], guarded: bool
+) -> Arrays:
+    """The output `y`, and those of `weights` and the statistics that `saves` names."""
+
+    def zeros(arrays: Arrays) -> Arrays:
+        q, v = arrays["q"], arrays["v"]
+        # Only a CPU loops over heads, and it saves nothing, so q is in the inside layout here.
+        dtypes = {name: jnp.int32 if name == "top" else accumulator(q.dtype) for name in saves}
+        rows = {name: _zeros((*q.shape[:-1], 1), dtype, arrays) for name, dtype in dtypes.items()}
+        return {"y": _zeros((*q.shape[:-1], v.shape[-1]), q.dtype, arrays), **rows}
+
+    def attend(tile: Arrays) -> Arrays:
+        found = _softmax(settings, tile, "peak" in saves)
+        y = settings.over_keys(_dropped(settings, tile, found["weights"]), tile["v"])
+        return {"y": y.astype(tile["q"].dtype), **{name: found[name] for name in saves}}
+
+    rows = tiles.over_queries(attend, plan, zeros)
+    stage = (lambda heads: rows(_quarantined(heads))) if guarded else rows
+    return tiles.over_heads(stage, plan, zeros)(arrays)
+
+
+def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
+    """The gradients by operand. `arrays["y"]` holds that of the output."""
+
+    def zeros(arrays: Arrays) -> Arrays:
+        dtype = jnp.promote_types(arrays["q"].dtype, jnp.float32)
+        names = [name for name in ("q", "k", "v", "bias") if name in arrays]
+        return {name: _zeros(arrays[name].shape, dtype, arrays) for name in names}
+
+    def gradients(tile: Arrays) -> Arrays:
+        g = tile["y"]
+        found = _softmax(settings, tile)
+        p, total = found["weights"], found["total"]
+        # A padded query may be NaN. It passes nothing back if its output was not used.
+        unused = jnp.all(g == 0, -1, keepdims=True)
+        p = jnp.where(jnp.isnan(total) & unused, 0, p)
+        g = jnp.where(total == 0, 0, g)
+
+        dp = _dropped(settings, tile, settings.over_features(g, tile["v"]))
+        if "mean" in tile:
+            ds = _scores_gradient(dp, p, tile, p.dtype if "bias" in tile else g.dtype)
+            early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile
+        else:
+            ds = softmax_grad(dp, p, -1, where=p != 0 if _is_masked(tile) else None)
+            early, late = settings.scale, 1.0
+        grads = {
+            "q": settings.over_keys(ds * early, _finite(tile["k"])) * late,
+            "k": settings.over_queries(ds * early, _finite(tile["q"])) * late,
+            "v": settings.over_queries(_dropped(settings, tile, p), g),
+        }
+        if "bias" in tile:
+            shared = [axis for axis, size in enumerate(tile["bias"].shape) if size == 1]
+            # A bias that is the same for every key changes nothing. The sum would be rounding.
+            along_keys = tile["bias"].shape[-1] != 1
+            grads["bias"] = jnp.sum(ds if along_keys else 0 * ds, shared, keepdims=True)
+        return grads
+
+    rows = tiles.over_queries(gradients, plan, zeros)
+    return tiles.over_heads(lambda heads: rows(_quarantined(heads)), plan, zeros)(arrays)

@@ -32,6 +32,16 @@ def in_float64(fn, *args):
         return wide(quick_jit(fn)(*wide(args)))
 
 
+def both_passes(f, **options):
+    """A function of a cotangent and of the arrays of `f`, giving the output and the gradients."""
+
+    def run(g, *xs):
+        y, pullback = jax.vjp(lambda *xs: f(*xs, **options), *xs)
+        return y, *pullback(g.astype(y.dtype))
+
+    return run
+
+
 def assert_close(got, want, *, terms=1, dtype=np.float32):
     """Equal to within 8 roundings for each of `terms` terms, relative to the largest element."""
     got, want = (jax.tree.leaves(wide(tree)) for tree in (got, want))

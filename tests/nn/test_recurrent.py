@@ -214,10 +214,10 @@ def test_bfloat16_with_float32_parameters():
     assert_close(got, want, dtype=jnp.bfloat16)
 
 
-def test_the_form_for_accelerators_gives_the_same_results(monkeypatch):
-    args = arguments(simple_rnn, 2, 7)  # a shape that no other test has traced
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
-    got = quick_jit(with_gradients(simple_rnn))(*args)
+def test_the_portable_form_gives_the_same_results():
+    args = arguments(simple_rnn, 2, 7)  # more steps than are unrolled, and a remainder
+    with fx.implementation("portable"):
+        got = quick_jit(with_gradients(simple_rnn))(*args)
     assert_close(got, in_float64(with_gradients(simple_rnn.rule.body), *args), terms=14)
 
 

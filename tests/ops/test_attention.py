@@ -1,8 +1,7 @@
-"""Attention and position encodings, against jax.nn, float64 and mpmath."""
+"""Attention, against jax.nn, float64 and mpmath."""
 
-import contextlib
+import dataclasses
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_each_close, in_float64, normal, quick_jit, wide
+from support import (
+    assert_close,
+    assert_each_close,
+    both_passes,
+    in_float64,
+    normal,
+    quick_jit,
+    wide,
+)
 
+from ferrax.kernels.cpu import attention as cpu
+from ferrax.kernels.portable import attention as portable
 from ferrax.kernels.portable import tiles
 from ferrax.ops.attention import dot_product_attention as attention
-from ferrax.ops.positions import rope, sinusoidal_positions
+from ferrax.ops.attention import passes
+from ferrax.ops.positions import rope
 from ferrax.rules import Op
 
 plain = attention.rule.body
@@ -23,24 +33,18 @@ KEY = np.array([3, 4], np.uint32)
 slow = pytest.mark.slow
 
 
-@contextlib.contextmanager
-def small_tiles(tile=40, cpu=True):
-    """Cuts tiny inputs as long ones are cut: into bands, loops and remainders."""
-    budget = tiles.Budget(whole=0, tile=tile, rows=2, most_rows=2, cpu=cpu)
-    with mock.patch.multiple(tiles, CACHE=budget, WIDE=budget):
-        yield Op(attention.rule)  # a new op, which has no traces with other tiles
+def small_tiles(tile=40, like=cpu.BUDGET):
+    """An op that cuts tiny inputs as long ones are cut: into bands, loops and remainders."""
+    sizes = {"whole": 0, "tile": tile, "rows": 2, "most_rows": 2, "kept": 0}
+    budget = dataclasses.replace(like, **sizes)
+    forward, backward = (
+        functools.partial(each, budget=budget) for each in (portable.forward, portable.backward)
+    )
+    return Op(dataclasses.replace(attention.rule, **passes(forward, backward), implementations=[]))
 
 
 def one_tile():
-    return contextlib.nullcontext(attention)
-
-
-def both_passes(f, **options):
-    def run(g, *xs):
-        y, pullback = jax.vjp(lambda *xs: f(*xs, **options), *xs)
-        return y, *pullback(g.astype(y.dtype))
-
-    return run
+    return attention
 
 
 def draw(batch=(2,), length=5, keys=5, heads=2, key_heads=2, bias=None):
@@ -73,11 +77,22 @@ def test_agrees_with_jax(sizes, options):
 DROPOUT = {"dropout_rate": 0.3, "dropout_rng": KEY}
 
 
+each_budget = pytest.mark.parametrize(
+    "like", [cpu.BUDGET, portable.BUDGET], ids=["cpu", "portable"]
+)
+
+
+@each_budget
 @pytest.mark.parametrize(
     ("tiles", "sizes", "options"),
     [
         ({}, {"length": 5, "heads": 4, "bias": (4, 1, 5)}, {"is_causal": True, **DROPOUT}),
-        ({}, {"length": 13, "keys": 11, "bias": (13, 11)}, {"local_window_size": (2, 1)}),
+        pytest.param(
+            {},
+            {"length": 13, "keys": 11, "bias": (13, 11)},
+            {"local_window_size": (2, 1)},
+            marks=slow,
+        ),
         pytest.param(
             {"tile": 80},
             {"batch": (7,), "length": 3, "bias": (7, 1, 3, 5)},
@@ -91,16 +106,15 @@ DROPOUT = {"dropout_rate": 0.3, "dropout_rng": KEY}
             marks=slow,
         ),
         pytest.param(
-            {"cpu": False},
+            {},
             {"length": 17, "keys": 7, "key_heads": 1},
             {"is_causal": True, "local_window_size": 4},
             marks=slow,
         ),
     ],
 )
-def test_tiles_add_up_to_the_whole(tiles, sizes, options):
-    with small_tiles(**tiles) as tiled:
-        assert_matches(tiled, plain, draw(**sizes), **options)
+def test_tiles_add_up_to_the_whole(tiles, sizes, options, like):
+    assert_matches(small_tiles(**tiles, like=like), plain, draw(**sizes), **options)
 
 
 @settings(max_examples=150)
@@ -109,7 +123,7 @@ def test_tiles_add_up_to_the_whole(tiles, sizes, options):
     keys=st.integers(1, 3000),
     behind=st.none() | st.integers(0, 3000),
     ahead=st.integers(0, 200),
-    budget=st.sampled_from([tiles.CACHE, tiles.WIDE]),
+    budget=st.sampled_from([cpu.BUDGET, portable.BUDGET]),
 )
 def test_every_query_is_in_one_tile_with_all_its_keys(length, keys, behind, ahead, budget):
     q, k = (jax.ShapeDtypeStruct(s, np.float32) for s in [(99, length, 3, 2, 8), (99, keys, 3, 8)])
@@ -126,7 +140,8 @@ def test_every_query_is_in_one_tile_with_all_its_keys(length, keys, behind, ahea
 
 
 @slow
-@settings(max_examples=3)
+@each_budget
+@settings(max_examples=2)
 @given(
     length=st.integers(1, 7),
     keys=st.integers(1, 7),
@@ -134,15 +149,21 @@ def test_every_query_is_in_one_tile_with_all_its_keys(length, keys, behind, ahea
     is_causal=st.booleans(),
     window=st.none() | st.integers(0, 3),
 )
-def test_any_small_shape_in_tiles(length, keys, key_heads, is_causal, window):
+def test_any_small_shape_in_tiles(length, keys, key_heads, is_causal, window, like):
     arrays = draw((2,), length, keys, 2, key_heads, bias=(length, keys))
-    with small_tiles(tile=16) as tiled:
-        assert_matches(tiled, plain, arrays, is_causal=is_causal, local_window_size=window)
+    assert_matches(
+        small_tiles(16, like), plain, arrays, is_causal=is_causal, local_window_size=window
+    )
 
 
 @pytest.mark.parametrize(
     ("way", "tiling"),
-    [("mask", one_tile), ("bias", one_tile), ("lengths", small_tiles)],
+    [
+        ("mask", one_tile),
+        ("bias", one_tile),
+        pytest.param("lengths", small_tiles, marks=slow),
+        ("lengths", functools.partial(small_tiles, like=portable.BUDGET)),
+    ],
 )
 def test_padding_contributes_nothing_whatever_it_holds(way, tiling):
     g, q, k, v = draw(length=5, keys=7)
@@ -159,8 +180,7 @@ def test_padding_contributes_nothing_whatever_it_holds(way, tiling):
         "bias": {"bias": np.float32(np.where(seen, 0, -np.inf))},
         "lengths": {"query_seq_lengths": np.full(2, 3), "key_value_seq_lengths": np.full(2, 4)},
     }[way]
-    with tiling() as op:
-        got = quick_jit(both_passes(op, **options))(g, q, k, v)
+    got = quick_jit(both_passes(tiling(), **options))(g, q, k, v)
     for ours, theirs in zip(wide(got), want, strict=True):
         assert_close(ours[:, : theirs.shape[1]], theirs, terms=4)
         assert (ours[:, theirs.shape[1] :] == 0).all()
@@ -291,7 +311,8 @@ def test_8192_tokens():
 
 
 @slow
-def test_tiles_under_vmap_hessian_and_meshes():
+@each_budget
+def test_tiles_under_vmap_hessian_and_meshes(like):
     arrays = g, q, k, v = draw(batch=(4,), length=4, keys=4)
     want = in_float64(both_passes(plain, is_causal=True), *arrays)
 
@@ -299,19 +320,19 @@ def test_tiles_under_vmap_hessian_and_meshes():
         loss = lambda q: jnp.sum(jnp.sin(f(q, k[0], v[0])))  # noqa: E731
         return jax.jvp(jax.grad(loss), [q], [g[0].astype(q.dtype)])[1]
 
-    with small_tiles(tile=8) as tiled:
-        run = both_passes(tiled, is_causal=True)
-        got = quick_jit(functools.partial(curvature, tiled))(q[0])
-        assert_close(got, in_float64(functools.partial(curvature, plain), q[0]), terms=8)
-        mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
-        with jax.set_mesh(mesh):
-            spec = jax.P("data", None, "model")
-            sharded = jax.device_put(arrays, spec)
-            got = quick_jit(run)(*sharded)
-            assert_close(got, want, terms=4)
-            assert {jax.typeof(x).sharding for x in got} == {jax.typeof(sharded[0]).sharding}
-            manual = jax.shard_map(jax.vmap(run), out_specs=spec)
-            assert_close(quick_jit(manual)(*sharded), want, terms=4)
+    tiled = small_tiles(8, like)
+    run = both_passes(tiled, is_causal=True)
+    got = quick_jit(functools.partial(curvature, tiled))(q[0])
+    assert_close(got, in_float64(functools.partial(curvature, plain), q[0]), terms=8)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        spec = jax.P("data", None, "model")
+        sharded = jax.device_put(arrays, spec)
+        got = quick_jit(run)(*sharded)
+        assert_close(got, want, terms=4)
+        assert {jax.typeof(x).sharding for x in got} == {jax.typeof(sharded[0]).sharding}
+        manual = jax.shard_map(jax.vmap(run), out_specs=spec)
+        assert_close(quick_jit(manual)(*sharded), want, terms=4)
 
 
 @pytest.mark.parametrize("sizes", [{"batch": (0,)}, {"length": 0}, {"keys": 0}])
@@ -351,64 +372,3 @@ def test_symbolic_sizes(shape):
 def test_mistakes_are_explained(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         attention(**{**dict(zip("qkv", draw()[1:], strict=True)), **change})
-
-
-def exact_waves(positions, features, theta=10000):
-    """sin and cos of each position times each frequency."""
-    with mpmath.workdps(40):
-        rates = [mpmath.mpf(theta) ** (mpmath.mpf(-i) / features) for i in range(0, features, 2)]
-        return [
-            np.array([[float(wave(int(p) * rate)) for rate in rates] for p in positions])
-            for wave in (mpmath.sin, mpmath.cos)
-        ]
-
-
-@given(st.lists(st.integers(-(2**31), 2**31 - 1), min_size=3, max_size=3))
-def test_sinusoids_are_accurate_at_any_position(positions):
-    sin, cos = exact_waves([0, 1, *positions], 15)
-    table = wide(jax.jit(sinusoidal_positions, static_argnums=1)(np.int32([0, 1, *positions]), 15))
-    assert_close((table[:, 0::2], table[:, 1::2]), (sin, cos[:, :7]))
-
-
-def test_sinusoids_in_halves_with_an_offset_and_narrow_positions():
-    table = sinusoidal_positions(
-        np.uint8([0, 255]), 4, offset=10**6, theta=50, interleaved=False, dtype=jnp.bfloat16
-    )
-    assert table.dtype == jnp.bfloat16
-    want = np.hstack(exact_waves([10**6, 10**6 + 255], 4, 50))
-    assert_close(table, want, dtype=jnp.bfloat16, terms=1 / 16)
-
-
-@pytest.mark.parametrize(("dtype", "interleaved"), [(np.float32, False), (jnp.bfloat16, True)])
-def test_rope_multiplies_by_a_complex_phase(dtype, interleaved):
-    g, x = (normal(3, 2, 8, seed=seed, dtype=dtype) for seed in (0, 1))
-    positions = np.int32([0, 257, 2**30 + 1])
-    sin, cos = exact_waves(positions + 2, 8)
-    phase = (cos + 1j * sin)[:, None]
-    real = np.s_[..., 0::2] if interleaved else np.s_[..., :4]
-    imaginary = np.s_[..., 1::2] if interleaved else np.s_[..., 4:]
-    got = quick_jit(both_passes(rope, positions=positions, offset=2, interleaved=interleaved))(g, x)
-    for ours, source, turn in zip(got, wide((x, g)), (phase, phase.conj()), strict=True):
-        want = (source[real] + 1j * source[imaginary]) * turn
-        assert ours.dtype == dtype
-        terms = 1 if dtype == np.float32 else 1 / 16  # half precision rounds once
-        assert_close(
-            (ours[real], ours[imaginary]), (want.real, want.imag), dtype=dtype, terms=terms
-        )
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: rope(np.ones((3, 4))), "add its axis"),
-        (lambda: rope(np.ones((3, 1, 5))), "even number, not 5"),
-        (lambda: rope(np.ones((3, 1, 4)), np.arange(4)), "one entry a token"),
-        (lambda: rope(np.ones((3, 1, 4)), offset=np.arange(3)), "one integer"),
-        (lambda: rope(np.ones((3, 1, 4)), theta=0), "positive"),
-        (lambda: sinusoidal_positions(np.ones(3), 4), "must be integer"),
-        (lambda: sinusoidal_positions(np.arange(3), 0), "at least 1"),
-    ],
-)
-def test_mistakes_with_positions_are_explained(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        call()

@@ -1,11 +1,13 @@
 """What every op must do, driven by the registry: a new op is tested here without a new test."""
 
+import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import chosen, running
 from jax.sharding import AxisType, NamedSharding
 from support import OPS, assert_close, in_float64, normal, quick_jit, wide
 
@@ -90,40 +92,48 @@ class Case:
 
 
 ALL = {**OPS, "users_short_form": users_short_form, "users_long_form": users_long_form}
-# These have other forms for large arrays, which their samples get once the thresholds are lowered.
-ALL |= {
-    f"large {name}": OPS[name]
-    for name in ("layer_norm", "batch_norm", "conv", "max_pool", "lstm", "gru", "simple_rnn")
-}
+# An op with several implementations is a case for each, as in "conv:portable" and "conv:cpu".
+# cuDNN takes no float32, and test_cudnn.py makes the same checks on it in half precision.
+CASES = [
+    f"{name}:{each}" if op.rule.implementations else name
+    for name, op in ALL.items()
+    for each in ["portable", *(i.name for i in op.rule.implementations if i.name != "cudnn")]
+]
 
-
-# One op of each kind runs always. CI also checks and lowers the rest.
-ALWAYS = {
-    *("tanh", "gelu", "prelu", "div", "sum", "prod", "softmax", "layer_norm", "matmul"),
-    *("cross_entropy", "straight_through", "users_short_form", "users_long_form"),
-    "large layer_norm",
+ALWAYS = {"tanh", "div", "sum", "softmax", "matmul", "layer_norm:cpu", "users_long_form"}
+# CI puts one op of each kind, in each implementation, through everything. It lowers and checks all.
+IN_CI = {
+    *("gelu", "prelu", "prod", "cross_entropy", "straight_through", "users_short_form"),
+    *("dot_product_attention", "conv", "layer_norm", "batch_norm", "group_norm", "lstm"),
+    "linear_cross_entropy",
 }
 
 
 def pytest_generate_tests(metafunc):
-    in_ci = metafunc.function in (test_lowers_for_cpu_cuda_and_tpu, test_passes_the_checker)
-    mark = pytest.mark.slow if in_ci else pytest.mark.exhaustive
-    always = {"tanh", "users_long_form"} if metafunc.function is test_passes_the_checker else ALWAYS
-    marks = {name: [mark] * (name not in always) for name in ALL}
-    if metafunc.function is test_passes_the_checker:
-        marks |= {name: [pytest.mark.exhaustive] for name in ALL if name.startswith("large")}
-    params = [pytest.param(name, marks=marks[name]) for name in ALL]
+    test = metafunc.function
+
+    def marks(name):
+        op, _, implementation = name.partition(":")
+        if test is test_passes_the_checker:
+            always = name in ("tanh", "users_long_form")
+            in_ci = implementation in ("", "cpu")
+        else:
+            always = name in ALWAYS
+            in_ci = op in IN_CI or test is test_lowers_for_cpu_cuda_and_tpu
+        return [] if always else [pytest.mark.slow if in_ci else pytest.mark.exhaustive]
+
+    params = [pytest.param(name, marks=marks(name)) for name in CASES]
     metafunc.parametrize("case", params, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
 def case(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param.startswith("large"):
-            patch.setattr("ferrax.kernels.cpu.memory._LARGE", 1)
-            patch.setattr("ferrax.ops._features_first._LANES", 1)
-            patch.setattr("ferrax.ops._features_first._FEWEST_WEIGHTS", 1)
-        yield Case(ALL[request.param])
+    name, _, implementation = request.param.partition(":")
+    with running(implementation) if implementation else contextlib.nullcontext():
+        case = Case(ALL[name])
+        assert not implementation or chosen(case.call, *case.xs) == {implementation}
+        case.implementation = implementation
+        yield case
     jax.clear_caches()
 
 
@@ -131,8 +141,10 @@ def case(request):
 def _mark_what_is_for_cpus():
     choose = jax.lax.platform_dependent
 
-    def marked(*args, cpu, **others):
-        return choose(*args, cpu=jax.named_scope("for_cpu_only")(cpu), **others)
+    def marked(*args, **branches):
+        if "cpu" in branches:
+            branches["cpu"] = jax.named_scope("for_cpu_only")(branches["cpu"])
+        return choose(*args, **branches)
 
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
@@ -255,7 +267,7 @@ def test_lowers_for_cpu_cuda_and_tpu(case):
     assert [x.shape for x in exported.out_avals[1:]] == [x.shape for x in case.xs]
     accelerators = step.trace(case.xs).lower(lowering_platforms=("cuda", "tpu"))
     assert "for_cpu_only" not in accelerators.as_text(debug_info=True)
-    if case.rule.name in ("tanh", "cross_entropy"):
+    if case.rule.name == "tanh" or case.implementation.startswith("cpu"):
         assert "for_cpu_only" in exported.mlir_module()
 
 

@@ -131,7 +131,12 @@ def _partitioned(fn: Callable[[Arrays], Arrays], arrays: Arrays, results: dict[s
         def sharding(name: str) -> jax.NamedSharding:
             return jax.NamedSharding(mesh, jax.P(*map(parts.get, axes_of(name))))
 
-        return mesh, local, list(map(sharding, results)), tuple(map(sharding, names))
+        def on_one_device(*xs: Array) -> list[Array]:
+            # This is traced while compiling, where an explicit mesh would annotate every step.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return local(*xs)
+
+        return mesh, on_one_device, list(map(sharding, results)), tuple(map(sharding, names))
 
     call = custom_partitioning(local)
     call.def_partition(

@@ -1,0 +1,135 @@
+"""Running the implementations for a GPU on a machine that has none."""
+
+import contextlib
+import functools
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import ferrax as fx
+from ferrax.rules import Device, _dispatch
+from ferrax.rules.selection import selecting
+
+HAS_GPU = jax.default_backend() == "gpu"
+_attention = jax.nn.dot_product_attention
+
+
+def xla_attention(q, k, v, *, local_window_size=None, **options):
+    """JAX's XLA attention in float32, which is what cuDNN computes in."""
+    if local_window_size:  # JAX's own window is a constant, which a partitioned call cannot hold
+        options["mask"] = ~jnp.tri(q.shape[1], k.shape[1], -local_window_size[0] - 1, bool)
+    return _attention(*(x.astype(jnp.float32) for x in (q, k, v)), **options).astype(q.dtype)
+
+
+def strict_attention(
+    q,
+    k,
+    v,
+    *,
+    scale,
+    is_causal,
+    mask=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+):
+    """Attention with cuDNN's faults, and with the saved values that JAX's rule for it has.
+
+    It refuses odd lengths, masks with a large negative number, multiplies masked values by 0, and
+    returns NaN at padding, where cuDNN leaves its results unwritten.
+    """
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    assert queries % 2 == keys % 2 == 0
+    assert local_window_size is None or (is_causal and local_window_size[1] == 0)
+    assert (query_seq_lengths is None) == (key_value_seq_lengths is None)
+    row, column = (jax.lax.broadcasted_iota(jnp.int32, (1, 1, queries, keys), i) for i in (2, 3))
+    seen = (column <= row) | (not is_causal)
+    if local_window_size is not None:
+        seen &= row - column <= local_window_size[0]
+    if mask is not None:
+        assert mask.shape in {(b, n, queries, keys) for b in (1, batch) for n in (1, heads)}
+        seen &= mask
+    real = [jnp.ones((batch, n), bool) for n in (queries, keys)]
+    if query_seq_lengths is not None:
+        lengths = (query_seq_lengths, key_value_seq_lengths)
+        real = [
+            jnp.arange(x.shape[1])[None] < n[:, None] for x, n in zip(real, lengths, strict=True)
+        ]
+        seen &= real[1][:, None, None]
+    return _strict(scale, q, k, v, seen, *(x[..., None, None] for x in real))
+
+
+def _scores(scale, q, k, seen):
+    k = jnp.repeat(k, q.shape[2] // k.shape[2], 2)
+    return scale * jnp.einsum("btnd,bsnd->bnts", q, k) + jnp.where(seen, 0, -(2.0**40))
+
+
+def _weighted(weights, v):
+    return jnp.einsum("bnts,bsnd->btnd", weights, jnp.repeat(v, weights.shape[1] // v.shape[2], 2))
+
+
+def _strict_forward(scale, q, k, v, seen, rows, columns):
+    scores = _scores(scale, q.astype(jnp.float32), k.astype(jnp.float32), seen)
+    y = _weighted(jax.nn.softmax(scores), v.astype(jnp.float32))
+    y = jnp.where(rows, y, jnp.nan).astype(q.dtype)
+    return y, (q, k, v, seen, rows, columns, y, jax.nn.logsumexp(scores, -1))
+
+
+def _strict_backward(scale, saved, g):
+    q, k, v, seen, rows, columns, y, log_total = saved
+    dtype = q.dtype
+    q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    g, y = (jnp.where(rows, x, 0).astype(jnp.float32) for x in (g, y))
+    scores, to_inputs = jax.vjp(lambda q, k: _scores(scale, q, k, seen), q, k)
+    weights = jnp.exp(scores - log_total[..., None])
+    dweights, dv = jax.vjp(_weighted, weights, v)[1](g)
+    dq, dk = to_inputs(weights * (dweights - jnp.sum(g * y, -1).swapaxes(1, 2)[..., None]))
+    grads = zip((rows, columns, columns), (dq, dk, dv), strict=True)
+    return *(jnp.where(real, x, jnp.nan).astype(dtype) for real, x in grads), None, None, None
+
+
+_strict = jax.custom_vjp(lambda *args: _strict_forward(*args)[0], nondiff_argnums=(0,))
+_strict.defvjp(_strict_forward, _strict_backward)
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(cudnn=strict_attention):
+    """Ops choose as for an H100, and a CPU runs that choice with `cudnn` in cuDNN's place.
+
+    On a machine with a GPU this changes nothing, so the tests run the real kernels.
+    """
+    if HAS_GPU:
+        yield
+        return
+
+    def attention(*args, implementation=None, **options):
+        return (cudnn if implementation == "cudnn" else _attention)(*args, **options)
+
+    def for_cuda(*args, default=None, **branches):
+        return branches.get("cuda", default)(*args)
+
+    on_cpu = functools.partial(_dispatch.kernel_call, "cpu")
+    with (
+        selecting(target=Device("cuda", f"a CPU with {cudnn.__name__}", (9, 0))),
+        mock.patch.object(jax.nn, "dot_product_attention", attention),
+        mock.patch.object(jax.lax, "platform_dependent", for_cuda),
+        mock.patch.object(_dispatch, "kernel_call", lambda _, *args: on_cpu(*args)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def running(name):
+    """Ops use the implementation of this name, and it really runs on this machine."""
+    on_cpu = jax.default_device(jax.devices("cpu")[0])
+    device = as_on_a_gpu() if name in ("gpu", "cudnn") else on_cpu
+    with contextlib.nullcontext() if name == "portable" else device, fx.implementation(name):
+        yield
+
+
+def chosen(fn, *args):
+    """The names of the implementations that the ops in `fn` get."""
+    text = jax.jit(lambda *args: fn(*args)).lower(*args).as_text(debug_info=True)
+    return set(re.findall(r"implementation=([\w.-]+)\[", text))

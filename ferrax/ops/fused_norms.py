@@ -12,13 +12,8 @@ from ferrax.kernels.pooling import maxima
 from ferrax.kernels.portable.normalization import Passes, Saved, affine
 from ferrax.kernels.portable.pooling import at_winners, to_winners
 from ferrax.kernels.portable.population import Population
-from ferrax.ops.normalization import (
-    _batch,
-    _per_feature,
-    _statistics_of,
-    batch_norm,
-    declared_passes,
-)
+from ferrax.ops._norm_passes import batch_population, batch_statistics, declared_passes, per_feature
+from ferrax.ops.normalization import batch_norm
 from ferrax.ops.pooling import max_pool
 from ferrax.rules import rule
 from ferrax.rules.arrays import is_sharded, widen
@@ -33,7 +28,7 @@ def _pooled_validate(x: Array, window_shape: Any, strides: Any, padding: Any) ->
 
 
 def _population(x: Array) -> Population:
-    return _batch(x, -1, None, None)
+    return batch_population(x, -1, None, None)
 
 
 def _pooled_forward(
@@ -47,13 +42,13 @@ def _pooled_forward(
     passes: type[Passes],
 ) -> Any:
     windows, over = Windows.over(x.shape, window_shape, strides, padding), _population(x)
-    scale, bias = _per_feature(over, scale, bias)
+    scale, bias = per_feature(over, scale, bias)
     _, saved, variance = passes(over).forward(x, scale, bias, None, epsilon)
     rising = saved.x if scale is None else saved.x * jnp.sign(scale)
     winner = passes(over).stored(maxima(jax.lax.stop_gradient(rising), windows)[1])
     winners = at_winners(saved.x, winner, windows)
     y = affine(saved._replace(x=winners).normalized(), scale, bias).astype(x.dtype)
-    return (y, *_statistics_of(saved, variance, over)), (saved, winner)
+    return (y, *batch_statistics(saved, variance, over)), (saved, winner)
 
 
 def _pooled_backward(
@@ -72,7 +67,7 @@ def _pooled_backward(
         to_winners(g, winner, windows),
         norm,
         over.axes,
-        moment_grads=tuple(_per_feature(over, *of_moments)),
+        moment_grads=tuple(per_feature(over, *of_moments)),
         sums=passes(over).affine_grads(g, norm._replace(x=winners), over.axes),
     )
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}
@@ -112,9 +107,9 @@ def _rectified_forward(
     x: Array, scale: Any, bias: Any, epsilon: float, passes: type[Passes]
 ) -> Any:
     over = _population(x)
-    scale, bias = _per_feature(over, scale, bias)
+    scale, bias = per_feature(over, scale, bias)
     y, saved, variance = passes(over).forward(x, scale, bias, None, epsilon)
-    return (jnp.maximum(y, 0), *_statistics_of(saved, variance, over)), (saved, bias)
+    return (jnp.maximum(y, 0), *batch_statistics(saved, variance, over)), (saved, bias)
 
 
 def _rectified_backward(g: Any, saved: tuple[Saved, Any], passes: type[Passes]) -> dict[str, Array]:
@@ -127,7 +122,7 @@ def _rectified_backward(g: Any, saved: tuple[Saved, Any], passes: type[Passes]) 
         jnp.where(y > 0, g, 0),
         norm,
         over.axes,
-        moment_grads=tuple(_per_feature(over, *of_moments)),
+        moment_grads=tuple(per_feature(over, *of_moments)),
         sums=passes(over).affine_grads(widen(jnp.where(y <= 0, 0, or_nan)), norm, over.axes),
     )
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}

@@ -1,6 +1,8 @@
 """Losses. Each takes `weights=` and `reduction="mean" | "sum" | "none"`.
 
-The mean divides by the total weight kept, and an entry of weight 0 contributes exactly 0.
+A mean or a sum is a scalar. With `"none"` the result is the unreduced loss, to whose shape
+`weights` must broadcast. The mean divides by the total weight of the entries that are not ignored,
+and an entry of weight 0 contributes exactly 0.
 """
 
 from ferrax.losses.binary import binary_cross_entropy, binary_cross_entropy_with_logits, focal

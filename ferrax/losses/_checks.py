@@ -26,7 +26,7 @@ def check_broadcast(name: str, array: Any, shape: Shape, of: str) -> None:
 
 
 def check_weighting(shape: Shape, weights: Any, reduction: str) -> None:
-    """`shape` is that of the result under `reduction="none"`."""
+    """Checks `weights` and `reduction`. `shape` is that of the unreduced loss."""
     if reduction not in get_args(Reduction):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
     check_broadcast("weights", weights, shape, "the unreduced loss")
@@ -59,7 +59,10 @@ def _is_concrete(x: Any) -> bool:
 
 
 def first_bad(array: Any, is_bad: Callable[[np.ndarray], np.ndarray], weights: Any = None) -> Any:
-    """The first offending value whose weight is not 0. None if there is none, or under `jit`."""
+    """The first value for which `is_bad` holds and whose weight is not 0.
+
+    Returns None if there is none, or if the values are unknown, as under `jit`.
+    """
     if not (_is_concrete(array) and _is_concrete(weights)):
         return None
     values, counts = np.broadcast_arrays(array, True if weights is None else weights)
@@ -68,8 +71,8 @@ def first_bad(array: Any, is_bad: Callable[[np.ndarray], np.ndarray], weights: A
     return bad[0] if bad.size else None
 
 
-def unreduced(weights: Any, rank: int, axes: Sequence[int]) -> Any:
-    """For `first_bad`: weights with size 1 along the `axes` that an entry sums over."""
+def expand_weights(weights: Any, rank: int, axes: Sequence[int]) -> Any:
+    """Inserts the `axes` that a loss sums over, so that the weights broadcast in `first_bad`."""
     if weights is None or not _is_concrete(weights):
         return weights
     return np.expand_dims(np.array(weights, ndmin=rank - len(axes)), tuple(axes))
@@ -98,7 +101,7 @@ def check_signs(targets: Any, weights: Any) -> None:
 def check_labels(
     shape: Shape, labels: Any, ignore_index: Any, class_weights: Any, weights: Any, reduction: str
 ) -> None:
-    """The arguments of a loss over classes, whose scores have `shape`."""
+    """Checks the arguments of a loss over classes. `shape` is that of its predictions."""
     if not shape or shape[-1] == 0:
         raise ValueError("the predictions need a last axis with one entry for each class.")
     rows, classes = shape[:-1], shape[-1]

@@ -25,8 +25,8 @@ def composed(
 
     Args:
         validate: Takes the arguments that it names, and raises on bad ones.
-        options: The static arguments, beside `reduction`. The others are arrays or None.
-        discrete: The arrays that stay integer or boolean if they are.
+        options: The static arguments other than `reduction`. The others are arrays or None.
+        discrete: The arrays that are not converted to floats if they are integer or boolean.
     """
 
     def decorate(loss: Callable[P, Array]) -> Callable[P, Array]:
@@ -86,4 +86,4 @@ def _weigh(weight: Array, x: Array) -> Array:
     return weight * x
 
 
-weigh = _weigh  # a product that is 0 wherever the weight is, as an op
+weigh = _weigh  # weight * x, and 0 where the weight is 0, even if x is infinite or NaN

@@ -1,4 +1,4 @@
-"""Labels: which rows count, what they weigh, and the entry that each one names."""
+"""Helpers for labels: ignored rows, class weights, and looking up the entry for a label."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ def _in_range(labels: Array, classes: int) -> Array:
 def resolved(
     labels: Array, classes: int, ignore_index: int | None, weights: ArrayLike | None
 ) -> tuple[Array, Array | None]:
-    """The labels, with class 0 in the rows that are left out, and which rows are kept."""
+    """Returns the labels and a mask of the rows that are not ignored, or None if none can be.
+
+    An ignored row gets the label 0, and any other label out of range becomes -1.
+    """
     if is_float(labels):
         return labels, None
     labels = labels.astype(int)  # a narrow type would wrap ignore_index onto a class
@@ -41,9 +44,9 @@ def is_label(like: Array, labels: Array) -> Array:
 
 
 def pick(table: Array, labels: Array) -> Array:
-    """The entry for each label, from its own row or from one shared row.
+    """Looks up each label in `table`, which is `(..., classes)` or one row of `(classes,)`.
 
-    A traced label cannot raise, so one that is out of range gives NaN, in the gradient too.
+    Traced labels cannot be checked, so one that is out of range gives NaN, in the gradient too.
     """
     valid = _in_range(labels, table.shape[-1])
     labels = jnp.where(valid, labels, 0)
@@ -67,11 +70,12 @@ def class_totals(values: Array, labels: Array, like: Array) -> Array:
 
 
 def over_rows(x: Array) -> Array:
+    """The sum over all axes but the last."""
     return jnp.sum(x, tuple(range(x.ndim - 1)))
 
 
 def mass(labels: Array, class_weights: Array | None) -> Array | None:
-    """The class weight of each row: that of its label, or its mean under probabilities."""
+    """The class weight of each row: that of its label, or its expectation under soft labels."""
     if class_weights is None:
         return None
     if is_float(labels):
@@ -80,6 +84,7 @@ def mass(labels: Array, class_weights: Array | None) -> Array | None:
 
 
 def mass_grads(g: Array, labels: Array, class_weights: Array) -> dict[str, Any]:
+    """The gradients of `mass`, given its cotangent `g`."""
     if not is_float(labels):
         return {"class_weights": class_totals(g, labels, class_weights)}
     return {

@@ -1,4 +1,4 @@
-"""Declaring a loss from the term of one element and its slopes."""
+"""Builds a loss's rule from its formula for one element and the derivatives of that formula."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -18,13 +18,14 @@ Formula = Callable[..., Array]
 
 
 def pointwise(term: Formula, *, over_classes: bool = False, **slopes: Formula) -> dict[str, Any]:
-    """The `value=` and `grads=` of `rule`, for a loss that takes `weights` and `reduction`.
+    """Builds `value=` and `grads=` of `rule`, for a loss that takes `weights` and `reduction`.
 
     Args:
-        term: The loss of each element. It names all the op's other arguments, predictions first,
-            and gets the arrays in the shape of those.
-        over_classes: An entry is the sum of the terms along the last axis.
-        **slopes: The derivative of the term by each array. It names the arguments that it needs.
+        term: The loss of each element. Its parameters are all the op's other arguments, with the
+            predictions first. The arrays are broadcast to the shape of the predictions.
+        over_classes: Sum the terms along the last axis before they are weighted and reduced.
+        **slopes: For each array, the derivative of the term with respect to it. Each function takes
+            by name the arguments that it needs.
     """
     names = list(inspect.signature(term).parameters)
 
@@ -53,21 +54,22 @@ def pointwise(term: Formula, *, over_classes: bool = False, **slopes: Formula) -
 
         return grad
 
-    asked = [*names, "weights", "reduction"]
+    needed = [*names, "weights", "reduction"]
     grads = {name: grad_from(slope) for name, slope in slopes.items()} | {"weights": weights_grad}
     return {
-        "value": _asking_for(asked, value),
-        "grads": {name: _asking_for(["g", *asked], grad) for name, grad in grads.items()},
+        "value": _with_signature(needed, value),
+        "grads": {name: _with_signature(["g", *needed], grad) for name, grad in grads.items()},
     }
 
 
 def ratio(a: Array, b: Array) -> Array:
     """a / b for a b that is not negative, and 0 for 0 / 0."""
-    b = jnp.where(b == 0, b - jax.lax.stop_gradient(b), b)  # -0 would flip an infinity's sign
+    b = jnp.where(b == 0, b - jax.lax.stop_gradient(b), b)  # -0 would flip the sign of a / 0
     return div(a, jnp.where((a == 0) & (b == 0), 1, b))
 
 
-def _asking_for(names: Sequence[str], function: Formula) -> Formula:
+def _with_signature(names: Sequence[str], function: Formula) -> Formula:
+    """Gives a function of `**kwargs` a signature, from which `rule` learns what to pass it."""
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function

@@ -18,17 +18,18 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 class Weighting:
-    """How one loss an entry becomes the result.
+    """Weights the unreduced losses, called the terms, and reduces them to the result.
 
     The mean is `sum(weights * terms) / sum(weights * mass)` over the entries kept, and 0 where
-    that divisor is 0. An entry of weight 0 contributes exactly 0, whatever its term holds.
+    that divisor is 0. An entry of weight 0 contributes exactly 0, even if its term is NaN.
 
     Args:
         like: An array with the shape, dtype and sharding of the terms.
-        reduction: What to make of the weighted terms.
+        reduction: `"mean"`, `"sum"` or `"none"`.
         weights: Broadcast to the terms. 1 by default.
         kept: False for the entries to leave out.
-        mass: What an entry of weight 1 adds to the divisor. 1 by default.
+        mass: A further factor in the mean's divisor only, such as a row's class weight, which the
+            term already includes. 1 by default.
     """
 
     def __init__(
@@ -44,24 +45,25 @@ class Weighting:
         self._kept = None if kept is None else spread(kept, self._type)
         self._mass = None if mass is None else spread(mass, self._type)
         self._weights: Array | None = None
-        self._unit: Any = 1
+        self._weight_scale: Any = 1
         self._total: Any = jax.core.max_dim(math.prod(like.shape), 1)
         if weights is None and kept is None and mass is None:
             return
         given = jnp.asarray(1 if weights is None else weights).astype(like.dtype)
         self._weights = self._only_kept(spread(given, self._type))
         if reduction == "mean":
-            # Weights near 1 keep their sum, and their products with the terms, in range.
+            # Scaling the largest weight to about 1, by a power of two, keeps the sum of the weights
+            # and their products with the terms from overflowing or underflowing.
             largest = jnp.max(jnp.abs(self._weights), initial=0)
-            self._unit = power_of_two(-exponent(largest), like.dtype)
-            scaled = self._weights * self._unit
+            self._weight_scale = power_of_two(-exponent(largest), like.dtype)
+            scaled = self._weights * self._weight_scale
             total = jnp.sum(scaled if self._mass is None else times(scaled, self._mass))
             self._weights = jnp.where(total == 0, 0, scaled)
-            self._unit = jnp.where(total == 0, 0, self._unit)
+            self._weight_scale = jnp.where(total == 0, 0, self._weight_scale)
             self._total = jnp.where(total == 0, 1, total)
 
     def reduce(self, terms: Array, again: Callable[[], Array] | None = None) -> Array:
-        """The result. `again` computes the terms anew, which saves keeping them in memory."""
+        """The reduced loss. `again` recomputes the terms, so that they need not stay in memory."""
         if self._reduction == "none":
             return self._weighted(terms)
         if self._reduction == "sum":
@@ -74,7 +76,7 @@ class Weighting:
         return finite_or(jnp.sum(self._weighted(terms)) / self._total, divided_first, terms.size)
 
     def terms_grad(self, g: Array) -> Array:
-        return self._weighted(self._share(g))
+        return self._weighted(self._cotangent_per_term(g))
 
     def weights_grad(self, g: Array, terms: Array) -> Array:
         assert self._weights is not None
@@ -83,7 +85,7 @@ class Weighting:
             mean = self.reduce(terms)
             slope = terms - (mean if self._mass is None else mean * self._mass)
         slope = jnp.where((self._weights == 0) & ~jnp.isfinite(slope), 0, slope)
-        return self._only_kept(times(self._share(g), slope) * self._unit)
+        return self._only_kept(times(self._cotangent_per_term(g), slope) * self._weight_scale)
 
     def mass_grad(self, g: Array, terms: Array) -> Array:
         if self._reduction != "mean":
@@ -93,7 +95,7 @@ class Weighting:
     def _weighted(self, x: Array) -> Array:
         return x if self._weights is None else times(self._weights, x)
 
-    def _share(self, g: Array) -> Array:
+    def _cotangent_per_term(self, g: Array) -> Array:
         return spread(g / self._total if self._reduction == "mean" else g, self._type)
 
     def _only_kept(self, x: Array) -> Array:
@@ -139,4 +141,4 @@ def _reduce(
     return plainly_reduced(terms, weights, reduction, 1 if mass is None else mass)
 
 
-reduce = _reduce  # as an op, for the losses that are made of other ops
+reduce = _reduce  # the reduction as an op, for the losses that are composed of other ops

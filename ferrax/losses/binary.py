@@ -1,4 +1,4 @@
-"""Losses for targets between 0 and 1, with one independent decision an element."""
+"""Losses for targets between 0 and 1, where each element is its own binary classification."""
 
 import math
 from typing import Any
@@ -118,18 +118,18 @@ def binary_cross_entropy_with_logits(
     return plainly_reduced(terms, weights, reduction)
 
 
-def _probability(p: Array) -> Array:
-    """A traced value cannot raise, so one outside 0 to 1 gives NaN."""
+def _nan_if_out_of_range(p: Array) -> Array:
+    """A traced probability cannot be checked, so one outside 0 to 1 becomes NaN."""
     return p * jnp.where((p < 0) | (p > 1), jnp.nan, 1)
 
 
 def _probabilities_term(probabilities: Array, targets: Array) -> Array:
-    p, t = _probability(probabilities), binary(targets, probabilities.dtype)
+    p, t = _nan_if_out_of_range(probabilities), binary(targets, probabilities.dtype)
     return times(t, -jnp.log(p)) + times(1 - t, -jnp.log1p(-p))
 
 
 def _probabilities_slope(probabilities: Array, targets: Array) -> Array:
-    p, t = _probability(probabilities), binary(targets, probabilities.dtype)
+    p, t = _nan_if_out_of_range(probabilities), binary(targets, probabilities.dtype)
     return ratio(1 - t, 1 - p) - ratio(t, p)
 
 
@@ -178,11 +178,11 @@ def binary_cross_entropy(
     return plainly_reduced(-t * jnp.log(p) - (1 - t) * jnp.log1p(-p), weights, reduction)
 
 
-def _balance(t: Array, alpha: float | None) -> Array | float:
+def _alpha_weight(t: Array, alpha: float | None) -> Array | float:
     return 1.0 if alpha is None else alpha * t + (1 - alpha) * (1 - t)
 
 
-def _miss(logits: Array, t: Array) -> Array:
+def _wrong_probability(logits: Array, t: Array) -> Array:
     """The probability of the wrong answer."""
     p, q = _sigmoids(logits)
     return t * q + (1 - t) * p
@@ -190,21 +190,27 @@ def _miss(logits: Array, t: Array) -> Array:
 
 def _focal_term(logits: Array, targets: Array, alpha: float | None, gamma: float) -> Array:
     t = binary(targets, logits.dtype)
-    return times(_balance(t, alpha) * pow(_miss(logits, t), gamma), _logits_term(logits, t, None))
+    return times(
+        _alpha_weight(t, alpha) * pow(_wrong_probability(logits, t), gamma),
+        _logits_term(logits, t, None),
+    )
 
 
 def _focal_slope(logits: Array, targets: Array, alpha: float | None, gamma: float) -> Array:
-    # miss^(gamma - 1) can overflow, so the slope of log(miss) stands in for that of miss.
+    # miss^(gamma - 1) can overflow, so the slope of miss^gamma is written as miss^gamma times
+    # gamma times the slope of log(miss).
     t, (p, q) = binary(targets, logits.dtype), _sigmoids(logits)
-    miss, entropy = _miss(logits, t), _logits_term(logits, t, None)
+    miss, entropy = _wrong_probability(logits, t), _logits_term(logits, t, None)
     through_miss = times(gamma * (1 - 2 * t) * ratio(p * q, miss), entropy)
-    return _balance(t, alpha) * pow(miss, gamma) * (through_miss + _logits_slope(logits, t, None))
+    return (
+        _alpha_weight(t, alpha) * pow(miss, gamma) * (through_miss + _logits_slope(logits, t, None))
+    )
 
 
 def _focal_target_slope(logits: Array, targets: Array, alpha: float | None, gamma: float) -> Array:
-    miss, entropy = _miss(logits, targets), _logits_term(logits, targets, None)
+    miss, entropy = _wrong_probability(logits, targets), _logits_term(logits, targets, None)
     through_miss = times(-gamma * jnp.tanh(logits / 2), ratio(entropy, miss))
-    slope = _balance(targets, alpha) * (through_miss - logits)
+    slope = _alpha_weight(targets, alpha) * (through_miss - logits)
     return times(pow(miss, gamma), slope if alpha is None else slope + (2 * alpha - 1) * entropy)
 
 
@@ -252,4 +258,4 @@ def focal(
     terms = (t * jnp.exp(log_q) + (1 - t) * jnp.exp(log_p)) ** gamma * -(
         t * log_p + (1 - t) * log_q
     )
-    return plainly_reduced(_balance(t, alpha) * terms, weights, reduction)
+    return plainly_reduced(_alpha_weight(t, alpha) * terms, weights, reduction)

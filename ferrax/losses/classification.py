@@ -10,7 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax.kernels.portable.numerics import times
-from ferrax.losses._checks import check_labels, check_option, check_weighting, first_bad, unreduced
+from ferrax.losses._checks import (
+    check_labels,
+    check_option,
+    check_weighting,
+    expand_weights,
+    first_bad,
+)
 from ferrax.losses._composed import composed, weigh
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
 from ferrax.losses._labels import pick, resolved
@@ -42,7 +48,7 @@ def _forward(
     class_weights: Array | None,
     weights: Array | None,
 ) -> tuple[Array, Any]:
-    """Saves the arguments in their own dtype, and four numbers a row."""
+    """Saves the arguments in their own dtype, and four numbers for each row."""
     arrays, dtype = (logits, labels, class_weights, weights), logits.dtype
     logits, labels, class_weights, weights = jax.tree.map(widen, arrays)
     like, classes = jnp.sum(logits, -1), logits.shape[-1]
@@ -185,7 +191,7 @@ def _validate_kl(
             "For integer labels, use nll."
         )
     check_weighting(shape[:-1], weights, reduction)
-    of_rows = unreduced(weights, len(shape), [len(shape) - 1])
+    of_rows = expand_weights(weights, len(shape), [len(shape) - 1])
     if not log_targets and (bad := first_bad(targets, lambda t: t < 0, of_rows)):
         raise ValueError(f"target {bad} is negative. For log-probabilities, pass log_targets=True.")
 

@@ -26,8 +26,8 @@ from ferrax.ops import add, div, matmul, minimum, mul, norm, relu, square, sub
 from ferrax.rules.arrays import is_sharded, spread
 
 
-def _rows(reduction: str, margin: Any, weights: Any, **vectors: Any) -> Shape:
-    """The leading shape of the vectors, once all is checked against it."""
+def _check_vectors(reduction: str, margin: Any, weights: Any, **vectors: Any) -> Shape:
+    """Checks the arguments of a loss on vectors, and returns the shape of the unreduced loss."""
     shapes = {name: np.shape(x) for name, x in vectors.items()}
     shape, *others = shapes.values()
     if not shape or any(other != shape for other in others):
@@ -38,10 +38,11 @@ def _rows(reduction: str, margin: Any, weights: Any, **vectors: Any) -> Shape:
     return shape[:-1]
 
 
-def _unit(x: ArrayLike) -> tuple[Array, Array]:
-    """x / |x|, and where x is 0. The result and its gradient are 0 there."""
+def _normalized(x: ArrayLike) -> tuple[Array, Array]:
+    """Returns x / |x| and a mask of the zero vectors, whose result and gradient are 0."""
     peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), -1, keepdims=True, initial=0)
-    x = x * power_of_two(-exponent(peak), peak.dtype)  # the length itself may be out of range
+    # Without this scaling, the norm itself could overflow or underflow.
+    x = x * power_of_two(-exponent(peak), peak.dtype)
     length = norm(x, -1, keepdims=True)
     zero = length == 0
     unit = div(x, jnp.where(zero, 1, length))
@@ -51,7 +52,7 @@ def _unit(x: ArrayLike) -> tuple[Array, Array]:
 def _validate_contrastive(
     a: Any, b: Any, targets: Any, reduction: str, margin: Any, weights: Any
 ) -> None:
-    check_pairs(_rows(reduction, margin, weights, a=a, b=b), targets)
+    check_pairs(_check_vectors(reduction, margin, weights, a=a, b=b), targets)
     check_binary(targets, weights)
 
 
@@ -71,16 +72,18 @@ def contrastive(
     """
     difference = sub(a, b)
     t = binary(jnp.asarray(targets), difference.dtype)
-    # Unlike the square of the norm, the sum of squares has its true curvature at 0.
-    pull = jnp.sum(square(difference), -1)
-    push = square(relu(sub(margin, norm(difference, -1))))
-    return reduce(add(weigh(t / 2, pull), weigh((1 - t) / 2, push)), weights, reduction)
+    # Unlike the square of the norm, the sum of squares has the right second derivative at 0.
+    if_similar = jnp.sum(square(difference), -1)
+    if_dissimilar = square(relu(sub(margin, norm(difference, -1))))
+    return reduce(
+        add(weigh(t / 2, if_similar), weigh((1 - t) / 2, if_dissimilar)), weights, reduction
+    )
 
 
 def _validate_cosine(
     a: Any, b: Any, targets: Any, reduction: str, margin: Any, weights: Any
 ) -> None:
-    check_pairs(_rows(reduction, margin, weights, a=a, b=b), targets)
+    check_pairs(_check_vectors(reduction, margin, weights, a=a, b=b), targets)
     check_signs(targets, weights)
 
 
@@ -98,19 +101,23 @@ def cosine_embedding(
 
     A target in between blends the two. A zero vector has cosine 0 with any other, and gradient 0.
     """
-    (u, a_is_zero), (v, b_is_zero) = _unit(a), _unit(b)
+    (u, a_is_zero), (v, b_is_zero) = _normalized(a), _normalized(b)
     t = signs(jnp.asarray(targets), u.dtype)
     cosine = jnp.sum(mul(u, v), -1)
     # 1 - cosine would cancel for vectors that are nearly parallel.
-    pull = jnp.where(a_is_zero | b_is_zero, 1 - cosine, jnp.sum(square(sub(u, v)), -1) / 2)
-    push = relu(sub(cosine, margin))
-    return reduce(add(weigh((1 + t) / 2, pull), weigh((1 - t) / 2, push)), weights, reduction)
+    if_similar = jnp.where(a_is_zero | b_is_zero, 1 - cosine, jnp.sum(square(sub(u, v)), -1) / 2)
+    if_dissimilar = relu(sub(cosine, margin))
+    return reduce(
+        add(weigh((1 + t) / 2, if_similar), weigh((1 - t) / 2, if_dissimilar)), weights, reduction
+    )
 
 
 def _validate_triplet(
     anchors: Any, positives: Any, negatives: Any, reduction: str, margin: Any, weights: Any
 ) -> None:
-    _rows(reduction, margin, weights, anchors=anchors, positives=positives, negatives=negatives)
+    _check_vectors(
+        reduction, margin, weights, anchors=anchors, positives=positives, negatives=negatives
+    )
 
 
 @composed(_validate_triplet, options=["swap"])
@@ -131,10 +138,10 @@ def triplet(
 
     With `swap`, the negative's distance is to the nearer of the anchor and the positive.
     """
-    far = norm(sub(anchors, negatives), -1)
+    negative_distance = norm(sub(anchors, negatives), -1)
     if swap:
-        far = minimum(far, norm(sub(positives, negatives), -1))
-    excess = sub(norm(sub(anchors, positives), -1), far)
+        negative_distance = minimum(negative_distance, norm(sub(positives, negatives), -1))
+    excess = sub(norm(sub(anchors, positives), -1), negative_distance)
     return reduce(relu(add(excess, margin)), weights, reduction)
 
 
@@ -183,18 +190,19 @@ def info_nce(
     q, k = jnp.asarray(queries), jnp.asarray(keys)
     if k.shape[-2] == 0:
         return reduce(jnp.sum(q + k, -1), weights, reduction)
-    # A learned temperature cannot raise. Below 0 it would reward the wrong keys, so it gives NaN.
+    # A traced temperature cannot be checked. One of 0 or less gives NaN, because a negative one
+    # would silently reward the wrong keys.
     temperature = mul(temperature, jnp.where(jnp.asarray(temperature) > 0, 1, jnp.nan))
-    terms = _retrieval(q, k, temperature, normalize, weights)
+    terms = _query_losses(q, k, temperature, normalize, weights)
     if symmetric:
-        terms = add(terms, _retrieval(k, q, temperature, normalize, weights)) / 2
+        terms = add(terms, _query_losses(k, q, temperature, normalize, weights)) / 2
     return reduce(terms, weights, reduction)
 
 
-def _retrieval(
+def _query_losses(
     q: Array, k: Array, temperature: ArrayLike, normalize: bool, weights: ArrayLike | None
 ) -> Array:
-    """One loss a query. Every device needs all the keys, so they are gathered."""
+    """The cross-entropy of each query. Every device needs all the keys, so they are gathered."""
     rows = jax.typeof(jnp.sum(q, -1))
     k, absent = _gathered(k), None
     if weights is not None:
@@ -204,7 +212,7 @@ def _retrieval(
         q = jnp.where(spread(dropped, jax.typeof(q)), 0, q)
         k = jnp.where(spread(absent, jax.typeof(k)), 0, k)
     if normalize:
-        q, k = _unit(q)[0], _unit(k)[0]
+        q, k = _normalized(q)[0], _normalized(k)[0]
     logits = matmul(div(q, temperature), k.mT)
     if absent is not None:
         logits = jnp.where(spread(absent.mT, jax.typeof(logits)), -jnp.inf, logits)
@@ -212,7 +220,7 @@ def _retrieval(
 
 
 def _gathered(x: Array) -> Array:
-    """Under explicit sharding, `x` with its last two axes whole on each device."""
+    """Under explicit sharding, replicates the last two axes of `x` on every device."""
     like = jax.typeof(x)
     if not is_sharded(like):
         return x

@@ -26,20 +26,20 @@ from ferrax.rules import rule
 _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
-def _not_negative(x: Array) -> Array:
-    """A traced value cannot raise, so a negative one gives NaN."""
+def _nan_if_negative(x: Array) -> Array:
+    """A traced value cannot be checked, so a negative one becomes NaN."""
     return x * jnp.where(x < 0, jnp.nan, 1)
 
 
 def _floored(variances: Array, epsilon: float) -> Array:
-    variances = _not_negative(variances)
+    variances = _nan_if_negative(variances)
     return jnp.where(variances < epsilon, epsilon, variances)
 
 
 def _gaussian_term(
     means: Array, targets: Array, variances: Array, epsilon: float, full: bool
 ) -> Array:
-    # The error's square can leave the range where its ratio to the variance does not.
+    # error^2 can overflow or underflow even where error^2 / v does not.
     error, v = means - targets, _floored(variances, epsilon)
     return jnp.log(v) / 2 + error * (div(error, v) / 2) + full * _HALF_LOG_TAU
 
@@ -111,16 +111,16 @@ def _log_rate(predictions: Array, log_input: bool) -> Array:
 
 
 def _poisson_term(predictions: Array, targets: Array, log_input: bool, full: bool) -> Array:
-    rate = jnp.exp(predictions) if log_input else _not_negative(predictions)
-    pull = times(targets, _log_rate(predictions, log_input))
-    term = rate - jnp.where((predictions == jnp.inf) & jnp.isinf(pull), 0, pull)
+    rate = jnp.exp(predictions) if log_input else _nan_if_negative(predictions)
+    count_term = times(targets, _log_rate(predictions, log_input))
+    term = rate - jnp.where((predictions == jnp.inf) & jnp.isinf(count_term), 0, count_term)
     return term + gammaln(targets + 1) if full else term
 
 
 def _poisson_slope(predictions: Array, targets: Array, log_input: bool) -> Array:
     if not log_input:
-        return 1 - ratio(targets, _not_negative(predictions))
-    # A count of 1 has its minimum at 0, where exp(x) - 1 would cancel.
+        return 1 - ratio(targets, _nan_if_negative(predictions))
+    # For a target of 1 the loss has its minimum at x = 0, where exp(x) - 1 would cancel.
     near = jnp.abs(predictions) < 0.5
     return jnp.where(near, expm1(predictions) + (1 - targets), jnp.exp(predictions) - targets)
 

@@ -8,21 +8,27 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax._util.axes import Axis, axes_of
-from ferrax.losses._checks import check_binary, check_option, check_weighting, first_bad, unreduced
+from ferrax.losses._checks import (
+    check_binary,
+    check_option,
+    check_weighting,
+    expand_weights,
+    first_bad,
+)
 from ferrax.losses._composed import composed
 from ferrax.losses._labels import binary
 from ferrax.losses._weighting import Reduction, reduce
 from ferrax.ops import add, div, mul
 
 # A sum or an interpolation of probabilities may round past 1, in bfloat16 by 2^-7.
-_SLACK = 0.01
+_RANGE_TOLERANCE = 0.01
 
 
 def _out_of_range(p: Any) -> Any:
-    return (p < -_SLACK) | (p > 1 + _SLACK)
+    return (p < -_RANGE_TOLERANCE) | (p > 1 + _RANGE_TOLERANCE)
 
 
-def _summed(probabilities: Any, axis: Axis) -> tuple[int, ...]:
+def _summed_axes(probabilities: Any, axis: Axis) -> tuple[int, ...]:
     rank = np.ndim(probabilities)
     return tuple(range(rank > 1, rank)) if axis is None else axes_of(probabilities, axis)
 
@@ -30,7 +36,7 @@ def _summed(probabilities: Any, axis: Axis) -> tuple[int, ...]:
 def _validate(
     probabilities: Any, targets: Any, reduction: str, smooth: Any, axis: Axis, weights: Any
 ) -> None:
-    shape, axes = np.shape(probabilities), _summed(probabilities, axis)
+    shape, axes = np.shape(probabilities), _summed_axes(probabilities, axis)
     if np.shape(targets) != shape:
         raise ValueError(
             f"probabilities {shape} and targets {np.shape(targets)} must have the same shape. "
@@ -38,7 +44,7 @@ def _validate(
         )
     check_option("smooth", smooth, 0)
     check_weighting(tuple(n for i, n in enumerate(shape) if i not in axes), weights, reduction)
-    weights = unreduced(weights, len(shape), axes)
+    weights = expand_weights(weights, len(shape), axes)
     check_binary(targets, weights)
     if (bad := first_bad(probabilities, _out_of_range, weights)) is not None:
         raise ValueError(
@@ -71,10 +77,10 @@ def dice(
             an example and class of `(batch, height, width, classes)`, pass `(1, 2)`.
         weights: Broadcast to the axes that are not summed.
     """
-    p, axes = jnp.asarray(probabilities), _summed(probabilities, axis)
+    p, axes = jnp.asarray(probabilities), _summed_axes(probabilities, axis)
     p = mul(p, jnp.where(_out_of_range(p), jnp.nan, 1))
     t = binary(jnp.asarray(targets), p.dtype)
-    # Summing the disagreement keeps the digits that 1 - overlap loses for a good prediction.
+    # 1 - overlap would cancel for a good prediction, so the numerator is summed directly.
     missed = jnp.sum(add(mul(p, 1 - t), mul(t, 1 - p)), axes)
     total = jnp.sum(add(p, t), axes) + smooth
     empty = total == 0

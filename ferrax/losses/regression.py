@@ -74,14 +74,14 @@ def mae(
     return reduce(selection.abs(jnp.subtract(predictions, targets)), weights, reduction)
 
 
-def _held(error: Array, delta: float) -> Array:
-    """The error, clipped so that its slope on the bounds is 1."""
+def _clipped(error: Array, delta: float) -> Array:
+    """The error clipped to [-delta, delta], with slope 1 at both bounds."""
     return jnp.where(jnp.abs(error) > delta, jnp.sign(error) * delta, error)
 
 
 def _huber_term(predictions: Array, targets: Array, delta: float) -> Array:
     error = predictions - targets
-    return _held(error, delta) * (error - _held(error, delta) / 2)
+    return _clipped(error, delta) * (error - _clipped(error, delta) / 2)
 
 
 def _validate_huber(
@@ -94,8 +94,8 @@ def _validate_huber(
 @rule(
     **pointwise(
         _huber_term,
-        predictions=lambda predictions, targets, delta: _held(predictions - targets, delta),
-        targets=lambda predictions, targets, delta: _held(targets - predictions, delta),
+        predictions=lambda predictions, targets, delta: _clipped(predictions - targets, delta),
+        targets=lambda predictions, targets, delta: _clipped(targets - predictions, delta),
     ),
     formula=(
         "predictions: s * clip(predictions - targets, -delta, delta); targets: its negative; "
@@ -146,7 +146,7 @@ def smooth_l1(
     error = jnp.subtract(predictions, targets)
     if beta == 0:
         return reduce(selection.abs(error), weights, reduction)
-    # huber / beta would leave the range on the way, if beta is far from 1.
+    # In huber / beta, huber could overflow or underflow if beta is far from 1.
     near = jnp.abs(error) <= beta
     inner = jnp.where(near, error, 0)
     terms = jnp.where(near, inner * (inner / (2 * beta)), selection.abs(error) - beta / 2)

@@ -1,7 +1,8 @@
 """One step of each recurrent cell, forward and backward, without its matrix products.
 
-A step saves the inputs of its gates, not their outputs: from a rounded output, y * (1 - y) would
-lose the slope's tail.
+A step saves the inputs of its gates, not their outputs, because y * (1 - y) computed from a rounded
+output y would cancel in the tails. `of_input` is x @ input_kernel + bias, and `of_hidden` is
+h @ hidden_kernel. The `Cell` protocol in `ferrax.kernels.portable.cells` describes the methods.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ def _tanh_slope(x: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Simple:
+class SimpleCell:
     activation: str
     residual: bool
     from_input: ClassVar[tuple[int, ...]] = (0,)
@@ -43,7 +44,7 @@ class Simple:
         return (dz if self.residual else jnp.zeros_like(dz),), (dz,)
 
 
-class LongShortTerm:
+class LSTMCell:
     from_input: ClassVar[tuple[int, ...]] = (0,)
     from_hidden: ClassVar[tuple[int, ...]] = (0,)
 
@@ -70,7 +71,7 @@ class LongShortTerm:
         return (dc * sigmoid(f), jnp.zeros_like(dh)), (features.join(dz),)
 
 
-class Gated:
+class GRUCell:
     from_input: ClassVar[tuple[int, ...]] = (0, 1, 2)
     from_hidden: ClassVar[tuple[int, ...]] = (0, 1, 3)
 
@@ -80,7 +81,7 @@ class Gated:
         (xr, xz, xn), (hr, hz, hn) = features.split(of_input, 3), features.split(of_hidden, 3)
         r, z = xr + hr, xz + hz
         n = xn + sigmoid(r) * hn
-        # 1 - sigmoid(z) would cancel where the gate is nearly shut.
+        # 1 - sigmoid(z) would cancel where sigmoid(z) is near 1.
         return (sigmoid(-z) * tanh(n) + sigmoid(z) * state[0],), (r, z, n, hn)
 
     def backward(

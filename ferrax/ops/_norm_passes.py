@@ -27,7 +27,11 @@ from ferrax.rules.arrays import widen
 def declared_passes(
     forward: Callable[..., Any], backward: Callable[..., Any], *, over_leading_axes: bool = False
 ) -> dict[str, Any]:
-    """The fields of a declaration, from two functions that take the class of their `passes`."""
+    """Builds the `forward=`, `backward=` and `implementations=` arguments of `rule`.
+
+    `forward` and `backward` each take `passes`, the subclass of `Passes` for a platform. The GPU
+    implementation is listed only for an op that sums `over_leading_axes`.
+    """
 
     def using(passes: type[Passes]) -> dict[str, Any]:
         return {
@@ -47,7 +51,7 @@ def declared_passes(
 
 
 def _broadcast_axes(over: Population, like: Mapping[str, Any]) -> tuple[int, ...]:
-    """The axes of a population along which neither scale nor bias varies."""
+    """The reduced axes along which both scale and bias are broadcast."""
     rank = like["x"].ndim
     shapes = [((1,) * rank + like[p].shape)[like[p].ndim :] for p in ("scale", "bias") if p in like]
     return tuple(axis for axis in over.axes if all(shape[axis] == 1 for shape in shapes))
@@ -125,6 +129,7 @@ def batch_population(
 
 
 def per_feature(over: Population, *arrays: Any) -> list[Any]:
+    """Reshapes arrays of `(features,)` so that they broadcast to the input. None stays None."""
     return [None if v is None else jnp.expand_dims(v, over.axes) for v in arrays]
 
 
@@ -159,6 +164,7 @@ def batch_statistics(saved: Saved, var: Array, over: Population) -> tuple[Array,
 
 
 def _given_statistics_backward(g: Array, saved: Saved, passes: Passes) -> dict[str, Array]:
+    """The gradients when mean and var are arguments, and so do not depend on x."""
     slope = affine(saved.gain, saved.scale, None)
     dbias, dscale = passes.affine_grads(g, saved, passes.over.axes)
     dmean, dvar = -dbias * slope, -dscale * slope * saved.gain / 2
@@ -182,5 +188,5 @@ def batch_backward(
     else:
         moment_grads = tuple(per_feature(over, *others)) if others and axis_name is None else None
         grads = passes(over).backward(g, saved, over.axes, moment_grads=moment_grads)
-        grads |= dict.fromkeys(("mean", "var"), jnp.zeros_like(saved.gain))  # neither was given
+        grads |= dict.fromkeys(("mean", "var"), jnp.zeros_like(saved.gain))  # unused arguments
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}

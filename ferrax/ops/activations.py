@@ -1,7 +1,8 @@
 """Smooth activations.
 
-A formula that calls another op differentiates through that op's rule, which is what keeps second
-derivatives accurate. Slopes with no op of their own are declared as private ops for that reason.
+When a gradient formula calls another op, its own derivative uses that op's rule, which keeps second
+derivatives accurate. For that reason, a slope such as sigmoid'(x) is declared as a private op.
+`decay(x)` is exp(-|x|), which cannot overflow.
 """
 
 import math
@@ -17,8 +18,9 @@ from ferrax.kernels.portable.numerics import times
 from ferrax.ops._normal import _normal_cdf, _normal_density
 from ferrax.rules import rule
 
-# Past this, exp(-|x|) is 0 in every dtype. Holding x there turns inf * 0 into its limit, 0.
-_FAR = 1e4
+# Beyond this |x|, exp(-|x|) is 0 in every dtype. Clipping x to it avoids inf * 0 at infinity, and
+# gives the limit, 0.
+_SATURATION = 1e4
 
 
 def _sigmoid_slope_grad(g: Array, x: Array, y: Array) -> Array:
@@ -68,8 +70,8 @@ def _swish_slope(x: Array) -> Array:
 
 
 @rule(
-    grads={"x": lambda g, x: g * _swish_slope(jnp.clip(x, -_FAR, _FAR))},
-    value=lambda x: jnp.maximum(x, -_FAR) * sigmoid(x),
+    grads={"x": lambda g, x: g * _swish_slope(jnp.clip(x, -_SATURATION, _SATURATION))},
+    value=lambda x: jnp.maximum(x, -_SATURATION) * sigmoid(x),
     formula="g * (sigmoid(x) + x * sigmoid'(x))",
     elementwise=True,
 )
@@ -115,7 +117,7 @@ def _gelu_gate(x: Array, approximate: bool) -> Array:
 
 
 def _gelu_slope(x: Array, approximate: bool) -> Array:
-    x = jnp.clip(x, -_FAR, _FAR)
+    x = jnp.clip(x, -_SATURATION, _SATURATION)
     if approximate:
         u = x * (_GELU_LINEAR + _GELU_CUBIC * x * x)
         density = (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x) * _sigmoid_slope(u)
@@ -125,13 +127,13 @@ def _gelu_slope(x: Array, approximate: bool) -> Array:
 
 
 def _validate_gelu(approximate: bool) -> None:
-    if isinstance(approximate, str):  # PyTorch's "none" would count as true
+    if isinstance(approximate, str):  # PyTorch's string "none" would be taken as True
         raise TypeError("approximate must be True for the tanh form, or False for the exact one.")
 
 
 @rule(
     grads={"x": lambda g, x, approximate: g * _gelu_slope(x, approximate)},
-    value=lambda x, approximate: jnp.maximum(x, -_FAR) * _gelu_gate(x, approximate),
+    value=lambda x, approximate: jnp.maximum(x, -_SATURATION) * _gelu_gate(x, approximate),
     formula="g * (P(x) + x * P'(x)), with P the normal distribution function or its tanh form",
     elementwise=True,
     validate=_validate_gelu,
@@ -143,7 +145,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 
 
 def _mish_gate(x: Array) -> tuple[Array, Array]:
-    """tanh(softplus(x)) as n / d, polynomials in an exponential that cannot overflow."""
+    """Returns `(n, d)` with tanh(softplus(x)) = n / d. Both are polynomials in exp(-|x|)."""
     e = decay(x)
     n = jnp.where(x > 0, 1 + 2 * e, e * (e + 2))
     return n, n + 2 * jnp.where(x > 0, e * e, 1)
@@ -158,13 +160,14 @@ def _mish_curvature(x: Array) -> Array:
 def _mish_slope(x: Array) -> Array:
     e, (n, d) = decay(x), _mish_gate(x)
     right = n * d + 4 * x * e * e * (1 + e)
-    left = e * (4 * (x + 1) + e * (4 * x + 6 + e * (4 + e)))  # multiplied out, it cancels less
+    # The numerator for x <= 0 is expanded in powers of e, which reduces cancellation.
+    left = e * (4 * (x + 1) + e * (4 * x + 6 + e * (4 + e)))
     return jnp.where(x > 0, right, left) / (d * d)
 
 
 @rule(
-    grads={"x": lambda g, x: g * _mish_slope(jnp.clip(x, -_FAR, _FAR))},
-    value=lambda x: jnp.maximum(x, -_FAR) * jnp.divide(*_mish_gate(x)),
+    grads={"x": lambda g, x: g * _mish_slope(jnp.clip(x, -_SATURATION, _SATURATION))},
+    value=lambda x: jnp.maximum(x, -_SATURATION) * jnp.divide(*_mish_gate(x)),
     formula="g * (t + x * sigmoid(x) * (1 - t^2)), with t = tanh(softplus(x))",
     elementwise=True,
 )

@@ -10,7 +10,8 @@ from ferrax.rules import rule
 @rule(
     grads={"a": lambda g: g, "b": lambda g: g},
     formula="a: g; b: g",
-    widen="if_mixed",  # casts around a bias would keep XLA from adding it in the product's kernel
+    # Casts to float32 and back would stop XLA from fusing a bias add into the matmul before it.
+    widen="if_mixed",
     elementwise=True,
     integers=True,
 )
@@ -42,7 +43,8 @@ def mul(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 @rule(
-    # b * b leaves the range long before the gradient does, and XLA turns (a / b) / b into it.
+    # b * b overflows or underflows long before the gradient does. (a / b) / b would not help,
+    # because XLA rewrites it as a / (b * b).
     grads={"a": lambda g, b: g / b, "b": lambda g, a, b: -(g / b) * (a / b)},
     formula="a: g / b; b: -(g / b) * (a / b)",
     elementwise=True,

@@ -55,13 +55,13 @@ def cos(x: ArrayLike) -> Array:
     return jnp.cos(x)
 
 
-def _bell(x: Array) -> Array:
-    x = jnp.clip(x, -100, 100)  # or the next derivative is inf * 0 at infinity
+def _erf_slope(x: Array) -> Array:
+    x = jnp.clip(x, -100, 100)  # otherwise the second derivative is inf * 0 at infinity
     return 2 / math.sqrt(math.pi) * jnp.exp(-x * x)
 
 
 @rule(
-    grads={"x": lambda g, x: g * _bell(x)},
+    grads={"x": lambda g, x: g * _erf_slope(x)},
     formula="g * 2 / sqrt(pi) * exp(-x^2)",
     elementwise=True,
 )
@@ -70,17 +70,22 @@ def erf(x: ArrayLike) -> Array:
     return jax.lax.erf(x)
 
 
-def _share(a: Array, b: Array) -> Array:
+def _logaddexp_slope(a: Array, b: Array) -> Array:
     """exp(a) / (exp(a) + exp(b)): 0 if a is -inf, and a half if both are +inf."""
     gap = jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b)
-    # The exponential magnifies the rounding of a - b, so recover it (Knuth's two-sum).
+    # The exponential magnifies the rounding error of a - b. Knuth's two-sum recovers that error,
+    # and the second factor of the result corrects for it to first order.
     part = gap - a
-    lost = jax.lax.stop_gradient((a - (gap - part)) - (b + part))
-    return sigmoid(gap) * (1 + jnp.where(jnp.abs(lost) < 1, lost, 0) * sigmoid(-gap))
+    rounding_error = jax.lax.stop_gradient((a - (gap - part)) - (b + part))
+    correction = jnp.where(jnp.abs(rounding_error) < 1, rounding_error, 0)
+    return sigmoid(gap) * (1 + correction * sigmoid(-gap))
 
 
 @rule(
-    grads={"a": lambda g, a, b: g * _share(a, b), "b": lambda g, a, b: g * _share(b, a)},
+    grads={
+        "a": lambda g, a, b: g * _logaddexp_slope(a, b),
+        "b": lambda g, a, b: g * _logaddexp_slope(b, a),
+    },
     formula="a: g * sigmoid(a - b); b: g * sigmoid(b - a)",
     elementwise=True,
 )

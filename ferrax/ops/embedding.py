@@ -12,7 +12,7 @@ from ferrax.rules import rule
 from ferrax.rules.arrays import is_sharded, widen
 
 # NumPy's indexing would wrap a negative id, and JAX's would clamp a large one.
-_STRICT: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}
+_NO_WRAP_OR_CLAMP: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}
 
 
 def _validate(table: Array, ids: Any, dtype: DTypeLike | None) -> None:
@@ -39,13 +39,15 @@ def _indices(ids: ArrayLike) -> Array:
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
-def _rows(table: ArrayLike, ids: ArrayLike, dtype: DTypeLike | None, out_sharding: Any) -> Array:
+def _gather_rows(
+    table: ArrayLike, ids: ArrayLike, dtype: DTypeLike | None, out_sharding: Any
+) -> Array:
     table, ids = jnp.asarray(table), _indices(ids)
     if out_sharding is None and is_sharded(like := jax.typeof(table)):
         batch, features = jax.typeof(ids).sharding.spec, like.sharding.spec[1]
         taken = set(jax.tree.leaves(tuple(batch))) & set(jax.tree.leaves(features))
         out_sharding = like.sharding.update(spec=jax.P(*batch, None if taken else features))
-    rows = table.at[ids].get(**_STRICT, fill_value=np.nan, out_sharding=out_sharding)
+    rows = table.at[ids].get(**_NO_WRAP_OR_CLAMP, fill_value=np.nan, out_sharding=out_sharding)
     return rows.astype(table.dtype if dtype is None else dtype)
 
 
@@ -54,7 +56,7 @@ def _table_grad(g: Array, ids: Array, like: Any) -> Array:
     g = widen(g).astype(jnp.promote_types(like.dtype, jnp.float32))
     sharding = like.sharding if is_sharded(like) else None
     total = jnp.zeros(like.shape, g.dtype, out_sharding=sharding)
-    return total.at[_indices(ids)].add(g, **_STRICT, out_sharding=sharding)
+    return total.at[_indices(ids)].add(g, **_NO_WRAP_OR_CLAMP, out_sharding=sharding)
 
 
 @rule(
@@ -87,4 +89,4 @@ def embedding(
      [2. 3.]
      [0. 1.]]
     """
-    return _rows(table, ids, dtype, out_sharding)
+    return _gather_rows(table, ids, dtype, out_sharding)

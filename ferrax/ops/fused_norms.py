@@ -1,4 +1,4 @@
-"""Batch normalization joined with what follows it. The graph compiler puts these ops in."""
+"""Batch normalization fused with a following max pool or ReLU. Graph rewrites insert these ops."""
 
 from typing import Any
 
@@ -21,9 +21,13 @@ from ferrax.rules.arrays import is_sharded, widen
 
 def _pooled_validate(x: Array, window_shape: Any, strides: Any, padding: Any) -> None:
     windows = Windows.over(x.shape, window_shape, strides, padding)
-    filled = all(max(pair) < n for pair, n in zip(windows.padding, windows.sizes, strict=True))
+    none_all_padding = all(
+        max(pair) < n for pair, n in zip(windows.padding, windows.sizes, strict=True)
+    )
     small = windows.volume <= MOST_AT_ONCE
-    if not (filled and small and x.size and min(windows.counts)) or is_sharded(jax.typeof(x)):
+    if not (none_all_padding and small and x.size and min(windows.counts)) or is_sharded(
+        jax.typeof(x)
+    ):
         raise ValueError("it takes small windows, none empty, and no explicit sharding.")
 
 
@@ -44,8 +48,8 @@ def _pooled_forward(
     windows, over = Windows.over(x.shape, window_shape, strides, padding), _population(x)
     scale, bias = per_feature(over, scale, bias)
     _, saved, variance = passes(over).forward(x, scale, bias, None, epsilon)
-    rising = saved.x if scale is None else saved.x * jnp.sign(scale)
-    winner = passes(over).stored(maxima(jax.lax.stop_gradient(rising), windows)[1])
+    ranked = saved.x if scale is None else saved.x * jnp.sign(scale)
+    winner = passes(over).stored(maxima(jax.lax.stop_gradient(ranked), windows)[1])
     winners = at_winners(saved.x, winner, windows)
     y = affine(saved._replace(x=winners).normalized(), scale, bias).astype(x.dtype)
     return (y, *batch_statistics(saved, variance, over)), (saved, winner)
@@ -59,7 +63,7 @@ def _pooled_backward(
     padding: Any,
     passes: type[Passes],
 ) -> dict[str, Array]:
-    (g, *of_moments), (norm, winner) = g, saved
+    (g, *statistics_grads), (norm, winner) = g, saved
     windows, over = Windows.over(norm.x.shape, window_shape, strides, padding), _population(norm.x)
     g = passes(over).stored(widen(g))
     winners = at_winners(norm.x, passes(over).after(g, winner), windows)
@@ -67,7 +71,7 @@ def _pooled_backward(
         to_winners(g, winner, windows),
         norm,
         over.axes,
-        moment_grads=tuple(per_feature(over, *of_moments)),
+        moment_grads=tuple(per_feature(over, *statistics_grads)),
         sums=passes(over).affine_grads(g, norm._replace(x=winners), over.axes),
     )
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}
@@ -96,8 +100,9 @@ def _pooled_batch_norm(
 ) -> Any:
     """`max_pool(batch_norm(x))`, with the mean and the variance of the batch.
 
-    Within a channel the normalization rises or falls with x, so x alone tells which element wins a
-    window. Only the winners are normalized, and only they enter the sums of the backward pass.
+    Within a channel the normalization is monotonic in x, so x times the sign of `scale` tells which
+    element is the maximum of a window. Only those elements, the winners, are normalized, and only
+    they enter the sums of the backward pass.
     """
     y, *moments = batch_norm.rule.body(x, scale, bias, epsilon=epsilon, return_statistics=True)
     return max_pool.rule.body(y, window_shape, strides, padding), *moments
@@ -113,17 +118,18 @@ def _rectified_forward(
 
 
 def _rectified_backward(g: Any, saved: tuple[Saved, Any], passes: type[Passes]) -> dict[str, Array]:
-    (g, *of_moments), (norm, bias) = g, saved
+    (g, *statistics_grads), (norm, bias) = g, saved
     over = _population(norm.x)
     y = affine(norm.normalized(), norm.scale, bias).astype(norm.x.dtype)
-    or_nan = jnp.where(jnp.isnan(y) & (g != 0), jnp.nan, g)
-    # One mask is written in two ways. XLA would write a single masked g to memory for both passes.
+    g_or_nan = jnp.where(jnp.isnan(y) & (g != 0), jnp.nan, g)
+    # The ReLU mask is spelled in two ways on purpose. Given one expression, XLA would write the
+    # masked g to memory and read it back for both uses.
     grads = passes(over).backward(
         jnp.where(y > 0, g, 0),
         norm,
         over.axes,
-        moment_grads=tuple(per_feature(over, *of_moments)),
-        sums=passes(over).affine_grads(widen(jnp.where(y <= 0, 0, or_nan)), norm, over.axes),
+        moment_grads=tuple(per_feature(over, *statistics_grads)),
+        sums=passes(over).affine_grads(widen(jnp.where(y <= 0, 0, g_or_nan)), norm, over.axes),
     )
     return {name: v if name == "x" else v.squeeze(over.axes) for name, v in grads.items()}
 
@@ -143,5 +149,5 @@ def _rectified_batch_norm(
     return jax.nn.relu(y), *moments
 
 
-# The underscores keep them out of the table of rules.
+# They are declared with a leading underscore, which keeps them out of the table of rules.
 pooled_batch_norm, rectified_batch_norm = _pooled_batch_norm, _rectified_batch_norm

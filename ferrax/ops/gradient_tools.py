@@ -1,4 +1,8 @@
-"""Ops whose gradient differs from their derivative on purpose. `surrogate` says how."""
+"""Ops whose gradient differs from their derivative on purpose.
+
+Each declares a `surrogate`: a function whose true gradient is the intended one. The checker tests
+the rule against that.
+"""
 
 import math
 
@@ -11,17 +15,20 @@ from jax.typing import ArrayLike
 from ferrax.rules import rule
 
 
-def _first(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a`, as a function of `b` too. Otherwise vmap would share one cotangent among all the b."""
+def _with_dependency(a: ArrayLike, b: ArrayLike) -> Array:
+    """Returns `a`, made to depend on `b`.
+
+    Under a vmap over `b` alone, the result is then batched, and each `b` gets its own cotangent.
+    """
     return jnp.where(True, a, b)
 
 
-def _nothing(g: Array) -> Array:
+def _zero_grad(g: Array) -> Array:
     return jnp.zeros_like(g)
 
 
 @rule(
-    grads={"x": lambda g: g, "value": _nothing},
+    grads={"x": lambda g: g, "value": _zero_grad},
     formula="x: g; value: 0",
     surrogate=lambda g, x: g * x,
     elementwise=True,
@@ -32,29 +39,29 @@ def straight_through(x: ArrayLike, value: ArrayLike) -> Array:
     >>> print(jax.value_and_grad(lambda x: straight_through(x, jnp.round(x)))(0.7)[1])
     1.0
     """
-    return _first(value, x)
+    return _with_dependency(value, x)
 
 
 @rule(
-    grads={"x": lambda g, scale: g * scale, "scale": _nothing},
+    grads={"x": lambda g, scale: g * scale, "scale": _zero_grad},
     formula="x: g * scale; scale: 0",
     surrogate=lambda g, x, scale: g * x * jax.lax.stop_gradient(scale),
     elementwise=True,
 )
 def scale_gradient(x: ArrayLike, scale: ArrayLike) -> Array:
     """`x`, with its gradient multiplied by `scale`."""
-    return _first(x, scale)
+    return _with_dependency(x, scale)
 
 
 @rule(
-    grads={"x": lambda g, scale: -g * scale, "scale": _nothing},
+    grads={"x": lambda g, scale: -g * scale, "scale": _zero_grad},
     formula="x: -g * scale; scale: 0",
     surrogate=lambda g, x, scale: -g * x * jax.lax.stop_gradient(scale),
     elementwise=True,
 )
 def reverse_gradient(x: ArrayLike, scale: ArrayLike = 1.0) -> Array:
     """`x`, with its gradient multiplied by `-scale`, as in domain-adversarial training."""
-    return _first(x, scale)
+    return _with_dependency(x, scale)
 
 
 def _validate_limit(limit: ArrayLike) -> None:
@@ -64,9 +71,9 @@ def _validate_limit(limit: ArrayLike) -> None:
 
 @rule(
     grads={
-        # Straight through, so that forward mode, which transposes this, sees the identity.
+        # Forward mode transposes this formula, and straight_through makes that the identity.
         "x": lambda g, limit: straight_through(g, jnp.clip(g, -limit, limit)),
-        "limit": _nothing,
+        "limit": _zero_grad,
     },
     formula="x: g held between -limit and limit; limit: 0",
     surrogate=lambda g, x, limit: x * jax.lax.stop_gradient(jnp.clip(g, -limit, limit)),
@@ -79,4 +86,4 @@ def clip_gradient(x: ArrayLike, limit: ArrayLike = 1.0) -> Array:
 
     Clipping is not linear, so it has no forward mode: tangents pass unchanged.
     """
-    return _first(x, limit)
+    return _with_dependency(x, limit)

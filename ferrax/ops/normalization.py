@@ -1,4 +1,7 @@
-"""Layer, RMS, group and batch normalization. They differ in which elements share statistics."""
+"""Layer, RMS, group and batch normalization. They differ in which elements share statistics.
+
+The argument checks are in `_norm_checks`, and the forward and backward passes in `_norm_passes`.
+"""
 
 import math
 from collections.abc import Hashable

@@ -22,7 +22,7 @@ def _validate(x: Array, window_shape: Sequence[int], strides: Sizes, padding: Pa
     Windows.over(np.shape(x), window_shape, strides, padding)
 
 
-def _members(x: Array, windows: Windows, fill: float) -> Array:
+def _window_elements(x: Array, windows: Windows, fill: float) -> Array:
     """The elements of each window, along a new axis before the channels."""
     grid = np.indices((*windows.counts, *windows.sizes))
     index = (grid[i] * stride + grid[windows.rank + i] for i, stride in enumerate(windows.strides))
@@ -37,7 +37,7 @@ def _pooled_shape(x: Array, windows: Windows) -> tuple[int, ...]:
 def _max_forward(
     x: Array, window_shape: Sequence[int], strides: Sizes, padding: Padding
 ) -> tuple[Array, Array | None]:
-    """Saves the place of each maximum in its window: one byte an output, up to 128 places."""
+    """Saves the index of each maximum in its window, in one byte for windows up to 128 elements."""
     windows = Windows.over(x.shape, window_shape, strides, padding)
     if 0 in (*windows.counts, *windows.extent):
         return jnp.full(_pooled_shape(x, windows), -jnp.inf, x.dtype), None
@@ -95,8 +95,8 @@ def max_pool(
     windows = Windows.over(x.shape, window_shape, strides, padding)
 
     def plain(x: Array) -> Array:
-        members = _members(x, windows, -np.inf)
-        real = _members(jnp.ones(x.shape, bool), windows, False)
+        members = _window_elements(x, windows, -np.inf)
+        real = _window_elements(jnp.ones(x.shape, bool), windows, False)
         best = jnp.max(members, -2, keepdims=True)
         first = jnp.argmax(real & ((members == best) | jnp.isnan(members)), -2, keepdims=True)
         return jnp.take_along_axis(members, first, -2)[..., 0, :]
@@ -104,7 +104,7 @@ def max_pool(
     return like_sharded(plain, jax.typeof(x))(x)
 
 
-def _divided(y: Array, windows: Windows, count_include_pad: bool) -> Array:
+def _divide_by_count(y: Array, windows: Windows, count_include_pad: bool) -> Array:
     if count_include_pad:
         return y / windows.volume
     count = jnp.ones((1,) * y.ndim, jnp.int32)
@@ -122,7 +122,7 @@ def _avg_value(
         return jnp.zeros(_pooled_shape(x, windows), x.dtype)
 
     def average(x: Array) -> Array:
-        return _divided(pooling.sums(x, windows), windows, count_include_pad)
+        return _divide_by_count(pooling.sums(x, windows), windows, count_include_pad)
 
     return like_sharded(average, jax.typeof(x))(x)
 
@@ -139,10 +139,10 @@ def _avg_grad(
     if 0 in (*windows.counts, *windows.extent):
         return jnp.zeros(like.shape, g.dtype)
 
-    def share(g: Array) -> Array:
-        return pooling.to_members(_divided(g, windows, count_include_pad), windows)
+    def distribute(g: Array) -> Array:
+        return pooling.to_members(_divide_by_count(g, windows, count_include_pad), windows)
 
-    return like_sharded(share, like)(g)
+    return like_sharded(distribute, like)(g)
 
 
 @rule(
@@ -181,8 +181,8 @@ def avg_pool(
     windows = Windows.over(x.shape, window_shape, strides, padding)
 
     def plain(x: Array) -> Array:
-        counted = _members(jnp.ones(x.shape, x.dtype), windows, count_include_pad)
-        return _members(x, windows, 0).sum(-2) / jnp.maximum(counted.sum(-2), 1)
+        counted = _window_elements(jnp.ones(x.shape, x.dtype), windows, count_include_pad)
+        return _window_elements(x, windows, 0).sum(-2) / jnp.maximum(counted.sum(-2), 1)
 
     return like_sharded(plain, jax.typeof(x))(x)
 
@@ -190,26 +190,27 @@ def avg_pool(
 def _adaptive_bounds(x: Array, output_shape: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Along each spatial axis, where each window starts and stops."""
     rank = spatial_rank("output_shape", output_shape, x.shape)
-    extent = _nonempty(x, rank)
+    extent = _nonempty_spatial_shape(x, rank)
     return [
         (np.arange(m) * n // m, -(-np.arange(1, m + 1) * n // m))
         for n, m in zip(extent, per_axis("output_shape", output_shape, rank), strict=True)
     ]
 
 
-def _nonempty(x: Array, rank: int) -> tuple[int, ...]:
+def _nonempty_spatial_shape(x: Array, rank: int) -> tuple[int, ...]:
     extent = x.shape[-1 - rank : -1]
     if 0 in extent:
         raise ValueError(f"nothing to pool: the input {x.shape} has an empty spatial axis.")
     return extent
 
 
-def _side_by_side(
+def _as_equal_windows(
     x: Array, bounds: Sequence[tuple[np.ndarray, np.ndarray]], repeat: bool
 ) -> tuple[Array, tuple[int, ...]]:
-    """`x` with its windows laid end to end at one size, and that size.
+    """Gathers the windows of `x` end to end, padded to one size. Returns them and that size.
 
-    A short window is filled up by repeating its last element, or else with zeros.
+    A pool whose stride is that size then gives the adaptive result. A short window is padded by
+    repeating its last element if `repeat` is set, and otherwise with zeros.
     """
     sizes = tuple(int(np.max(stops - starts)) for starts, stops in bounds)
     for axis, (starts, stops), size in zip(range(-1 - len(bounds), -1), bounds, sizes, strict=True):
@@ -222,7 +223,7 @@ def _side_by_side(
     return x, sizes
 
 
-def _floats(x: ArrayLike) -> Array:
+def _as_inexact(x: ArrayLike) -> Array:
     x = jnp.asarray(x)
     return x if is_float(x) or jnp.iscomplexobj(x) else x.astype(jnp.float32)
 
@@ -235,8 +236,8 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Sequence[int]) -> Array:
     >>> print(adaptive_max_pool(jnp.arange(5.0)[:, None], (3,))[:, 0])
     [1. 3. 4.]
     """
-    x = _floats(x)
-    tiled, sizes = _side_by_side(x, _adaptive_bounds(x, output_shape), repeat=True)
+    x = _as_inexact(x)
+    tiled, sizes = _as_equal_windows(x, _adaptive_bounds(x, output_shape), repeat=True)
     return max_pool(tiled, sizes, sizes).astype(x.dtype)
 
 
@@ -246,9 +247,9 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: Sequence[int]) -> Array:
     >>> print(adaptive_avg_pool(jnp.arange(6.0)[:, None], (4,))[:, 0])
     [0.5 1.5 3.5 4.5]
     """
-    x = _floats(x)
+    x = _as_inexact(x)
     bounds = _adaptive_bounds(x, output_shape)
-    tiled, sizes = _side_by_side(x, bounds, repeat=False)
+    tiled, sizes = _as_equal_windows(x, bounds, repeat=False)
     y = avg_pool(tiled, sizes, sizes)
     counts = functools.reduce(np.multiply.outer, [stops - starts for starts, stops in bounds])
     if np.any(counts != math.prod(sizes)):
@@ -265,7 +266,7 @@ def _spatial_axes(x: Array, spatial_dims: int | None) -> tuple[int, ...]:
             f"and spatial_dims={spatial_dims!r}. With no batch axis or several, set spatial_dims "
             "to the number of spatial axes."
         )
-    _nonempty(x, rank)
+    _nonempty_spatial_shape(x, rank)
     return tuple(range(x.ndim - 1 - rank, x.ndim - 1))
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax.rules import rule
 
-_TICK = 2 * math.pi / 2**32  # in these units, an int32 overflows at exactly one turn
+_PHASE_UNIT = 2 * math.pi / 2**32  # in this unit, a 32-bit integer wraps around at exactly 2 * pi
 
 
 def _frequencies(features: int, theta: float) -> np.ndarray:
@@ -19,23 +19,28 @@ def _frequencies(features: int, theta: float) -> np.ndarray:
 
 
 def _angles(positions: Array, features: int, theta: float, dtype: DTypeLike) -> Array:
-    """Each position times each frequency, less whole turns.
+    """Each position times each frequency, reduced modulo 2 * pi.
 
-    A float32 product would be off by 0.03 at position 10^6. So the whole ticks of a frequency
-    are multiplied as integers, which drops the turns exactly, and only the rest as a float.
+    A float32 product would be off by 0.03 at position 10^6. So each frequency is split into an
+    integer multiple of `_PHASE_UNIT` and a small remainder. The integer part is multiplied in
+    32-bit integers, whose wraparound removes multiples of 2 * pi exactly. Only the remainder is
+    multiplied as a float.
     """
     frequencies = _frequencies(features, theta)
-    ticks = np.round(frequencies / _TICK)
+    in_units = np.round(frequencies / _PHASE_UNIT)
     whole, rest = (
         jax.lax.broadcast_to_rank(part, positions.ndim + 1)
-        for part in ((ticks % 2**32).astype(np.uint32), (frequencies - ticks * _TICK).astype(dtype))
+        for part in (
+            (in_units % 2**32).astype(np.uint32),
+            (frequencies - in_units * _PHASE_UNIT).astype(dtype),
+        )
     )
     positions = positions[..., None]
     phase = (positions.astype(jnp.uint32) * whole).astype(jnp.int32)
-    return phase.astype(dtype) * _TICK + positions.astype(dtype) * rest
+    return phase.astype(dtype) * _PHASE_UNIT + positions.astype(dtype) * rest
 
 
-def _paired(first: Array, second: Array, interleaved: bool) -> Array:
+def _join_pairs(first: Array, second: Array, interleaved: bool) -> Array:
     if not interleaved:
         return jnp.concatenate([first, second], -1)
     return jax.lax.collapse(jnp.stack([first, second], -1), first.ndim - 1)
@@ -55,7 +60,7 @@ def _validate_encoding(positions: Any, offset: Any, theta: float) -> None:
         raise ValueError(f"theta must be positive and finite, such as 10000, not {theta}.")
 
 
-def _shifted(positions: ArrayLike, offset: ArrayLike | None) -> Array:
+def _add_offset(positions: ArrayLike, offset: ArrayLike | None) -> Array:
     positions = jnp.asarray(positions).astype(int)  # a narrow type would overflow
     return positions if offset is None else positions + jnp.asarray(offset).astype(int)
 
@@ -85,8 +90,8 @@ def sinusoidal_positions(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type, not {jnp.dtype(dtype)}.")
     wide = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
-    angles = _angles(_shifted(positions, offset), features, theta, wide)
-    return _paired(jnp.sin(angles), jnp.cos(angles), interleaved)[..., :features].astype(dtype)
+    angles = _angles(_add_offset(positions, offset), features, theta, wide)
+    return _join_pairs(jnp.sin(angles), jnp.cos(angles), interleaved)[..., :features].astype(dtype)
 
 
 def _validate(x: Any, positions: Any, offset: Any, theta: float) -> None:
@@ -115,29 +120,29 @@ def _validate(x: Any, positions: Any, offset: Any, theta: float) -> None:
 
 def _token_positions(x: Array, positions: Any, offset: Any) -> Array:
     """The positions, shaped as `x` without its features."""
-    positions = _shifted(jnp.arange(x.shape[-3]) if positions is None else positions, offset)
+    positions = _add_offset(jnp.arange(x.shape[-3]) if positions is None else positions, offset)
     return jax.lax.broadcast_to_rank(positions[..., None], x.ndim - 1)
 
 
-def _turned(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
+def _rotate_pairs(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else jnp.split(x, 2, -1)
-    return _paired(a * cos - b * sin, a * sin + b * cos, interleaved)
+    return _join_pairs(a * cos - b * sin, a * sin + b * cos, interleaved)
 
 
-def _turn(
-    x: Array, positions: Any, offset: Any, theta: float, interleaved: bool, way: int
+def _rotate(
+    x: Array, positions: Any, offset: Any, theta: float, interleaved: bool, sign: int
 ) -> Array:
     angles = _angles(_token_positions(x, positions, offset), x.shape[-1], theta, x.dtype)
-    return _turned(x, jnp.cos(angles), way * jnp.sin(angles), interleaved)
+    return _rotate_pairs(x, jnp.cos(angles), sign * jnp.sin(angles), interleaved)
 
 
 @rule(
     grads={
-        "x": lambda g, positions, offset, theta, interleaved: _turn(
+        "x": lambda g, positions, offset, theta, interleaved: _rotate(
             g, positions, offset, theta, interleaved, -1
         )
     },
-    value=lambda x, positions, offset, theta, interleaved: _turn(
+    value=lambda x, positions, offset, theta, interleaved: _rotate(
         x, positions, offset, theta, interleaved, 1
     ),
     formula="g, turned back by the same angles",
@@ -170,4 +175,4 @@ def rope(
     tokens = _token_positions(x, positions, offset)[..., None].astype(x.dtype)
     frequencies = _frequencies(x.shape[-1], theta).astype(x.dtype)
     angles = tokens * jax.lax.broadcast_to_rank(frequencies, x.ndim)
-    return _turned(x, jnp.cos(angles), jnp.sin(angles), interleaved)
+    return _rotate_pairs(x, jnp.cos(angles), jnp.sin(angles), interleaved)

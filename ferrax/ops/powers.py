@@ -1,7 +1,8 @@
 """Powers and roots.
 
-The formulas name x and compute y again, which XLA merges with the forward pass. A second derivative
-can then keep away from a pole at which the cotangent is 0; a saved y has already been through it.
+The gradient formulas recompute y from x, and XLA merges that with the forward pass. Where the
+cotangent is 0, a second derivative can then replace x and so avoid a pole. It could not do so with
+a saved y, which has already been evaluated at the pole.
 """
 
 import math
@@ -26,7 +27,7 @@ def square(x: ArrayLike) -> Array:
 
 
 def _sqrt_grad(g: Array, x: Array) -> Array:
-    return g / (2 * jnp.abs(sqrt(x)))  # the root of -0 is -0
+    return g / (2 * jnp.abs(sqrt(x)))  # without abs, x = -0 would give the slope -inf
 
 
 @rule(
@@ -70,19 +71,19 @@ def reciprocal(x: ArrayLike) -> Array:
 
 
 def _validate_power(x: ArrayLike, p: ArrayLike) -> None:
-    whole = not (is_float(x) or is_float(p))
-    if whole and not isinstance(p, jax.core.Tracer) and np.any(np.less(p, 0)):
+    both_integers = not (is_float(x) or is_float(p))
+    if both_integers and not isinstance(p, jax.core.Tracer) and np.any(np.less(p, 0)):
         raise TypeError("integers cannot be raised to negative powers. Make x or p a float.")
 
 
 def _base_slope(x: Array, p: Array) -> Array:
-    """p * x^(p - 1). The rounding of p - 1 is magnified by log(x), so it is put back."""
+    """p * x^(p - 1), corrected for the rounding error of p - 1, which log(x) magnifies."""
     whole = jnp.round(p)
     lost = (p - whole) - ((p - 1) - (whole - 1))
     error = jax.lax.stop_gradient(jnp.where(lost == 0, 0, lost * jnp.log(jnp.abs(x))))
     power = pow(x, p - 1)
     slope = times(p, power) * (1 + jnp.where(jnp.abs(error) < 1, error, 0))
-    overflows = jnp.isinf(power) & (x != 0) & (jnp.abs(p) < 1)  # though p times it may fit
+    overflows = jnp.isinf(power) & (x != 0) & (jnp.abs(p) < 1)  # p * power may still be finite
     return jnp.where(overflows, p * pow(x, p) / jnp.where(overflows, x, 1), slope)
 
 

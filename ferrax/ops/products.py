@@ -1,7 +1,8 @@
 """Products along an axis.
 
-Dividing the total by an element fails at zeros, so gradients multiply the other elements. Powers
-of two are set aside first, or [1e-30, 1e-30, 1e30, 1e30] would underflow halfway.
+Dividing the product by an element fails at zeros, so each gradient is computed as the product of
+the other elements. Powers of two are factored out first and their exponents added as integers.
+Otherwise a partial product of [1e-30, 1e-30, 1e30, 1e30] would underflow.
 """
 
 from collections.abc import Callable
@@ -24,33 +25,37 @@ from ferrax.kernels.portable.numerics import exponent, scaled, times
 from ferrax.rules import rule
 
 
-def _balanced(x: Array) -> tuple[Array, Array]:
-    """`(u, k)` with x = u * 2^k, where every run of u along the last axis multiplies to about 1."""
+def _factor_out_exponents(x: Array) -> tuple[Array, Array]:
+    """Returns `(u, k)` with x = u * 2^k.
+
+    The integers k are chosen so that any consecutive elements of u, along the last axis, have a
+    product of about 1.
+    """
     whole = exponent(x)
     fraction = jnp.log2(jnp.abs(scaled(jax.lax.stop_gradient(x), -whole)))
     carried = jnp.cumsum(jnp.where(jnp.isfinite(fraction), fraction, 0), -1).round()
-    k = whole + (carried - _shifted(carried, 0)).astype(whole.dtype)
+    k = whole + (carried - _shift_right(carried, 0)).astype(whole.dtype)
     return scaled(x, -k), k
 
 
-def _shifted(x: Array, first: float) -> Array:
-    """`x` moved one place along its last axis."""
+def _shift_right(x: Array, first: float) -> Array:
+    """`x` shifted one place along its last axis, with `first` inserted at the start."""
     return jnp.concatenate([jnp.full_like(x[..., :1], first), x[..., :-1]], -1)
 
 
-def _before(u: Array) -> Array:
+def _exclusive_cumprod(u: Array) -> Array:
     """For each element, the product of those before it."""
-    return jnp.cumprod(_shifted(u, 1), -1)
+    return jnp.cumprod(_shift_right(u, 1), -1)
 
 
-def _rows(x: Array, axis: Axis) -> Array:
+def _to_rows(x: Array, axis: Axis) -> Array:
     """`x` with the reduced axes merged into a last one."""
     axes = axes_of(x, axis)
     moved = jnp.moveaxis(x, axes, range(-len(axes), 0))
     return moved.reshape(*moved.shape[: x.ndim - len(axes)], count(x, axis))
 
 
-def _unrows(rows: Array, x: Array, axis: Axis) -> Array:
+def _from_rows(rows: Array, x: Array, axis: Axis) -> Array:
     axes = axes_of(x, axis)
     moved = rows.reshape((*rows.shape[:-1], *(x.shape[a] for a in axes)))
     return jnp.moveaxis(moved, range(-len(axes), 0), axes)
@@ -59,17 +64,17 @@ def _unrows(rows: Array, x: Array, axis: Axis) -> Array:
 def _prod(x: Array, axis: Axis, keepdims: bool) -> Array:
     if x.size == 0:
         return jnp.prod(x, axis, keepdims=keepdims)
-    u, k = _balanced(_rows(x, axis))
-    # A plain reduction may multiply elements that are not neighbours.
+    u, k = _factor_out_exponents(_to_rows(x, axis))
+    # Only products of consecutive elements stay near 1, and jnp.prod may multiply in any order.
     total = scaled(jnp.cumprod(u, -1)[..., -1], k.sum(-1))
     return dropped(kept(total, x, axis, keepdims=False), axis, keepdims)
 
 
 def _prod_grad(g: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
-    u, k = _balanced(_rows(x, axis))
-    others = _before(u) * _before(u[..., ::-1])[..., ::-1]
-    g = _rows(kept(g, x, axis, keepdims), axis)
-    return _unrows(scaled(times(g, others), k.sum(-1, keepdims=True) - k), x, axis)
+    u, k = _factor_out_exponents(_to_rows(x, axis))
+    others = _exclusive_cumprod(u) * _exclusive_cumprod(u[..., ::-1])[..., ::-1]
+    g = _to_rows(kept(g, x, axis, keepdims), axis)
+    return _from_rows(scaled(times(g, others), k.sum(-1, keepdims=True) - k), x, axis)
 
 
 @rule(
@@ -90,12 +95,12 @@ def prod(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
 
 
 def _cumprod(x: Array, axis: int | None) -> Array:
-    u, k = _balanced(_rows(x, axis))
+    u, k = _factor_out_exponents(_to_rows(x, axis))
     running = scaled(jnp.cumprod(u, -1), jnp.cumsum(k, -1))
     return running if axis is None else jnp.moveaxis(running, -1, axis)
 
 
-def _recur(
+def _reverse_recurrence(
     factors: Array, terms: Array, plus: Callable[..., Array], by: Callable[..., Array]
 ) -> Array:
     """Solve s[i] = terms[i] + factors[i] * s[i + 1] along the last axis, in logarithmic depth."""
@@ -106,7 +111,8 @@ def _recur(
     return jax.lax.associative_scan(join, (factors, terms), reverse=True, axis=terms.ndim - 1)[1]
 
 
-def _product(a: Array, b: Array) -> Array:
+def _zero_absorbing_mul(a: Array, b: Array) -> Array:
+    """a * b, and 0 where either is 0, even if the other is infinite or NaN."""
     return jnp.where(a == 0, times(a, b), times(b, a))
 
 
@@ -114,19 +120,22 @@ def _cumprod_grad(g: Array, x: Array, axis: int | None) -> Array:
     """dx[i] = (the product before i) * s[i], where s[i] = g[i] + x[i + 1] * s[i + 1]."""
     if x.size == 0:
         return x
-    rows, g = _rows(x, axis), _rows(g, axis)
+    rows, g = _to_rows(x, axis), _to_rows(g, axis)
 
-    def following(v: Array) -> Array:
-        return _shifted(v[..., ::-1], 0)[..., ::-1]
+    def shift_left(v: Array) -> Array:
+        return _shift_right(v[..., ::-1], 0)[..., ::-1]
 
-    # The same recurrence on logarithms gives the size of each s[i], by which it is then divided.
-    log_x, log_g = (jnp.log2(jnp.abs(jax.lax.stop_gradient(v))) for v in (following(rows), g))
-    size = _recur(log_x, log_g, jnp.maximum, jnp.add)
+    # The same recurrence on logarithms estimates the exponent of each s[i]. Dividing that power
+    # of two out keeps s from overflowing or underflowing.
+    log_x, log_g = (jnp.log2(jnp.abs(jax.lax.stop_gradient(v))) for v in (shift_left(rows), g))
+    size = _reverse_recurrence(log_x, log_g, jnp.maximum, jnp.add)
     size = jnp.where(jnp.isfinite(size), size, 0).round().astype(jnp.int32)
-    factors = scaled(following(rows), following(size) - size)
-    s = _recur(factors, scaled(g, -size), jnp.add, _product)
-    u, k = _balanced(rows)
-    return _unrows(scaled(times(s, _before(u)), size + jnp.cumsum(k, -1) - k), x, axis)
+    factors = scaled(shift_left(rows), shift_left(size) - size)
+    s = _reverse_recurrence(factors, scaled(g, -size), jnp.add, _zero_absorbing_mul)
+    u, k = _factor_out_exponents(rows)
+    return _from_rows(
+        scaled(times(s, _exclusive_cumprod(u)), size + jnp.cumsum(k, -1) - k), x, axis
+    )
 
 
 @rule(

@@ -11,8 +11,8 @@ from ferrax.ops.elementary import expm1
 from ferrax.rules import rule
 
 
-def _left(x: ArrayLike) -> Array:
-    """min(x, 0), with slope 1 at 0, where the left piece holds."""
+def _negative_part(x: ArrayLike) -> Array:
+    """min(x, 0), with slope 1 at 0, because 0 belongs to the negative piece."""
     return jnp.where(jnp.greater(x, 0), 0, x)
 
 
@@ -22,7 +22,7 @@ def _leaky(x: Array, slope: Array) -> Array:
 
 @rule(
     grads={"x": lambda g, y: jnp.zeros_like(y)},
-    value=lambda x: jnp.where(x < 0, 0, jnp.where(x >= 0, 1, x)),  # a NaN is neither
+    value=lambda x: jnp.where(x < 0, 0, jnp.where(x >= 0, 1, x)),  # NaN stays NaN
     formula="0",
     elementwise=True,
     kinks={"x": [0]},
@@ -33,7 +33,8 @@ def binary_step(x: ArrayLike) -> Array:
 
 
 @rule(
-    # y and not x: the next layer saves y anyway. XLA would turn y > 0 into x > 0, and keep both.
+    # The rule reads y because the next layer saves y anyway. It tests y == 0 because XLA would
+    # rewrite y > 0 as x > 0, and then keep x in memory too.
     grads={"x": lambda g, y: jnp.where(y == 0, 0, g)},
     formula="g if x > 0, else 0",
     widen="if_mixed",
@@ -82,8 +83,8 @@ def prelu(x: ArrayLike, a: ArrayLike) -> Array:
 @rule(
     grads={
         # y + alpha would cancel in the tail.
-        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * (alpha * jnp.exp(_left(x)))),
-        "alpha": lambda g, x: g * expm1(_left(x)),
+        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * (alpha * jnp.exp(_negative_part(x)))),
+        "alpha": lambda g, x: g * expm1(_negative_part(x)),
     },
     formula="x: g if x > 0, else g * alpha * exp(x); alpha: g * expm1(min(x, 0))",
     elementwise=True,
@@ -91,7 +92,7 @@ def prelu(x: ArrayLike, a: ArrayLike) -> Array:
 )
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """x if x > 0, else alpha * (exp(x) - 1). The slope at 0 is `alpha`."""
-    return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_left(x)))
+    return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_negative_part(x)))
 
 
 _SELU_ALPHA = 1.6732632423543772848170429916717
@@ -100,7 +101,9 @@ _SELU_SCALE = 1.0507009873554804934193349852946
 
 @rule(
     grads={
-        "x": lambda g, x: g * (_SELU_SCALE * jnp.where(x > 0, 1, _SELU_ALPHA * jnp.exp(_left(x))))
+        "x": lambda g, x: (
+            g * (_SELU_SCALE * jnp.where(x > 0, 1, _SELU_ALPHA * jnp.exp(_negative_part(x))))
+        )
     },
     formula="g * scale if x > 0, else g * scale * alpha * exp(x)",
     elementwise=True,
@@ -108,11 +111,11 @@ _SELU_SCALE = 1.0507009873554804934193349852946
 )
 def selu(x: ArrayLike) -> Array:
     """scale * elu(x, alpha), with the self-normalizing constants 1.0507... and 1.6732...."""
-    return _SELU_SCALE * jnp.where(jnp.greater(x, 0), x, _SELU_ALPHA * jnp.expm1(_left(x)))
+    return _SELU_SCALE * jnp.where(jnp.greater(x, 0), x, _SELU_ALPHA * jnp.expm1(_negative_part(x)))
 
 
 def _celu_alpha_slope(u: Array) -> Array:
-    """exp(u) * (1 - u) - 1. Near 0 it cancels down to -u^2 / 2, so its series takes over."""
+    """exp(u) * (1 - u) - 1. It cancels to -u^2 / 2 near 0, so |u| < 1 uses the Taylor series."""
     near = jnp.where(jnp.abs(u) < 1, u, 0)
     series = polynomial([(n - 1) / math.factorial(n) for n in range(20, 1, -1)], near)
     far = jnp.maximum(u, -1e4)
@@ -121,8 +124,8 @@ def _celu_alpha_slope(u: Array) -> Array:
 
 @rule(
     grads={
-        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * jnp.exp(_left(x) / alpha)),
-        "alpha": lambda g, x, alpha: g * _celu_alpha_slope(_left(x) / alpha),
+        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * jnp.exp(_negative_part(x) / alpha)),
+        "alpha": lambda g, x, alpha: g * _celu_alpha_slope(_negative_part(x) / alpha),
     },
     formula="x: g * exp(u); alpha: g * (exp(u) * (1 - u) - 1); with u = min(x, 0) / alpha",
     elementwise=True,
@@ -130,7 +133,7 @@ def _celu_alpha_slope(u: Array) -> Array:
 )
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
-    return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_left(x) / alpha))
+    return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_negative_part(x) / alpha))
 
 
 @rule(

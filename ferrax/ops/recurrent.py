@@ -13,12 +13,15 @@ from jax.typing import ArrayLike
 from ferrax.kernels.cpu import recurrent as cpu
 from ferrax.kernels.portable.cells import Arrays, choose
 from ferrax.kernels.portable.recurrent import Loops, Saved, initial, time_first
-from ferrax.ops._cells import Gated, LongShortTerm, Simple
+from ferrax.ops._cells import GRUCell, LSTMCell, SimpleCell
 from ferrax.rules import Implementation, rule
 
 
 def _with_cpu_loops(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[str, Any]:
-    """The fields of a declaration, from two functions that take the class of their `loops`."""
+    """Builds the `forward=`, `backward=` and `implementations=` arguments of `rule`.
+
+    `forward` and `backward` each take `loops`, the subclass of `Loops` for a platform.
+    """
 
     def passes(loops: type[Loops]) -> dict[str, Any]:
         return {
@@ -26,7 +29,7 @@ def _with_cpu_loops(forward: Callable[..., Any], backward: Callable[..., Any]) -
             "backward": functools.partial(backward, loops=loops),
         }
 
-    wide = Implementation(
+    features_first = Implementation(
         "cpu_features_first",
         platform="cpu",
         **passes(cpu.FeaturesFirstLoops),
@@ -34,8 +37,8 @@ def _with_cpu_loops(forward: Callable[..., Any], backward: Callable[..., Any]) -
         why_slower=cpu.FeaturesFirstLoops.why_slower,
         plain_jax=True,
     )
-    narrow = Implementation("cpu", platform="cpu", **passes(cpu.Loops), plain_jax=True)
-    return {**passes(Loops), "implementations": [wide, narrow]}
+    features_last = Implementation("cpu", platform="cpu", **passes(cpu.Loops), plain_jax=True)
+    return {**passes(Loops), "implementations": [features_first, features_last]}
 
 
 def _validate_lengths(seq_lengths: Any, batch: tuple[int, ...], steps: Any) -> None:
@@ -78,7 +81,7 @@ def _validate(
         _validate_lengths(seq_lengths, tuple(batch), steps)
 
 
-def _plain(
+def _reference_scan(
     update: Callable[..., Arrays],
     x: Any,
     kernels: tuple[Any, Any],
@@ -87,7 +90,7 @@ def _plain(
     seq_lengths: Any,
     reverse: bool,
 ) -> tuple[Array, Arrays]:
-    """The reference: `update` takes the two products and the state, and gives the next state."""
+    """The plain loop. `update` maps the input and hidden products and the state to a new state."""
     x, valid = time_first(jnp.asarray(x), seq_lengths)
 
     def step(state: Arrays, inputs: Any) -> tuple[Arrays, Array]:
@@ -136,7 +139,7 @@ def _simple_forward(
     residual: bool,
     loops: type[Loops],
 ) -> Any:
-    outputs, (h,), saved = loops(Simple(activation, residual), reverse).forward(
+    outputs, (h,), saved = loops(SimpleCell(activation, residual), reverse).forward(
         x, input_kernel, hidden_kernel, bias, [h], seq_lengths
     )
     return (outputs, h), saved
@@ -145,7 +148,7 @@ def _simple_forward(
 def _simple_backward(
     g: Any, saved: Saved, reverse: bool, activation: str, residual: bool, loops: type[Loops]
 ) -> Any:
-    return loops(Simple(activation, residual), reverse).backward(g[0], {"h": g[1]}, saved)
+    return loops(SimpleCell(activation, residual), reverse).backward(g[0], {"h": g[1]}, saved)
 
 
 @rule(
@@ -179,7 +182,7 @@ def simple_rnn(
         return (jnp.tanh(z) if activation == "tanh" else jax.nn.relu(z),)
 
     kernels = input_kernel, hidden_kernel
-    outputs, (h,) = _plain(update, x, kernels, bias, [h], seq_lengths, reverse)
+    outputs, (h,) = _reference_scan(update, x, kernels, bias, [h], seq_lengths, reverse)
     return outputs, h
 
 
@@ -200,7 +203,7 @@ def _lstm_forward(
     reverse: bool,
     loops: type[Loops],
 ) -> Any:
-    outputs, state, saved = loops(LongShortTerm(), reverse).forward(
+    outputs, state, saved = loops(LSTMCell(), reverse).forward(
         x, input_kernel, hidden_kernel, bias, [c, h], seq_lengths
     )
     return (outputs, state), saved
@@ -208,7 +211,7 @@ def _lstm_forward(
 
 def _lstm_backward(g: Any, saved: Saved, reverse: bool, loops: type[Loops]) -> Any:
     g_outputs, (dc, dh) = g
-    return loops(LongShortTerm(), reverse).backward(g_outputs, {"c": dc, "h": dh}, saved)
+    return loops(LSTMCell(), reverse).backward(g_outputs, {"c": dc, "h": dh}, saved)
 
 
 @rule(
@@ -251,7 +254,9 @@ def lstm(
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(n)
         return c, jax.nn.sigmoid(o) * jnp.tanh(c)
 
-    return _plain(update, x, (input_kernel, hidden_kernel), bias, [c, h], seq_lengths, reverse)
+    return _reference_scan(
+        update, x, (input_kernel, hidden_kernel), bias, [c, h], seq_lengths, reverse
+    )
 
 
 def _gru_validate(
@@ -270,14 +275,14 @@ def _gru_forward(
     reverse: bool,
     loops: type[Loops],
 ) -> Any:
-    outputs, (h,), saved = loops(Gated(), reverse).forward(
+    outputs, (h,), saved = loops(GRUCell(), reverse).forward(
         x, input_kernel, hidden_kernel, bias, [h], seq_lengths
     )
     return (outputs, h), saved
 
 
 def _gru_backward(g: Any, saved: Saved, reverse: bool, loops: type[Loops]) -> Any:
-    return loops(Gated(), reverse).backward(g[0], {"h": g[1]}, saved)
+    return loops(GRUCell(), reverse).backward(g[0], {"h": g[1]}, saved)
 
 
 @rule(
@@ -315,5 +320,5 @@ def gru(
         return ((1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn) + z * h,)
 
     kernels = input_kernel, hidden_kernel
-    outputs, (h,) = _plain(update, x, kernels, bias, [h], seq_lengths, reverse)
+    outputs, (h,) = _reference_scan(update, x, kernels, bias, [h], seq_lengths, reverse)
     return outputs, h

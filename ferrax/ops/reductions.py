@@ -12,12 +12,12 @@ from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
 
 
-def _spread(g: Array, like: Any, axis: Axis, keepdims: bool) -> Array:
+def _broadcast(g: Array, like: Any, axis: Axis, keepdims: bool) -> Array:
     return jnp.broadcast_to(kept(g, like, axis, keepdims), like.shape)
 
 
 @rule(
-    grads={"x": _spread},
+    grads={"x": _broadcast},
     formula="g for every element",
     integers=True,
     validate=axes_of,
@@ -37,7 +37,7 @@ def _mean(x: Array, axis: Axis, keepdims: bool) -> Array:
 
 @rule(
     grads={
-        "x": lambda g, like, axis, keepdims: _spread(g, like, axis, keepdims) / count(like, axis)
+        "x": lambda g, like, axis, keepdims: _broadcast(g, like, axis, keepdims) / count(like, axis)
     },
     value=_mean,
     formula="g / n for every element",

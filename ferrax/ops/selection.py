@@ -1,4 +1,4 @@
-"""Ops that pick one of their arguments, or its negative."""
+"""Ops that select one of their arguments or its negative: abs, maximum, minimum and clip."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -49,8 +49,8 @@ def minimum(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.minimum(a, b)
 
 
-def _sides(x: Array, min: Array | None, max: Array | None) -> tuple[Array, Array]:
-    """Where the lower bound is the result, and where the upper one is. If they cross, it wins."""
+def _where_clipped(x: Array, min: Array | None, max: Array | None) -> tuple[Array, Array]:
+    """Masks of where the result is `min` and where it is `max`. If min > max, it is `max`."""
     lower = -jnp.inf if min is None else min
     above = jnp.maximum(x, lower) > (jnp.inf if max is None else max)
     return (x < lower) & ~above, above
@@ -58,9 +58,9 @@ def _sides(x: Array, min: Array | None, max: Array | None) -> tuple[Array, Array
 
 @rule(
     grads={
-        "x": lambda g, x, min, max: jnp.where(jnp.logical_or(*_sides(x, min, max)), 0, g),
-        "min": lambda g, x, min, max: jnp.where(_sides(x, min, max)[0], g, 0),
-        "max": lambda g, x, min, max: jnp.where(_sides(x, min, max)[1], g, 0),
+        "x": lambda g, x, min, max: jnp.where(jnp.logical_or(*_where_clipped(x, min, max)), 0, g),
+        "min": lambda g, x, min, max: jnp.where(_where_clipped(x, min, max)[0], g, 0),
+        "max": lambda g, x, min, max: jnp.where(_where_clipped(x, min, max)[1], g, 0),
     },
     formula="x: g if min <= x <= max, else 0; a bound: g where x is past it",
     elementwise=True,

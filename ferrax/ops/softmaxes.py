@@ -1,4 +1,4 @@
-"""The softmax family. What `where` masks contributes exactly 0, whatever it holds."""
+"""The softmax family. An entry where `where` is False contributes exactly 0, even if it is NaN."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ def _logsumexp(x: Array, axis: Axis, keepdims: bool, where: Array | None) -> Arr
 
 
 def _logsumexp_grad(g: Array, x: Array, axis: Axis, keepdims: bool, where: Array | None) -> Array:
-    # exp(x - y) would carry the rounding of y, which grows with its size.
+    # exp(x - y) would inherit the rounding error of y, which grows with |y|.
     return masked(times(kept(g, x, axis, keepdims), softmax(x, axis, where)), where, 0)
 
 

@@ -1,4 +1,8 @@
-"""Variance, standard deviation and norm. Rows are brought near 1 before anything is squared."""
+"""Variance, standard deviation and norm.
+
+Each row is first scaled by a power of two, called `unit`, that brings its largest magnitude near 1.
+Its squares then neither overflow nor underflow.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,36 +15,38 @@ from ferrax.kernels.portable.numerics import exponent, power_of_two, scaled, tim
 from ferrax.rules import rule
 
 
-def _freedom(x: Array, axis: Axis, ddof: int) -> float:
-    """n - ddof, or NaN where nothing is left, as in `jnp.var`."""
+def _degrees_of_freedom(x: Array, axis: Axis, ddof: int) -> float:
+    """n - ddof, or NaN if that is not positive, as in `jnp.var`."""
     return count(x, axis) - ddof if count(x, axis) > ddof else jnp.nan
 
 
-def _deviations(x: Array, axis: Axis) -> tuple[Array, Array]:
-    """`(x - mean) * unit`, and the unit."""
+def _scaled_deviations(x: Array, axis: Axis) -> tuple[Array, Array]:
+    """Returns `(x - mean) * unit` and `unit`."""
     frame = frame_of(x, axis)
     return frame.center(x), frame.unit
 
 
-def _squares(u: Array, axis: Axis) -> Array:
+def _sum_of_squares(u: Array, axis: Axis) -> Array:
     return jnp.sum(jnp.square(u), axis, keepdims=True)
 
 
 def _direction(u: Array, axis: Axis) -> Array:
     """u / |u|, and 0 at the origin."""
-    squares = _squares(u, axis)
+    squares = _sum_of_squares(u, axis)
     return jnp.where(squares == 0, 0, u / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def _var(x: Array, axis: Axis, keepdims: bool, ddof: int) -> Array:
-    u, unit = _deviations(x, axis)
-    k = 1 - exponent(unit)  # 1 / unit is 2^k, and its square may be out of range
-    return dropped(scaled(_squares(u, axis) / _freedom(x, axis, ddof), 2 * k), axis, keepdims)
+    u, unit = _scaled_deviations(x, axis)
+    k = 1 - exponent(unit)  # 1 / unit is 2^k, whose square may overflow or underflow
+    return dropped(
+        scaled(_sum_of_squares(u, axis) / _degrees_of_freedom(x, axis, ddof), 2 * k), axis, keepdims
+    )
 
 
 def _var_grad(g: Array, x: Array, axis: Axis, keepdims: bool, ddof: int) -> Array:
-    u, unit = _deviations(x, axis)
-    return times(kept(g, x, axis, keepdims), u * (2 / _freedom(x, axis, ddof))) / unit
+    u, unit = _scaled_deviations(x, axis)
+    return times(kept(g, x, axis, keepdims), u * (2 / _degrees_of_freedom(x, axis, ddof))) / unit
 
 
 @rule(
@@ -56,12 +62,18 @@ def var(x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, ddof: int = 
 
 
 def _std(x: Array, axis: Axis, keepdims: bool, ddof: int) -> Array:
-    u, unit = _deviations(x, axis)
-    return dropped(jnp.sqrt(_squares(u, axis) / _freedom(x, axis, ddof)) / unit, axis, keepdims)
+    u, unit = _scaled_deviations(x, axis)
+    return dropped(
+        jnp.sqrt(_sum_of_squares(u, axis) / _degrees_of_freedom(x, axis, ddof)) / unit,
+        axis,
+        keepdims,
+    )
 
 
 def _std_grad(g: Array, x: Array, axis: Axis, keepdims: bool, ddof: int) -> Array:
-    slope = _direction(_deviations(x, axis)[0], axis) / _freedom(x, axis, ddof) ** 0.5
+    slope = (
+        _direction(_scaled_deviations(x, axis)[0], axis) / _degrees_of_freedom(x, axis, ddof) ** 0.5
+    )
     return times(kept(g, x, axis, keepdims), slope)
 
 
@@ -77,19 +89,19 @@ def std(x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, ddof: int = 
     return jnp.std(x, axis, ddof=ddof, keepdims=keepdims)
 
 
-def _peak(x: Array, axis: Axis) -> tuple[Array, Array]:
+def _max_abs_and_scale(x: Array, axis: Axis) -> tuple[Array, Array]:
     """The largest magnitude in each row, and the power of two that brings it near 1."""
     peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axis, keepdims=True, initial=0)
     return peak, power_of_two(-exponent(peak), x.dtype)
 
 
 def _norm(x: Array, axis: Axis, keepdims: bool) -> Array:
-    _, unit = _peak(x, axis)
-    return dropped(jnp.sqrt(_squares(x * unit, axis)) / unit, axis, keepdims)
+    _, unit = _max_abs_and_scale(x, axis)
+    return dropped(jnp.sqrt(_sum_of_squares(x * unit, axis)) / unit, axis, keepdims)
 
 
 def _norm_grad(g: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
-    peak, unit = _peak(x, axis)
+    peak, unit = _max_abs_and_scale(x, axis)
     u = jnp.where(jnp.isinf(peak), jnp.where(jnp.isinf(x), jnp.sign(x), 0), x * unit)
     return times(kept(g, x, axis, keepdims), _direction(u, axis))
 

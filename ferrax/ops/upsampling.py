@@ -16,7 +16,7 @@ from ferrax.rules.arrays import like_sharded
 Mode = Literal["nearest", "linear"]
 
 
-def _axes(shape: Sequence[int], scale_factor: Any, size: Any) -> list[tuple[int, int, int]]:
+def _resized_axes(shape: Sequence[int], scale_factor: Any, size: Any) -> list[tuple[int, int, int]]:
     """Each spatial axis, counted from the end, with its size before and after."""
     if (scale_factor is None) == (size is None):
         raise TypeError("give one of scale_factor and size, such as scale_factor=(2, 2).")
@@ -27,7 +27,7 @@ def _axes(shape: Sequence[int], scale_factor: Any, size: Any) -> list[tuple[int,
 
 
 def _validate(x: Array, scale_factor: Any, size: Any, mode: str, align_corners: bool) -> None:
-    extent = [n for _, n, _ in _axes(np.shape(x), scale_factor, size)]
+    extent = [n for _, n, _ in _resized_axes(np.shape(x), scale_factor, size)]
     if any(map(jax.export.is_symbolic_dim, extent)):
         raise ValueError("the spatial axes need fixed sizes. Only the others may be symbolic.")
     if 0 in extent:
@@ -42,20 +42,23 @@ def _validate(x: Array, scale_factor: Any, size: Any, mode: str, align_corners: 
 
 
 def _sources(n: int, m: int, mode: Mode, align_corners: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For each of m outputs, the last of n inputs not past it, and the share of the next input."""
+    """For m outputs from n inputs: the input at or before each, and the next input's weight."""
     i = np.arange(m, dtype=np.int64)
     if mode == "nearest":
         return i * n // m, np.zeros(m)
-    # Each place is a ratio of integers, so that a share of 0 is exactly 0.
-    place, unit = (i * (n - 1), max(m - 1, 1)) if align_corners else ((2 * i + 1) * n - m, 2 * m)
-    before, rest = np.divmod(np.clip(place, 0, (n - 1) * unit), unit)
-    return before, rest / unit
+    # Each source coordinate is a ratio of integers, so a whole one has the fraction 0 exactly.
+    if align_corners:
+        numerator, denominator = i * (n - 1), max(m - 1, 1)
+    else:
+        numerator, denominator = (2 * i + 1) * n - m, 2 * m
+    before, rest = np.divmod(np.clip(numerator, 0, (n - 1) * denominator), denominator)
+    return before, rest / denominator
 
 
-def _taps(n: int, m: int, mode: Mode, align_corners: bool) -> list[np.ndarray]:
-    """The output, the input and the weight of each term whose weight is not 0."""
-    before, share = _sources(n, m, mode, align_corners)
-    taps = np.tile(np.arange(m), 2), np.r_[before, before + 1], np.r_[1 - share, share]
+def _nonzero_terms(n: int, m: int, mode: Mode, align_corners: bool) -> list[np.ndarray]:
+    """The output indices, input indices and weights of the terms whose weight is not 0."""
+    before, fraction = _sources(n, m, mode, align_corners)
+    taps = np.tile(np.arange(m), 2), np.r_[before, before + 1], np.r_[1 - fraction, fraction]
     return [column[taps[2] != 0] for column in taps]
 
 
@@ -66,7 +69,8 @@ def _weighted_sums(
     order = np.argsort(to, kind="stable")
     to = to[order]
     slot = np.arange(len(to)) - np.searchsorted(to, to)
-    # A spare slot reads past the end, which gives 0 where a weight of 0 would make inf a NaN.
+    # Unused slots index past the end, and so read 0. Reading a real element with a weight of 0
+    # would give NaN if that element were infinite.
     index = np.full((count, slot.max() + 1), x.shape[axis], np.int32)
     weights = np.zeros(index.shape, x.dtype)
     index[to, slot], weights[to, slot] = source[order], weight[order]
@@ -80,16 +84,16 @@ def _weighted_sums(
 
 
 def _value(x: Array, scale_factor: Any, size: Any, mode: Mode, align_corners: bool) -> Array:
-    for axis, n, m in _axes(x.shape, scale_factor, size):
-        x = _weighted_sums(x, axis, m, *_taps(n, m, mode, align_corners))
+    for axis, n, m in _resized_axes(x.shape, scale_factor, size):
+        x = _weighted_sums(x, axis, m, *_nonzero_terms(n, m, mode, align_corners))
     return x
 
 
 def _grad(
     g: Array, like: Any, scale_factor: Any, size: Any, mode: Mode, align_corners: bool
 ) -> Array:
-    for axis, n, m in _axes(like.shape, scale_factor, size):
-        outputs, inputs, weights = _taps(n, m, mode, align_corners)
+    for axis, n, m in _resized_axes(like.shape, scale_factor, size):
+        outputs, inputs, weights = _nonzero_terms(n, m, mode, align_corners)
         g = _weighted_sums(g, axis, n, inputs, outputs, weights)
     return g
 
@@ -124,7 +128,7 @@ def upsample(
     Args:
         x: `(*batch, *spatial, channels)`.
         scale_factor: One integer for each spatial axis.
-        size: In its place, the spatial shape of the result. Shrinking does no antialiasing.
+        size: The spatial shape of the result, as an alternative. Shrinking does no antialiasing.
         mode: With `"nearest"`, output i of m is input floor(i n / m) of n. `"linear"`
             interpolates along each axis, and repeats the edges.
         align_corners: For `"linear"`, line up the centres of the first and last elements, and
@@ -132,11 +136,11 @@ def upsample(
     """
 
     def plain(x: Array) -> Array:
-        for axis, n, m in _axes(x.shape, scale_factor, size):
-            before, share = _sources(n, m, mode, align_corners)
+        for axis, n, m in _resized_axes(x.shape, scale_factor, size):
+            before, fraction = _sources(n, m, mode, align_corners)
             x = jnp.moveaxis(x, axis, -1)
-            low, high = x[..., before], x[..., before + (share > 0)]
-            t = jnp.broadcast_to(share.astype(x.dtype), low.shape)
+            low, high = x[..., before], x[..., before + (fraction > 0)]
+            t = jnp.broadcast_to(fraction.astype(x.dtype), low.shape)
             x = jnp.moveaxis((1 - t) * low + t * high, -1, axis)
         return x
 

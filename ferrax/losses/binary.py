@@ -101,13 +101,15 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     """-t * log(sigmoid(x)) - (1 - t) * log(sigmoid(-x)), averaged over all elements.
 
+    Shapes: `logits` and the unreduced result have the same shape. `targets` has it too, or is a
+    scalar.
+
     >>> print(f"{binary_cross_entropy_with_logits(jnp.zeros(2), jnp.array([0, 1])):.4f}")
     0.6931
 
     Args:
-        logits: Any shape.
-        targets: Of the same shape: probabilities, booleans, or the integers 0 and 1.
-        reduction: `"mean"`, `"sum"`, or `"none"` for one loss an element.
+        targets: Probabilities, booleans, or the integers 0 and 1.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each element.
         pos_weight: Scales the first term, and not the mean's divisor. Broadcast to the logits.
         weights: Broadcast to the logits. The mean divides by their total.
     """
@@ -172,6 +174,13 @@ def binary_cross_entropy(
 
     Nothing is clamped: a certain prediction costs 0 if it is right, and inf if it is wrong. As a
     float32 sigmoid is exactly 1 from about 17, prefer `binary_cross_entropy_with_logits`.
+
+    Shapes: `probabilities` and the unreduced result have the same shape. `targets` has it too, or
+    is a scalar.
+
+    >>> p, targets = jnp.array([0.5, 0.9]), jnp.array([1, 0])
+    >>> print(jnp.array_str(binary_cross_entropy(p, targets, "none"), precision=3))
+    [0.693 2.303]
     """
     p = jnp.asarray(probabilities)
     t = binary(jnp.asarray(targets), p.dtype)
@@ -249,8 +258,14 @@ def focal(
 ) -> Array:
     """Binary cross-entropy times m^gamma, with m the probability given to the wrong answer.
 
-    With `alpha`, positives are scaled by alpha and negatives by 1 - alpha. For several classes,
-    pass one-hot targets.
+    With p = sigmoid(logits), m = t * (1 - p) + (1 - t) * p. With `alpha`, positives are scaled by
+    alpha and negatives by 1 - alpha. For several classes, pass one-hot targets.
+
+    Shapes: `logits` and the unreduced result have the same shape. `targets` has it too, or is a
+    scalar.
+
+    >>> print(f"{focal(jnp.zeros(2), jnp.array([0, 1])):.4f}")  # 0.5^2 * log(2)
+    0.1733
     """
     x = jnp.asarray(logits)
     t = binary(jnp.asarray(targets), x.dtype)

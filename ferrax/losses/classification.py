@@ -100,15 +100,19 @@ def cross_entropy(
 ) -> Array:
     """-sum(p * log_softmax(logits)) for each row, averaged over the rows that count.
 
+    p is the row's label as a one-hot vector, or the probabilities given.
+
+    Shapes: `logits` is `(..., classes)`, `labels` is `(...)` or `(..., classes)`, and the unreduced
+    result is `(...)`.
+
     >>> print(f"{cross_entropy(jnp.zeros((1, 2)), jnp.array([0])):.4f}")
     0.6931
 
     Args:
-        logits: Shape `(..., classes)`.
         labels: Integers of shape `(...)`, or probabilities of shape `(..., classes)`. An integer
             out of range raises, and under `jit` gives NaN.
         ignore_index: Rows with this label contribute exactly 0. If all do, the loss is 0.
-        reduction: `"mean"`, `"sum"`, or `"none"` for one loss a row.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each row.
         label_smoothing: The share of each row's probability that is spread over all classes.
         class_weights: Shape `(classes,)`. They scale each class's term, and the mean counts a
             row with the weight of its label.
@@ -149,6 +153,12 @@ def nll(
     """-log_predictions[label] for each row, averaged over the rows that count.
 
     The arguments are those of `cross_entropy`, with log-probabilities and integer labels.
+
+    Shapes: `log_predictions` is `(..., classes)`, and `labels` and the unreduced result are
+    `(...)`.
+
+    >>> print(nll(jnp.array([[-0.5, -1.0], [-2.0, -0.25]]), jnp.array([0, 0])))
+    1.25
     """
     log_p = jnp.asarray(log_predictions)
     rows = jax.typeof(jnp.sum(log_p, -1))
@@ -225,6 +235,9 @@ def kl_divergence(
     weights: ArrayLike | None = None,
 ) -> Array:
     """sum(t * (log(t) - log_predictions)) for each row, averaged over the rows.
+
+    Shapes: `log_predictions` and `targets` are `(..., classes)`, and the unreduced result is
+    `(...)`.
 
     >>> print(f"{kl_divergence(jnp.log(jnp.array([0.5, 0.5])), jnp.array([1.0, 0.0])):.4f}")
     0.6931

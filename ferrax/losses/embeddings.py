@@ -68,7 +68,13 @@ def contrastive(
 ) -> Array:
     """d^2 / 2 for a pair whose target is 1, and max(0, margin - d)^2 / 2 for a target of 0.
 
-    d is the Euclidean distance between `a` and `b`, which have shape `(..., features)`.
+    d is the Euclidean distance between `a` and `b`.
+
+    Shapes: `a` and `b` are `(..., features)`, and `targets` and the unreduced result are `(...)`.
+
+    >>> a, b = jnp.zeros((2, 2)), jnp.array([[3.0, 4.0], [3.0, 4.0]])
+    >>> print(contrastive(a, b, jnp.array([1, 0]), "none", margin=7.0))
+    [12.5  2. ]
     """
     difference = sub(a, b)
     t = binary(jnp.asarray(targets), difference.dtype)
@@ -100,6 +106,12 @@ def cosine_embedding(
     """1 - cos(a, b) for a pair whose target is 1, and max(0, cos(a, b) - margin) for -1.
 
     A target in between blends the two. A zero vector has cosine 0 with any other, and gradient 0.
+
+    Shapes: `a` and `b` are `(..., features)`, and `targets` and the unreduced result are `(...)`.
+
+    >>> a, b = jnp.array([[1.0, 0.0], [1.0, 0.0]]), jnp.array([[3.0, 4.0], [3.0, 4.0]])
+    >>> print(jnp.array_str(cosine_embedding(a, b, jnp.array([1, -1]), "none"), precision=3))
+    [0.4 0.6]
     """
     (u, a_is_zero), (v, b_is_zero) = _normalized(a), _normalized(b)
     t = signs(jnp.asarray(targets), u.dtype)
@@ -132,6 +144,9 @@ def triplet(
     weights: ArrayLike | None = None,
 ) -> Array:
     """max(0, |anchors - positives| - |anchors - negatives| + margin), with Euclidean distances.
+
+    Shapes: `anchors`, `positives` and `negatives` are `(..., features)`, and the unreduced result
+    is `(...)`.
 
     >>> print(triplet(jnp.zeros(2), jnp.array([3.0, 4.0]), jnp.array([0.0, 2.0])))
     4.0
@@ -178,14 +193,22 @@ def info_nce(
 ) -> Array:
     """The cross-entropy of picking key i for query i, from their similarity over `temperature`.
 
+    For query i it is -log_softmax(s[i])[i], with s[i, j] = similarity(i, j) / temperature.
+
+    Shapes: `queries` is `(..., n, features)`, `keys` is `(..., m, features)` with m >= n, and the
+    unreduced result is `(..., n)`.
+
+    >>> print(f"{info_nce(jnp.eye(2), jnp.eye(2), temperature=1.0):.4f}")  # log(1 + exp(-1))
+    0.3133
+
     Args:
-        queries: Shape `(..., n, features)`.
-        keys: Shape `(..., m, features)`. Those after the first n are further negatives.
-        reduction: `"mean"`, `"sum"`, or `"none"` for one loss a query.
+        keys: Key i is the positive of query i, and a negative for the other queries. The keys after
+            the first n are further negatives.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each query.
         temperature: A scalar, which may be learned.
-        normalize: The similarity is the cosine. Otherwise it is the dot product.
+        normalize: If True, the similarity is the cosine. Otherwise it is the dot product.
         symmetric: Average with the loss of picking query i for key i, as CLIP does.
-        weights: One for each pair. A pair of weight 0 is no negative to the others either.
+        weights: One for each pair. A pair of weight 0 also stops being a negative for the others.
     """
     q, k = jnp.asarray(queries), jnp.asarray(keys)
     if k.shape[-2] == 0:

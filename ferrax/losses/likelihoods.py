@@ -98,7 +98,13 @@ def gaussian_nll(
 ) -> Array:
     """(log(v) + (means - targets)^2 / v) / 2, with v = max(variances, epsilon).
 
-    `variances` broadcast to `means`. `full` adds the constant log(2 * pi) / 2.
+    `full` adds the constant log(2 * pi) / 2.
+
+    Shapes: `means` and the unreduced result have the same shape. `targets` has it too, or is a
+    scalar. `variances` broadcasts to that shape.
+
+    >>> print(gaussian_nll(jnp.array([0.0, 1.0]), 3.0, 1.0, "none"))
+    [4.5 2. ]
     """
     error = jnp.subtract(means, targets)
     v = _floored(jnp.broadcast_to(variances, error.shape), epsilon)
@@ -165,6 +171,12 @@ def poisson_nll(
     """rate - targets * log(rate), averaged over all elements.
 
     `predictions` are log(rate), or with `log_input=False` the rate. `full` adds log(targets!).
+
+    Shapes: `predictions` and the unreduced result have the same shape. `targets` has it too, or is
+    a scalar.
+
+    >>> print(f"{poisson_nll(jnp.array([1.0]), jnp.array([2.0])):.4f}")  # exp(1) - 2 * 1
+    0.7183
     """
     x, t = jnp.asarray(predictions), jnp.asarray(targets)
     terms = jnp.exp(x) - t * x if log_input else x - t * jnp.log(x)

@@ -36,6 +36,9 @@ def hinge(
 ) -> Array:
     """max(0, margin - targets * scores) for targets of -1 and 1, averaged over all elements.
 
+    Shapes: `scores` and the unreduced result have the same shape. `targets` has it too, or is a
+    scalar.
+
     >>> print(hinge(jnp.array([2.0, 0.5]), jnp.array([1, -1])))
     0.75
     """
@@ -59,5 +62,14 @@ def margin_ranking(
     margin: ArrayLike = 0.0,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """max(0, margin - targets * (a - b)): the target is 1 where a should lead, and -1 where b."""
+    """max(0, margin - targets * (a - b)), averaged over all elements.
+
+    The target is 1 where a should be the larger, and -1 where b should be.
+
+    Shapes: `b` and `targets` have the shape of `a` or are scalars. The unreduced result has the
+    shape of `a`.
+
+    >>> print(margin_ranking(jnp.array([3.0, 3.0]), 1.0, jnp.array([1, -1]), "none"))
+    [0. 2.]
+    """
     return reduce(_shortfall(sub(a, b), targets, margin), weights, reduction)

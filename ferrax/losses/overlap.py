@@ -65,16 +65,19 @@ def dice(
 ) -> Array:
     """1 - (2 * sum(p * t) + smooth) / (sum(p) + sum(t) + smooth), averaged over the examples.
 
+    Shapes: `probabilities` and `targets` are `(batch, ...)`. The unreduced result has the axes that
+    are not summed, by default `(batch,)`.
+
     >>> print(dice(jnp.array([[1.0, 1.0, 0.0]]), jnp.array([[1, 0, 1]]), smooth=0))
     0.5
 
     Args:
-        probabilities: Shape `(batch, ...)`, after a sigmoid or a softmax.
-        targets: A mask of the same shape.
+        probabilities: The output of a sigmoid or a softmax.
+        targets: The true mask.
         reduction: `"mean"`, `"sum"`, or `"none"` for one loss for each index that is not summed.
-        smooth: Added above and below. Two empty masks give 0 even without it.
-        axis: The axes of the sums. By default all but the first, or the only one. For one loss
-            an example and class of `(batch, height, width, classes)`, pass `(1, 2)`.
+        smooth: Added to the numerator and the denominator. Two empty masks give 0 even without it.
+        axis: The axes of the sums. By default all but the first, or the only one. For a loss
+            per example and class of `(batch, height, width, classes)`, pass `(1, 2)`.
         weights: Broadcast to the axes that are not summed.
     """
     p, axes = jnp.asarray(probabilities), _summed_axes(probabilities, axis)

@@ -50,13 +50,14 @@ def mse(
 ) -> Array:
     """The squared error (predictions - targets)^2, averaged over all elements.
 
+    Shapes: `predictions` and the unreduced result have the same shape. `targets` has it too, or is
+    a scalar.
+
     >>> print(mse(jnp.array([1.0, 2.0]), jnp.array([1.0, 4.0])))
     2.0
 
     Args:
-        predictions: Any shape.
-        targets: Of the same shape, or a scalar.
-        reduction: `"mean"`, `"sum"`, or `"none"` for one loss an element.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each element.
         weights: Broadcast to the predictions. The mean divides by their total.
     """
     return plainly_reduced(jnp.square(jnp.subtract(predictions, targets)), weights, reduction)
@@ -70,7 +71,14 @@ def mae(
     *,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """The absolute error |predictions - targets|, averaged over all elements."""
+    """The absolute error |predictions - targets|, averaged over all elements.
+
+    Shapes: `predictions` and the unreduced result have the same shape. `targets` has it too, or is
+    a scalar.
+
+    >>> print(mae(jnp.array([1.0, 2.0]), jnp.array([1.0, 5.0])))
+    1.5
+    """
     return reduce(selection.abs(jnp.subtract(predictions, targets)), weights, reduction)
 
 
@@ -118,7 +126,16 @@ def huber(
     delta: float = 1.0,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """e^2 / 2 for an error e within delta, and delta * (|e| - delta / 2) beyond it."""
+    """e^2 / 2 for an error e within delta, and delta * (|e| - delta / 2) beyond it.
+
+    The error is e = predictions - targets.
+
+    Shapes: `predictions` and the unreduced result have the same shape. `targets` has it too, or is
+    a scalar.
+
+    >>> print(huber(jnp.array([1.0, 5.0]), 0.0, "none", delta=2.0))
+    [0.5 8. ]
+    """
     error = jnp.subtract(predictions, targets)
     near = jnp.abs(error) <= delta
     inner = jnp.square(jnp.where(near, error, 0)) / 2
@@ -142,7 +159,16 @@ def smooth_l1(
     beta: float = 1.0,
     weights: ArrayLike | None = None,
 ) -> Array:
-    """e^2 / (2 * beta) for an error e within beta, and |e| - beta / 2 beyond it."""
+    """e^2 / (2 * beta) for an error e within beta, and |e| - beta / 2 beyond it.
+
+    The error is e = predictions - targets. With `beta=0` this is `mae`.
+
+    Shapes: `predictions` and the unreduced result have the same shape. `targets` has it too, or is
+    a scalar.
+
+    >>> print(smooth_l1(jnp.array([1.0, 5.0]), 0.0, "none", beta=2.0))
+    [0.25 4.  ]
+    """
     error = jnp.subtract(predictions, targets)
     if beta == 0:
         return reduce(selection.abs(error), weights, reduction)

@@ -43,6 +43,10 @@ def _sigmoid_slope(x: Array) -> Array:
 def sigmoid(x: ArrayLike) -> Array:
     """1 / (1 + exp(-x)).
 
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(sigmoid(jnp.array([-2.0, 0.0, 2.0])), precision=3))
+    [0.119 0.5   0.881]
     >>> print(f"{jax.grad(sigmoid)(20.0):.4e}")
     2.0612e-09
     """
@@ -55,7 +59,15 @@ def sigmoid(x: ArrayLike) -> Array:
     elementwise=True,
 )
 def tanh(x: ArrayLike) -> Array:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    y = (exp(x) - exp(-x)) / (exp(x) + exp(-x)).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{tanh(1.0):.4f} {jax.grad(tanh)(10.0):.3e}")
+    0.7616 8.245e-09
+    """
     return jnp.tanh(x)
 
 
@@ -76,7 +88,13 @@ def _swish_slope(x: Array) -> Array:
     elementwise=True,
 )
 def swish(x: ArrayLike) -> Array:
-    """x * sigmoid(x), also named `silu`."""
+    """x * sigmoid(x), also named `silu`.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(swish(jnp.array([-1.0, 0.0, 1.0])), precision=3))
+    [-0.269  0.     0.731]
+    """
     return jnp.multiply(x, jax.nn.sigmoid(x))
 
 
@@ -90,7 +108,13 @@ silu = swish
     elementwise=True,
 )
 def softplus(x: ArrayLike) -> Array:
-    """log(1 + exp(x))."""
+    """log(1 + exp(x)).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{softplus(0.0):.4f} {softplus(1000.0)}")
+    0.6931 1000.0
+    """
     return jax.nn.softplus(x)
 
 
@@ -101,7 +125,13 @@ def softplus(x: ArrayLike) -> Array:
     elementwise=True,
 )
 def log_sigmoid(x: ArrayLike) -> Array:
-    """log(sigmoid(x))."""
+    """log(sigmoid(x)).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{log_sigmoid(0.0):.4f} {log_sigmoid(-1000.0)}")
+    -0.6931 -1000.0
+    """
     return jax.nn.log_sigmoid(x)
 
 
@@ -140,7 +170,16 @@ def _validate_gelu(approximate: bool) -> None:
     samples=[{"x": (8,), "approximate": False}],
 )
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
-    """x * P(x), with P the normal distribution function or, as in JAX, by default its tanh form."""
+    """x * P(x), with P the normal distribution function or, as in JAX, by default its tanh form.
+
+    The tanh form is P(x) = (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2. With
+    `approximate=False`, P(x) = (1 + erf(x / sqrt(2))) / 2.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{gelu(1.0):.4f} {gelu(1.0, approximate=False):.4f}")
+    0.8412 0.8413
+    """
     return jax.nn.gelu(jnp.asarray(x), approximate)
 
 
@@ -172,7 +211,13 @@ def _mish_slope(x: Array) -> Array:
     elementwise=True,
 )
 def mish(x: ArrayLike) -> Array:
-    """x * tanh(softplus(x))."""
+    """x * tanh(softplus(x)).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(mish(jnp.array([-1.0, 0.0, 1.0])), precision=3))
+    [-0.303  0.     0.865]
+    """
     return jax.nn.mish(x)
 
 
@@ -194,6 +239,12 @@ def _glu_grad(g: Array, x: Array, axis: int) -> Array:
     samples=[{"x": (3, 4)}, {"x": (4, 4), "axis": 0}, {"x": [1.0, -2.0, 20.0, -20.0]}],
 )
 def glu(x: ArrayLike, axis: int = -1) -> Array:
-    """a * sigmoid(b), where a and b are the two halves of `x` along `axis`."""
+    """a * sigmoid(b), where a and b are the two halves of `x` along `axis`.
+
+    Shapes: with the default axis, `x` is `(..., 2 * n)` and the result is `(..., n)`.
+
+    >>> print(glu(jnp.array([2.0, 6.0, 0.0, 0.0])))
+    [1. 3.]
+    """
     a, b = jnp.split(x, 2, axis)
     return a * jax.nn.sigmoid(b)

@@ -16,7 +16,13 @@ from ferrax.rules import rule
     integers=True,
 )
 def add(a: ArrayLike, b: ArrayLike) -> Array:
-    """a + b."""
+    """a + b.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(add(jnp.array([1.0, 2.0]), 10.0))
+    [11. 12.]
+    """
     return jnp.add(a, b)
 
 
@@ -27,7 +33,13 @@ def add(a: ArrayLike, b: ArrayLike) -> Array:
     integers=True,
 )
 def sub(a: ArrayLike, b: ArrayLike) -> Array:
-    """a - b."""
+    """a - b.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(sub(jnp.array([5.0, 7.0]), 2.0))
+    [3. 5.]
+    """
     return jnp.subtract(a, b)
 
 
@@ -38,7 +50,13 @@ def sub(a: ArrayLike, b: ArrayLike) -> Array:
     integers=True,
 )
 def mul(a: ArrayLike, b: ArrayLike) -> Array:
-    """a * b."""
+    """a * b.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(mul(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
+    [3. 8.]
+    """
     return jnp.multiply(a, b)
 
 
@@ -51,7 +69,13 @@ def mul(a: ArrayLike, b: ArrayLike) -> Array:
     samples=[{"a": [1e-25, 1e25, 0.0], "b": [1e-25, 1e25, 1e-25]}],
 )
 def div(a: ArrayLike, b: ArrayLike) -> Array:
-    """a / b."""
+    """a / b.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(div(jnp.array([1.0, 6.0]), 4.0))
+    [0.25 1.5 ]
+    """
     return jnp.divide(a, b)
 
 
@@ -62,7 +86,13 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
     integers=True,
 )
 def mul_scalar(x: ArrayLike, k: ArrayLike) -> Array:
-    """x * k. A `k` that is differentiated gets its true gradient."""
+    """x * k. A `k` that is differentiated gets its true gradient.
+
+    Shapes: `x` and `k` broadcast to the shape of the result.
+
+    >>> print(mul_scalar(jnp.array([1.0, 2.0]), 3.0))
+    [3. 6.]
+    """
     return jnp.multiply(x, k)
 
 
@@ -73,11 +103,23 @@ def mul_scalar(x: ArrayLike, k: ArrayLike) -> Array:
     integers=True,
 )
 def add_scalar(x: ArrayLike, k: ArrayLike) -> Array:
-    """x + k. A `k` that is differentiated gets its true gradient."""
+    """x + k. A `k` that is differentiated gets its true gradient.
+
+    Shapes: `x` and `k` broadcast to the shape of the result.
+
+    >>> print(add_scalar(jnp.array([1.0, 2.0]), 3.0))
+    [4. 5.]
+    """
     return jnp.add(x, k)
 
 
 @rule(grads={"x": lambda g: -g}, formula="-g", elementwise=True, integers=True)
 def neg(x: ArrayLike) -> Array:
-    """-x."""
+    """-x.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(neg(jnp.array([1.0, -2.0])))
+    [-1.  2.]
+    """
     return jnp.negative(x)

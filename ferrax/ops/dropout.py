@@ -108,8 +108,11 @@ def dropout(x: ArrayLike, key: ArrayLike, rate: float, broadcast_dims: Sequence[
     """Set each element to 0 with probability `rate`, and divide the others by 1 - rate.
 
     The axes in `broadcast_dims` share one mask. A dropped element is 0 even if it was NaN or
-    infinite. The rate is met to within 2^-33, and the backward pass saves 8 bytes. One key always
-    gives one mask, but not the mask of `jax.random.bernoulli` or `nnx.Dropout`.
+    infinite. The probability of a drop is within 2^-33 of `rate`, and the backward pass saves only
+    an 8-byte seed. The same key always gives the same mask, but not the mask of
+    `jax.random.bernoulli` or `nnx.Dropout`.
+
+    Shapes: `key` is a single random key, and the result has the shape of `x`.
 
     >>> y = dropout(jnp.ones(1000), jax.random.key(0), 0.75)
     >>> print(jnp.unique(y))

@@ -81,8 +81,10 @@ def embedding(
     """table[ids]: from `(rows, features)` and ids of any shape, to `(*ids.shape, features)`.
 
     An id outside 0 to rows - 1 is an error. Under `jit` it gives a row of NaN, and adds to no row
-    of the gradient. `dtype` converts the chosen rows alone, so the gradient keeps the precision
+    of the gradient. `dtype` converts only the selected rows, so the gradient keeps the precision
     of the table. Repeated ids accumulate in at least float32.
+
+    Shapes: `table` is `(rows, features)`, `ids` is `(...)`, and the result is `(..., features)`.
 
     >>> print(embedding(jnp.array([[0.0, 1.0], [2.0, 3.0]]), jnp.array([1, 1, 0])))
     [[2. 3.]

@@ -36,8 +36,10 @@ def _zero_grad(g: Array) -> Array:
 def straight_through(x: ArrayLike, value: ArrayLike) -> Array:
     """`value` in the forward pass, while the gradient goes to `x` as if it had been returned.
 
-    >>> print(jax.value_and_grad(lambda x: straight_through(x, jnp.round(x)))(0.7)[1])
-    1.0
+    Shapes: `x` and `value` broadcast to the shape of the result.
+
+    >>> print(*jax.value_and_grad(lambda x: straight_through(x, jnp.round(x)))(2.7))
+    3.0 1.0
     """
     return _with_dependency(value, x)
 
@@ -49,7 +51,13 @@ def straight_through(x: ArrayLike, value: ArrayLike) -> Array:
     elementwise=True,
 )
 def scale_gradient(x: ArrayLike, scale: ArrayLike) -> Array:
-    """`x`, with its gradient multiplied by `scale`."""
+    """`x`, with its gradient multiplied by `scale`.
+
+    Shapes: `x` and `scale` broadcast to the shape of the result.
+
+    >>> print(*jax.value_and_grad(scale_gradient)(3.0, 0.5))
+    3.0 0.5
+    """
     return _with_dependency(x, scale)
 
 
@@ -60,7 +68,13 @@ def scale_gradient(x: ArrayLike, scale: ArrayLike) -> Array:
     elementwise=True,
 )
 def reverse_gradient(x: ArrayLike, scale: ArrayLike = 1.0) -> Array:
-    """`x`, with its gradient multiplied by `-scale`, as in domain-adversarial training."""
+    """`x`, with its gradient multiplied by `-scale`, as in domain-adversarial training.
+
+    Shapes: `x` and `scale` broadcast to the shape of the result.
+
+    >>> print(*jax.value_and_grad(reverse_gradient)(3.0))
+    3.0 -1.0
+    """
     return _with_dependency(x, scale)
 
 
@@ -84,6 +98,11 @@ def _validate_limit(limit: ArrayLike) -> None:
 def clip_gradient(x: ArrayLike, limit: ArrayLike = 1.0) -> Array:
     """`x`, with each element of its gradient held between `-limit` and `limit`.
 
-    Clipping is not linear, so it has no forward mode: tangents pass unchanged.
+    Clipping is not linear, so it has no counterpart in forward mode, where tangents pass unchanged.
+
+    Shapes: `x` and `limit` broadcast to the shape of the result.
+
+    >>> print(*jax.value_and_grad(lambda x: 10 * clip_gradient(x, 2.0))(3.0))
+    30.0 2.0
     """
     return _with_dependency(x, limit)

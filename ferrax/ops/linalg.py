@@ -51,7 +51,14 @@ def matmul(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> Array:
-    """a @ b, as `jnp.matmul`. Half-precision operands accumulate in float32."""
+    """a @ b, as `jnp.matmul`. Half-precision operands accumulate in float32.
+
+    Shapes: `a` is `(..., n, k)`, `b` is `(..., k, m)`, and the result is `(..., n, m)`. The leading
+    axes broadcast. An operand may also be a vector `(k,)`, and the result then lacks its n or m.
+
+    >>> print(matmul(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([10.0, 1.0])))
+    [12. 34.]
+    """
     dtype = preferred_element_type or jnp.result_type(a, b)
     return jnp.matmul(
         a,

@@ -62,10 +62,12 @@ def layer_norm(
 ) -> Array:
     """(x - mean) / sqrt(var + epsilon) * scale + bias, with the statistics over `axis`.
 
-    `scale` and `bias` broadcast to `x`. With `where`, the statistics come from the elements that
-    it marks, and all elements are normalized by them.
+    With `where`, the statistics come from the elements where it is True, and all elements are
+    normalized by them.
 
-    >>> print(layer_norm(jnp.array([1e7, 1e7 + 2]), epsilon=0.0).round(5))
+    Shapes: the result has the shape of `x`, to which `scale`, `bias` and `where` broadcast.
+
+    >>> print(jnp.array_str(layer_norm(jnp.array([1e7, 1e7 + 2]), epsilon=0.0), precision=3))
     [-1.  1.]
     """
     x = jnp.asarray(x)
@@ -101,7 +103,9 @@ def rms_norm(
 ) -> Array:
     """x / sqrt(mean(x^2) + epsilon) * scale. The arguments are those of `layer_norm`.
 
-    >>> print(rms_norm(jnp.array([1e30, -1e30])).round(5))
+    Shapes: the result has the shape of `x`, to which `scale` and `where` broadcast.
+
+    >>> print(jnp.array_str(rms_norm(jnp.array([1e30, -1e30])), precision=3))
     [ 1. -1.]
     """
     x = jnp.asarray(x)
@@ -134,10 +138,14 @@ def group_norm(
 ) -> Array:
     """`layer_norm` within each of `num_groups` runs of channels, for `x` of `(batch, ..., C)`.
 
-    By default the statistics span every axis but the first. With one channel a group, this is
-    instance normalization.
+    y = (x - mean) / sqrt(var + epsilon) * scale + bias, with one mean and one variance for each
+    group of consecutive channels. By default the statistics span every axis but the first. With one
+    channel in each group, this is instance normalization.
 
-    >>> print(group_norm(jnp.array([[1.0, 3.0, 10.0, 30.0]]), 2).round(5))
+    Shapes: `x` and the result are `(batch, ..., channels)`, and `num_groups` divides `channels`.
+    `scale`, `bias` and `where` broadcast to `x`.
+
+    >>> print(jnp.array_str(group_norm(jnp.array([[1.0, 3.0, 10.0, 30.0]]), 2), precision=3))
     [[-1.  1. -1.  1.]]
     """
     x = jnp.asarray(x)
@@ -182,14 +190,17 @@ def batch_norm(
 ) -> Any:
     """(x - mean) / sqrt(var + epsilon) * scale + bias, with one of each for every feature.
 
-    Unless `mean` and `var` are given, they are those of the batch: over all other axes, the
-    elements that `where` marks, and the `vmap` or `shard_map` axis `axis_name`. With
-    `return_statistics` the result is `(y, mean, var)`. Those two are in at least float32, and with
-    `axis_name` they carry no gradient of their own.
+    Unless `mean` and `var` are given, they are computed from the batch: over all axes but
+    `feature_axis`, over the elements where `where` is True, and over the `vmap` or `shard_map` axis
+    `axis_name`. With `return_statistics` the result is `(y, mean, var)`. The two statistics are in
+    at least float32, and with `axis_name` no gradient flows back through these two outputs.
+
+    Shapes: the result has the shape of `x`, to which `where` broadcasts. `scale`, `bias`, `mean`
+    and `var` are `(features,)`, the size of `feature_axis`.
 
     >>> y, mean, var = batch_norm(jnp.array([[1.0], [5.0]]), return_statistics=True)
-    >>> print(mean, var)
-    [3.] [4.]
+    >>> print(jnp.array_str(y[:, 0], precision=3), mean, var)
+    [-1.  1.] [3.] [4.]
     """
     x = jnp.asarray(x)
     over = batch_population(x, feature_axis, axis_name, axis_index_groups)

@@ -75,6 +75,11 @@ def max_pool(
 ) -> Array:
     """The maximum of each window, as `flax.nnx.max_pool`.
 
+    y[p] = the maximum over the window offsets k of x[p * strides + k], after padding.
+
+    Shapes: `x` is `(*batch, *spatial, channels)`, and the result is `(*batch, *out, channels)`.
+    Along each spatial axis, out = (padded size - window size) // stride + 1.
+
     >>> x = jnp.array([[1.0], [3.0], [3.0], [2.0]])
     >>> print(max_pool(x, (2,))[:, 0])
     [3. 3. 3.]
@@ -85,7 +90,6 @@ def max_pool(
     counts as the maximum.
 
     Args:
-        x: `(*batch, *spatial, channels)`.
         window_shape: One size for each spatial axis.
         strides: One step for each spatial axis, or one for all. The default is 1, not the window.
         padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an integer, or an integer or
@@ -171,6 +175,12 @@ def avg_pool(
 ) -> Array:
     """The mean of each window, as `flax.nnx.avg_pool`. The arguments are those of `max_pool`.
 
+    y[p] = the sum over the window offsets k of x[p * strides + k], divided by the window's size.
+    Padding is 0, and with `count_include_pad=False` it does not count in the divisor.
+
+    Shapes: `x` is `(*batch, *spatial, channels)`, and the result is `(*batch, *out, channels)`,
+    with `out` as in `max_pool`.
+
     >>> x = jnp.array([[2.0], [4.0], [6.0]])
     >>> print(avg_pool(x, (2,), (2,), "SAME")[:, 0])
     [3. 3.]
@@ -233,6 +243,9 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Sequence[int]) -> Array:
 
     Output i of m, along an axis of size n, covers floor(i n / m) up to ceil((i + 1) n / m).
 
+    Shapes: `x` is `(*batch, *spatial, channels)`, and the result is
+    `(*batch, *output_shape, channels)`.
+
     >>> print(adaptive_max_pool(jnp.arange(5.0)[:, None], (3,))[:, 0])
     [1. 3. 4.]
     """
@@ -243,6 +256,11 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Sequence[int]) -> Array:
 
 def adaptive_avg_pool(x: ArrayLike, output_shape: Sequence[int]) -> Array:
     """Average pooling to the spatial shape `output_shape`, over `adaptive_max_pool`'s windows.
+
+    Output i of m, along an axis of size n, is the mean of x[floor(i n / m) : ceil((i + 1) n / m)].
+
+    Shapes: `x` is `(*batch, *spatial, channels)`, and the result is
+    `(*batch, *output_shape, channels)`.
 
     >>> print(adaptive_avg_pool(jnp.arange(6.0)[:, None], (4,))[:, 0])
     [0.5 1.5 3.5 4.5]
@@ -273,9 +291,14 @@ def _spatial_axes(x: Array, spatial_dims: int | None) -> tuple[int, ...]:
 def global_avg_pool(
     x: ArrayLike, *, spatial_dims: int | None = None, keepdims: bool = False
 ) -> Array:
-    """The mean of each channel: `(batch, *spatial, channels)` to `(batch, channels)`.
+    """The mean of each channel over all spatial positions: y[b, c] = mean(x[b, ..., c]).
 
-    With no batch axis or several, `spatial_dims` says how many axes are spatial.
+    Shapes: `x` is `(batch, *spatial, channels)`, and the result is `(batch, channels)`. With no
+    batch axis or several, `spatial_dims` says how many axes are spatial. `keepdims` keeps those
+    axes at size 1.
+
+    >>> print(global_avg_pool(jnp.array([[[1.0, 10.0], [3.0, 20.0]]])))
+    [[ 2. 15.]]
     """
     x = jnp.asarray(x)
     return mean(x, _spatial_axes(x, spatial_dims), keepdims=keepdims)
@@ -284,7 +307,15 @@ def global_avg_pool(
 def global_max_pool(
     x: ArrayLike, *, spatial_dims: int | None = None, keepdims: bool = False
 ) -> Array:
-    """The maximum of each channel, shaped as in `global_avg_pool`. The first maximum wins."""
+    """The maximum of each channel over all spatial positions: y[b, c] = max(x[b, ..., c]).
+
+    The first maximum gets the whole gradient. The options are those of `global_avg_pool`.
+
+    Shapes: `x` is `(batch, *spatial, channels)`, and the result is `(batch, channels)`.
+
+    >>> print(global_max_pool(jnp.array([[[1.0, 20.0], [3.0, 10.0]]])))
+    [[ 3. 20.]]
+    """
     x = jnp.asarray(x)
     axes = _spatial_axes(x, spatial_dims)
     extent = tuple(x.shape[axis] for axis in axes)

@@ -76,10 +76,11 @@ def sinusoidal_positions(
 ) -> Array:
     """sin(a) and cos(a) for a = (position + offset) / theta^(2i / features), with i = 0, 1, ...
 
-    `positions` is an array of integers, and the result has a further axis of `features`. Sines
-    and cosines alternate, or with `interleaved=False` all the sines come first.
+    Sines and cosines alternate, or with `interleaved=False` all the sines come first.
 
-    >>> print(sinusoidal_positions(jnp.arange(2), 2).round(3))
+    Shapes: `positions` are integers of shape `(...)`, and the result is `(..., features)`.
+
+    >>> print(jnp.array_str(sinusoidal_positions(jnp.arange(2), 2), precision=3))
     [[0.    1.   ]
      [0.841 0.54 ]]
     """
@@ -164,11 +165,14 @@ def rope(
 ) -> Array:
     """Rotary positions: turns feature pair i by (position + offset) / theta^(2i / features).
 
-    `x` is `(batch..., length, heads, features)`, as attention takes its queries and keys.
-    `positions` are integers of shape `(batch..., length)` or `(length,)`, by default 0, 1, ...
-    Feature i pairs with i + features / 2, or with `interleaved=True` neighbours pair.
+    For that angle t, the pair (a, b) becomes (a * cos(t) - b * sin(t), a * sin(t) + b * cos(t)).
+    Feature i is paired with feature i + features / 2, or with its neighbour if `interleaved=True`.
 
-    >>> print(rope(jnp.array([[[1.0, 0.0]]]), offset=1).round(3))
+    Shapes: `x` and the result are `(batch..., length, heads, features)`, like the queries and keys
+    of attention. `positions` are integers of shape `(batch..., length)` or `(length,)`, by default
+    0, 1, 2 and so on. `offset` is one integer.
+
+    >>> print(jnp.array_str(rope(jnp.array([[[1.0, 0.0]]]), offset=1), precision=3))
     [[[0.54  0.841]]]
     """
     x = jnp.asarray(x)

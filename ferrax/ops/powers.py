@@ -22,7 +22,13 @@ _POSITIVE = {"x": (0, math.inf)}
 
 @rule(grads={"x": lambda g, x: 2 * (g * x)}, formula="2 * g * x", elementwise=True, integers=True)
 def square(x: ArrayLike) -> Array:
-    """x^2."""
+    """x^2.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(square(jnp.array([-3.0, 2.0])))
+    [9. 4.]
+    """
     return jnp.square(x)
 
 
@@ -37,7 +43,15 @@ def _sqrt_grad(g: Array, x: Array) -> Array:
     domain=_POSITIVE,
 )
 def sqrt(x: ArrayLike) -> Array:
-    """The square root. The slope at 0 is infinite, but a zero cotangent still gives 0."""
+    """The square root. The slope at 0 is infinite, but a zero cotangent still gives 0.
+
+    y = x^(1/2).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(sqrt(9.0), jax.grad(sqrt)(0.0), jax.grad(lambda x: 0 * sqrt(x))(0.0))
+    3.0 inf 0.0
+    """
     return jnp.sqrt(x)
 
 
@@ -52,7 +66,13 @@ def _rsqrt_grad(g: Array, x: Array) -> Array:
     domain=_POSITIVE,
 )
 def rsqrt(x: ArrayLike) -> Array:
-    """1 / sqrt(x)."""
+    """1 / sqrt(x).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(rsqrt(jnp.array([4.0, 16.0])), precision=3))
+    [0.5  0.25]
+    """
     return jax.lax.rsqrt(x)
 
 
@@ -66,7 +86,13 @@ def _reciprocal_grad(g: Array, x: Array) -> Array:
     elementwise=True,
 )
 def reciprocal(x: ArrayLike) -> Array:
-    """1 / x."""
+    """1 / x.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(reciprocal(jnp.array([2.0, -4.0])))
+    [ 0.5  -0.25]
+    """
     return jnp.reciprocal(x)
 
 
@@ -106,5 +132,11 @@ def _exponent_slope(x: Array, p: Array, y: Array) -> Array:
     samples=[{"x": [-2.0, 0.0, 3.0], "p": 3}, {"x": [0.0, 2.0], "p": 0}],
 )
 def pow(x: ArrayLike, p: ArrayLike) -> Array:
-    """x^p."""
+    """x^p.
+
+    Shapes: `x` and `p` broadcast to the shape of the result.
+
+    >>> print(pow(jnp.array([-2.0, 3.0]), 3))
+    [-8. 27.]
+    """
     return jnp.power(x, p)

@@ -88,8 +88,14 @@ def _prod_grad(g: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
 def prod(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     """The product over `axis`.
 
-    >>> print(jax.grad(prod)(jnp.array([2.0, 0.0, 3.0])))
-    [0. 6. 0.]
+    y = x[0] * x[1] * ... * x[n - 1].
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> x = jnp.array([2.0, 0.0, 3.0])
+    >>> print(prod(x), jax.grad(prod)(x))
+    0.0 [0. 6. 0.]
     """
     return jnp.prod(x, axis, keepdims=keepdims)
 
@@ -151,5 +157,13 @@ def _cumprod_grad(g: Array, x: Array, axis: int | None) -> Array:
     ],
 )
 def cumprod(x: ArrayLike, axis: int | None = None) -> Array:
-    """The running product along `axis`, or along the flattened array."""
+    """The running product along `axis`, or along the flattened array.
+
+    y[i] = x[0] * x[1] * ... * x[i].
+
+    Shapes: the result has the shape of `x`, or is `(x.size,)` if `axis` is None.
+
+    >>> print(cumprod(jnp.array([2.0, 3.0, 4.0])))
+    [ 2.  6. 24.]
+    """
     return jnp.cumprod(x, axis)

@@ -28,7 +28,13 @@ def _leaky(x: Array, slope: Array) -> Array:
     kinks={"x": [0]},
 )
 def binary_step(x: ArrayLike) -> Array:
-    """1 if x >= 0, else 0."""
+    """1 if x >= 0, else 0.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(binary_step(jnp.array([-2.0, 0.0, 3.0])))
+    [0. 1. 1.]
+    """
     return jnp.where(jnp.less(x, 0), jnp.zeros_like(x), jnp.ones_like(x))
 
 
@@ -43,7 +49,13 @@ def binary_step(x: ArrayLike) -> Array:
     kinks={"x": [0]},
 )
 def relu(x: ArrayLike) -> Array:
-    """max(x, 0). The slope at 0 is 0."""
+    """max(x, 0). The slope at 0 is 0.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(relu(jnp.array([-2.0, 0.0, 3.0])))
+    [0. 0. 3.]
+    """
     return jnp.maximum(x, 0)
 
 
@@ -60,7 +72,13 @@ def relu(x: ArrayLike) -> Array:
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.1) -> Array:
     """x if x > 0, else negative_slope * x.
 
-    The default slope is 0.1 and holds at 0, where `jax.nn.leaky_relu` has 0.01, and 1 at 0.
+    `negative_slope` defaults to 0.1, and is also the slope at 0. `jax.nn.leaky_relu` defaults to
+    0.01, and has the slope 1 at 0.
+
+    Shapes: `x` and `negative_slope` broadcast to the shape of the result.
+
+    >>> print(leaky_relu(jnp.array([-2.0, 3.0])))
+    [-0.2  3. ]
     """
     return jnp.where(jnp.greater(x, 0), x, jnp.multiply(negative_slope, x))
 
@@ -76,7 +94,13 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.1) -> Array:
     kinks={"x": [0]},
 )
 def prelu(x: ArrayLike, a: ArrayLike) -> Array:
-    """x if x > 0, else a * x, for a slope `a` that is learned. The slope at 0 is `a`."""
+    """x if x > 0, else a * x, for a slope `a` that is learned. The slope at 0 is `a`.
+
+    Shapes: `x` and `a` broadcast to the shape of the result.
+
+    >>> print(prelu(jnp.array([-2.0, -2.0, 3.0]), jnp.array([0.25, 0.5, 0.5])))
+    [-0.5 -1.   3. ]
+    """
     return jnp.where(jnp.greater(x, 0), x, jnp.multiply(a, x))
 
 
@@ -91,7 +115,13 @@ def prelu(x: ArrayLike, a: ArrayLike) -> Array:
     kinks={"x": [0]},
 )
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
-    """x if x > 0, else alpha * (exp(x) - 1). The slope at 0 is `alpha`."""
+    """x if x > 0, else alpha * (exp(x) - 1). The slope at 0 is `alpha`.
+
+    Shapes: `x` and `alpha` broadcast to the shape of the result.
+
+    >>> print(jnp.array_str(elu(jnp.array([-1.0, 3.0])), precision=3))
+    [-0.632  3.   ]
+    """
     return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_negative_part(x)))
 
 
@@ -110,7 +140,13 @@ _SELU_SCALE = 1.0507009873554804934193349852946
     kinks={"x": [0]},
 )
 def selu(x: ArrayLike) -> Array:
-    """scale * elu(x, alpha), with the self-normalizing constants 1.0507... and 1.6732...."""
+    """scale * elu(x, alpha), with the self-normalizing constants 1.0507... and 1.6732....
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(selu(jnp.array([-1.0, 1.0])), precision=3))
+    [-1.111  1.051]
+    """
     return _SELU_SCALE * jnp.where(jnp.greater(x, 0), x, _SELU_ALPHA * jnp.expm1(_negative_part(x)))
 
 
@@ -132,7 +168,13 @@ def _celu_alpha_slope(u: Array) -> Array:
     domain={"alpha": (0, math.inf)},
 )
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
-    """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
+    """x if x > 0, else alpha * (exp(x / alpha) - 1).
+
+    Shapes: `x` and `alpha` broadcast to the shape of the result.
+
+    >>> print(jnp.array_str(celu(jnp.array([-2.0, 3.0]), alpha=2.0), precision=3))
+    [-1.264  3.   ]
+    """
     return jnp.where(jnp.greater(x, 0), x, alpha * jnp.expm1(_negative_part(x) / alpha))
 
 
@@ -143,7 +185,15 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     kinks={"x": [0, 6]},
 )
 def relu6(x: ArrayLike) -> Array:
-    """x held between 0 and 6. The slope is 0 at both."""
+    """x held between 0 and 6. The slope is 0 at both.
+
+    y = min(max(x, 0), 6).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(relu6(jnp.array([-2.0, 3.0, 8.0])))
+    [0. 3. 6.]
+    """
     return jnp.clip(x, 0, 6)
 
 
@@ -154,7 +204,13 @@ def relu6(x: ArrayLike) -> Array:
     kinks={"x": [-3, 3]},
 )
 def hard_sigmoid(x: ArrayLike) -> Array:
-    """relu6(x + 3) / 6. The slope is 0 at -3 and at 3."""
+    """relu6(x + 3) / 6. The slope is 0 at -3 and at 3.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(hard_sigmoid(jnp.array([-4.0, 0.0, 4.0])), precision=3))
+    [0.  0.5 1. ]
+    """
     return jnp.clip(jnp.add(x, 3), 0, 6) / 6
 
 
@@ -170,7 +226,13 @@ def _hard_swish_grad(g: Array, x: Array) -> Array:
     kinks={"x": [-3, 3]},
 )
 def hard_swish(x: ArrayLike) -> Array:
-    """x * hard_sigmoid(x). The slope is 0 at -3 and 1 at 3."""
+    """x * hard_sigmoid(x). The slope is 0 at -3 and 1 at 3.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(jnp.array_str(hard_swish(jnp.array([-1.0, 1.0, 4.0])), precision=3))
+    [-0.333  0.667  4.   ]
+    """
     inside = jnp.clip(x, -3, 3)
     return jnp.where(jnp.greater(x, 3), x, inside * (inside + 3) / 6)
 
@@ -182,5 +244,13 @@ def hard_swish(x: ArrayLike) -> Array:
     kinks={"x": [-1, 1]},
 )
 def hard_tanh(x: ArrayLike) -> Array:
-    """x held between -1 and 1. The slope is 1 at both."""
+    """x held between -1 and 1. The slope is 1 at both.
+
+    y = min(max(x, -1), 1).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(hard_tanh(jnp.array([-2.0, 0.5, 2.0])))
+    [-1.   0.5  1. ]
+    """
     return jnp.clip(x, -1, 1)

@@ -174,7 +174,17 @@ def simple_rnn(
 ) -> Any:
     """h = activation(x @ input_kernel + bias + h @ hidden_kernel) at each step.
 
-    Returns `(outputs, h)`. `residual` adds h inside the activation. The rest is as in `lstm`.
+    Returns `(outputs, h)`. `residual` adds h inside the activation. The other arguments are as in
+    `lstm`.
+
+    Shapes: `x` is `(*batch, time, in)`, `input_kernel` is `(in, hidden)`, `hidden_kernel` is
+    `(hidden, hidden)` and `bias` is `(hidden,)`. In the result, `outputs` is
+    `(*batch, time, hidden)` and `h` is `(*batch, hidden)`.
+
+    >>> x, one = jnp.array([[1.0], [2.0], [3.0]]), jnp.ones((1, 1))
+    >>> outputs, h = simple_rnn(x, one, one, activation="relu")
+    >>> print(outputs[:, 0], h)
+    [1. 3. 6.] [6.]
     """
 
     def update(of_input: Array, of_hidden: Array, h: Array) -> Arrays:
@@ -236,17 +246,24 @@ def lstm(
 ) -> Any:
     """An LSTM over `x` of `(*batch, time, in)`. Returns `(outputs, (c, h))`. At each step:
 
-        i, f, n, o = split(x @ input_kernel + bias + h @ hidden_kernel)
-        c = sigmoid(f) * c + sigmoid(i) * tanh(n)
-        h = sigmoid(o) * tanh(c)
+    - `i, f, n, o = split(x @ input_kernel + bias + h @ hidden_kernel)`
+    - `c = sigmoid(f) * c + sigmoid(i) * tanh(n)`
+    - `h = sigmoid(o) * tanh(c)`
 
-    `c` and `h` are `(*batch, hidden)`, and start at 0 unless given. Steps past a sequence's length
-    leave its state alone and output 0, whatever they hold. `reverse` runs from the last valid step
-    to the first, and leaves the outputs in the order of `x`.
+    `c` and `h` start at 0 unless given, and `outputs` holds the h of every step. A step past its
+    sequence's entry in `seq_lengths` leaves the state unchanged and outputs 0, even if its input is
+    NaN. `reverse` runs from the last valid step to the first, and leaves the outputs in the order
+    of `x`.
+
+    Shapes: `x` is `(*batch, time, in)`, `input_kernel` is `(in, 4 * hidden)`, `hidden_kernel` is
+    `(hidden, 4 * hidden)`, `bias` is `(4 * hidden,)` and `seq_lengths` is `(*batch,)`. `c` and `h`
+    are `(*batch, hidden)`, and in the result `outputs` is `(*batch, time, hidden)`.
 
     >>> outputs, (c, h) = lstm(jnp.ones((8, 5, 3)), jnp.ones((3, 4 * 2)), jnp.ones((2, 4 * 2)))
     >>> outputs.shape, h.shape
     ((8, 5, 2), (8, 2))
+    >>> print(f"{outputs[0, 0, 0]:.4f}")  # sigmoid(3) * tanh(sigmoid(3) * tanh(3))
+    0.7038
     """
 
     def update(of_input: Array, of_hidden: Array, c: Array, h: Array) -> Arrays:
@@ -306,12 +323,21 @@ def gru(
 ) -> Any:
     """A GRU. Returns `(outputs, h)`. At each step:
 
-        xr, xz, xn = split(x @ input_kernel + bias)
-        hr, hz, hn = split(h @ hidden_kernel)
-        z = sigmoid(xz + hz)
-        h = (1 - z) * tanh(xn + sigmoid(xr + hr) * hn) + z * h
+    - `xr, xz, xn = split(x @ input_kernel + bias)`
+    - `hr, hz, hn = split(h @ hidden_kernel)`
+    - `z = sigmoid(xz + hz)`
+    - `h = (1 - z) * tanh(xn + sigmoid(xr + hr) * hn) + z * h`
 
     The other arguments are as in `lstm`.
+
+    Shapes: `x` is `(*batch, time, in)`, `input_kernel` is `(in, 3 * hidden)`, `hidden_kernel` is
+    `(hidden, 3 * hidden)` and `bias` is `(3 * hidden,)`. In the result, `outputs` is
+    `(*batch, time, hidden)` and `h` is `(*batch, hidden)`.
+
+    >>> zeros = jnp.zeros((1, 3))  # z is 1/2 and the tanh is 0, so each step halves h
+    >>> outputs, h = gru(jnp.ones((3, 1)), zeros, zeros, h=jnp.array([8.0]))
+    >>> print(outputs[:, 0], h)
+    [4. 2. 1.] [1.]
     """
 
     def update(of_input: Array, of_hidden: Array, h: Array) -> Arrays:

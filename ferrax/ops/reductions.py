@@ -24,7 +24,16 @@ def _broadcast(g: Array, like: Any, axis: Axis, keepdims: bool) -> Array:
     samples=reduction_samples(),
 )
 def sum(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The sum over `axis`."""
+    """The sum over `axis`.
+
+    y = x[0] + x[1] + ... + x[n - 1].
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(sum(jnp.array([[1.0, 2.0], [3.0, 4.0]]), axis=1))
+    [3. 7.]
+    """
     return jnp.sum(x, axis, keepdims=keepdims)
 
 
@@ -45,7 +54,16 @@ def _mean(x: Array, axis: Axis, keepdims: bool) -> Array:
     samples=reduction_samples(),
 )
 def mean(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The mean over `axis`."""
+    """The mean over `axis`.
+
+    y = sum(x) / n, for the n elements that are reduced.
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(mean(jnp.array([[1.0, 2.0], [3.0, 4.0]]), axis=1))
+    [1.5 3.5]
+    """
     return jnp.mean(x, axis, keepdims=keepdims)
 
 
@@ -61,7 +79,15 @@ def _cumsum_grad(g: Array, like: Any, axis: int | None) -> Array:
     samples=[{"x": (2, 3)}, {"x": (3, 3), "axis": 0}, {"x": (2, 5), "axis": -1}],
 )
 def cumsum(x: ArrayLike, axis: int | None = None) -> Array:
-    """The running sum along `axis`, or along the flattened array."""
+    """The running sum along `axis`, or along the flattened array.
+
+    y[i] = x[0] + x[1] + ... + x[i].
+
+    Shapes: the result has the shape of `x`, or is `(x.size,)` if `axis` is None.
+
+    >>> print(cumsum(jnp.array([2.0, 3.0, 4.0])))
+    [2. 5. 9.]
+    """
     return jnp.cumsum(x, axis)
 
 
@@ -85,7 +111,16 @@ def _shared_by_ties(g: Array, x: Array, y: Array, axis: Axis, keepdims: bool) ->
     samples=reduction_samples([1.0, 3.0, 3.0]),
 )
 def max(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The largest element over `axis`."""
+    """The largest element over `axis`.
+
+    y = max(x[0], ..., x[n - 1]). Tied elements share the gradient equally.
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(*jax.value_and_grad(max)(jnp.array([1.0, 3.0, 3.0])))
+    3.0 [0.  0.5 0.5]
+    """
     return jnp.max(x, axis, keepdims=keepdims)
 
 
@@ -97,5 +132,14 @@ def max(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
     samples=reduction_samples([1.0, 3.0, 1.0]),
 )
 def min(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The smallest element over `axis`."""
+    """The smallest element over `axis`.
+
+    y = min(x[0], ..., x[n - 1]). Tied elements share the gradient equally.
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(*jax.value_and_grad(min)(jnp.array([1.0, 3.0, 1.0])))
+    1.0 [0.5 0.  0.5]
+    """
     return jnp.min(x, axis, keepdims=keepdims)

@@ -17,7 +17,13 @@ _TIES = [{"a": [1.0, 0.0, -2.0], "b": [1.0, 0.0, 3.0]}]
     kinks={"x": [0]},
 )
 def abs(x: ArrayLike) -> Array:
-    """|x|. The slope at 0 is 0."""
+    """|x|. The slope at 0 is 0.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(abs(jnp.array([-2.0, 0.0, 3.0])))
+    [2. 0. 3.]
+    """
     return jnp.abs(x)
 
 
@@ -33,7 +39,15 @@ def _if_larger(g: Array, a: Array, b: Array) -> Array:
     samples=_TIES,
 )
 def maximum(a: ArrayLike, b: ArrayLike) -> Array:
-    """The larger of a and b."""
+    """The larger of a and b.
+
+    y = a if a > b, else b. A NaN in either gives NaN.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(maximum(jnp.array([1.0, 5.0]), 2.0))
+    [2. 5.]
+    """
     return jnp.maximum(a, b)
 
 
@@ -45,7 +59,15 @@ def maximum(a: ArrayLike, b: ArrayLike) -> Array:
     samples=_TIES,
 )
 def minimum(a: ArrayLike, b: ArrayLike) -> Array:
-    """The smaller of a and b."""
+    """The smaller of a and b.
+
+    y = a if a < b, else b. A NaN in either gives NaN.
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(minimum(jnp.array([1.0, 5.0]), 2.0))
+    [1. 2.]
+    """
     return jnp.minimum(a, b)
 
 
@@ -68,5 +90,13 @@ def _where_clipped(x: Array, min: Array | None, max: Array | None) -> tuple[Arra
     samples=[{"x": [-2.0, -1.0, 0.0, 1.0, 2.0], "min": -1.0, "max": 1.0}, {"x": (6,), "max": 0.5}],
 )
 def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
-    """x held between `min` and `max`. The slope is 1 on the bounds."""
+    """x held between `min` and `max`. The slope is 1 on the bounds.
+
+    y = minimum(maximum(x, min), max). A bound of None is not applied.
+
+    Shapes: `x`, `min` and `max` broadcast to the shape of the result.
+
+    >>> print(clip(jnp.array([-2.0, 0.5, 3.0]), 0.0, 1.0))
+    [0.  0.5 1. ]
+    """
     return jnp.clip(x, min, max)

@@ -41,7 +41,14 @@ _SAMPLES: list[dict[str, Any]] = [
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """exp(x) / sum(exp(x)) over `axis`.
 
-    Masked entries give 0, and so does a row with nothing left. Entries at +inf share the whole.
+    An entry where `where` is False gives 0, and a row that is all masked gives zeros. Entries at
+    +inf share the whole probability equally.
+
+    Shapes: the result has the shape of `x`, to which `where` broadcasts.
+
+    >>> y = softmax(jnp.array([0.0, 1.0, 9.0]), where=jnp.array([True, True, False]))
+    >>> print(jnp.array_str(y, precision=3))
+    [0.269 0.731 0.   ]
     """
     return jax.nn.softmax(x, axis, where)
 
@@ -55,7 +62,13 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     samples=_SAMPLES,
 )
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """x - log(sum(exp(x))) over `axis`. Masked entries give -inf."""
+    """x - log(sum(exp(x))) over `axis`. Masked entries give -inf.
+
+    Shapes: the result has the shape of `x`, to which `where` broadcasts.
+
+    >>> print(jnp.array_str(log_softmax(jnp.array([0.0, 1.0])), precision=3))
+    [-1.313 -0.313]
+    """
     return jax.nn.log_softmax(x, axis, where)
 
 
@@ -83,5 +96,13 @@ def _logsumexp_grad(g: Array, x: Array, axis: Axis, keepdims: bool, where: Array
 def logsumexp(
     x: ArrayLike, axis: Axis = None, keepdims: bool = False, where: ArrayLike | None = None
 ) -> Array:
-    """log(sum(exp(x))) over `axis`. A row with nothing left gives -inf, and the gradient 0."""
+    """log(sum(exp(x))) over `axis`. A row with nothing left gives -inf, and the gradient 0.
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1. `where` broadcasts to `x`, and is False at the entries to
+    leave out.
+
+    >>> print(f"{logsumexp(jnp.array([1000.0, 1000.0])):.2f}")
+    1000.69
+    """
     return jax.nn.logsumexp(masked(jnp.asarray(x), where), axis, keepdims=keepdims)

@@ -57,7 +57,17 @@ def _var_grad(g: Array, x: Array, axis: Axis, keepdims: bool, ddof: int) -> Arra
     samples=[*reduction_samples([1e4, 1e4 + 1, 1e4 + 3], [1.0, 1.0]), {"x": (5,), "ddof": 1}],
 )
 def var(x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
-    """The variance over `axis`: the sum of squared deviations over n - ddof."""
+    """The variance over `axis`: the sum of squared deviations over n - ddof.
+
+    y = sum((x - mean(x))^2) / (n - ddof).
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> x = jnp.array([1.0, 5.0])
+    >>> print(var(x), var(x, ddof=1))
+    4.0 8.0
+    """
     return jnp.var(x, axis, ddof=ddof, keepdims=keepdims)
 
 
@@ -85,7 +95,16 @@ def _std_grad(g: Array, x: Array, axis: Axis, keepdims: bool, ddof: int) -> Arra
     samples=[*reduction_samples([1e4, 1e4 + 1, 1e4 + 3], [1.0, 1.0]), {"x": (5,), "ddof": 1}],
 )
 def std(x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
-    """The standard deviation over `axis`. Where all elements are equal, the gradient is 0."""
+    """The standard deviation over `axis`. Where all elements are equal, the gradient is 0.
+
+    y = sqrt(sum((x - mean(x))^2) / (n - ddof)).
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(std(jnp.array([1.0, 5.0])))
+    2.0
+    """
     return jnp.std(x, axis, ddof=ddof, keepdims=keepdims)
 
 
@@ -114,5 +133,14 @@ def _norm_grad(g: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
     samples=reduction_samples([0.0, 0.0], [3e-30, 4e-30], [3e30, 4e30]),
 )
 def norm(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The Euclidean norm over `axis`. At the origin the gradient is 0."""
+    """The Euclidean norm over `axis`. At the origin the gradient is 0.
+
+    y = sqrt(sum(x^2)).
+
+    Shapes: the result has the shape of `x` without the axes in `axis`, by default all of them.
+    `keepdims` keeps those axes at size 1.
+
+    >>> print(norm(jnp.array([3.0, 4.0])), jax.grad(norm)(jnp.zeros(2)))
+    5.0 [0. 0.]
+    """
     return jnp.sqrt(jnp.sum(jnp.square(x), axis, keepdims=keepdims))

@@ -119,6 +119,13 @@ def upsample(
 ) -> Array:
     """Resize the spatial axes by repeating or interpolating, as PyTorch's `interpolate`.
 
+    Along an axis that goes from n to m elements, `"nearest"` gives y[i] = x[floor(i * n / m)].
+    `"linear"` interpolates x at (i + 1/2) * n / m - 1/2, or at i * (n - 1) / (m - 1) with
+    `align_corners`.
+
+    Shapes: `x` is `(*batch, *spatial, channels)`, and the result is `(*batch, *size, channels)`.
+    With `scale_factor`, each size is the spatial size times its factor.
+
     >>> x = jnp.array([[0.0], [4.0]])
     >>> print(upsample(x, scale_factor=(2,))[:, 0])
     [0. 0. 4. 4.]
@@ -126,11 +133,9 @@ def upsample(
     [0. 1. 3. 4.]
 
     Args:
-        x: `(*batch, *spatial, channels)`.
         scale_factor: One integer for each spatial axis.
         size: The spatial shape of the result, as an alternative. Shrinking does no antialiasing.
-        mode: With `"nearest"`, output i of m is input floor(i n / m) of n. `"linear"`
-            interpolates along each axis, and repeats the edges.
+        mode: `"nearest"`, or `"linear"`, which interpolates along each axis and repeats the edges.
         align_corners: For `"linear"`, line up the centres of the first and last elements, and
             not their outer edges.
     """

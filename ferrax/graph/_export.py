@@ -20,10 +20,13 @@ def state_arrays(node: Any) -> dict[str, Any]:
 
     A random key is given as its key data.
     """
-    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in _named(node).items()}
+    return {
+        name: jax.random.key_data(x) if is_key(x) else x
+        for name, x in _arrays_by_path(node).items()
+    }
 
 
-def _named(node: Any) -> dict[str, Any]:
+def _arrays_by_path(node: Any) -> dict[str, Any]:
     state = node if is_variable(node) else nnx.state(node)
     named: dict[str, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(state, is_leaf=is_variable):
@@ -67,7 +70,11 @@ def export(
     plain, everything = plain_call(fn, args)
     static = static_keys(fn, len(everything))
     owner = everything[: len(everything) - len(args)]
-    if owner and not kwargs and any(map(_drops_out, (m for _, m in nnx.iter_graph(owner)))):
+    if (
+        owner
+        and not kwargs
+        and any(map(_has_active_dropout, (m for _, m in nnx.iter_graph(owner))))
+    ):
         warnings.warn(
             "The module is in training mode, so every call of the export drops the same units. "
             "Call model.eval() first.",
@@ -83,28 +90,31 @@ def export(
     nodes, with_nodes = take(ordered, is_node)
 
     def pure(*xs: Any, **named: Any) -> Any:
-        mine, copies = nnx.clone((owner, nodes))
-        filling = iter(copies)
+        owner_copy, copies = nnx.clone((owner, nodes))
+        remaining = iter(copies)
         xs_, named = jax.tree.map(
-            lambda like, x: _filled(next(filling), x) if is_node(like) else x,
+            lambda like, x: _load_arrays(next(remaining), x) if is_node(like) else x,
             ordered,
             (list(xs), named),
             is_leaf=is_node,
         )
         call = given | dict(zip(positions, xs_, strict=True)) | named
-        result = plain(*mine, *(call.pop(i) for i in range(len(owner), len(everything))), **call)
+        result = plain(
+            *owner_copy, *(call.pop(i) for i in range(len(owner), len(everything))), **call
+        )
         result = jax.tree.map(
-            _plain, result, is_leaf=lambda x: is_node(x) or isinstance(x, nnx.State)
+            _as_arrays, result, is_leaf=lambda x: is_node(x) or isinstance(x, nnx.State)
         )
         return (result, *map(state_arrays, copies)) if nodes else result
 
     pure.__name__ = getattr(fn, "__name__", type(fn).__name__)
     if symbolic_batch:
-        _, with_nodes = take(_batched(ordered), is_node)
+        _, with_nodes = take(_with_symbolic_batch(ordered), is_node)
     example_args, example_kwargs = with_nodes([state_arrays(node) for node in nodes])
-    # A program for one platform gets that platform's plain forms. No export holds a kernel.
-    alone = {"target": Device(platforms[0])} if len(platforms) == 1 else {"name": PORTABLE}
-    with selecting(**alone):
+    # An export for one platform gets that platform's implementations if they are plain JAX. Library
+    # kernels are never exported.
+    selection = {"target": Device(platforms[0])} if len(platforms) == 1 else {"name": PORTABLE}
+    with selecting(**selection):
         exported = jax.export.export(jax.jit(pure), platforms=platforms)(
             *example_args, **example_kwargs
         )
@@ -114,29 +124,29 @@ def export(
     return exported
 
 
-def _drops_out(layer: Any) -> bool:
+def _has_active_dropout(layer: Any) -> bool:
     rate = getattr(layer, "rate", 0) or getattr(layer, "dropout_rate", 0)
     return getattr(layer, "deterministic", True) is False and bool(rate)
 
 
-def _plain(x: Any) -> Any:
+def _as_arrays(x: Any) -> Any:
     if is_variable(x):
         return x.get_raw_value()
     return state_arrays(x) if is_node(x) or isinstance(x, nnx.State) else x
 
 
-def _filled(node: Any, arrays: dict[str, Any]) -> Any:
+def _load_arrays(node: Any, arrays: dict[str, Any]) -> Any:
     new = [
         jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x))
         if is_key(x)
         else arrays[name]
-        for name, x in _named(node).items()
+        for name, x in _arrays_by_path(node).items()
     ]
     nnx.update([node], jax.tree.unflatten(jax.tree.structure(nnx.state([node])), new))
     return node
 
 
-def _batched(tree: Any) -> Any:
+def _with_symbolic_batch(tree: Any) -> Any:
     arrays, rebuild = take(tree, lambda x: is_array(x) and x.ndim > 0)
     if len({x.shape[0] for x in arrays}) != 1:
         raise ValueError(

@@ -33,15 +33,15 @@ def value_and_grad(
         positions = positions_of(argnums, len(args))
         stateful = any(map(_holds_nodes, (*args, *kwargs.values())))
 
-        # NNX carries state only through positional arguments.
+        # NNX tracks changes only to modules among the positional arguments.
         def positional(*packed: Any) -> Any:
             return fn(*packed[:-1], **packed[-1])
 
         def rewritten(*packed: Any) -> Any:
-            moving = differentiated(packed, positions)
+            arrays = differentiated(packed, positions)
             if stateful:
-                return rewriter.run(positional, packed, moving)
-            return rewriter.run(lambda: positional(*packed), (), moving)
+                return rewriter.run(positional, packed, arrays)
+            return rewriter.run(lambda: positional(*packed), (), arrays)
 
         inner = rewritten if rewriter.names else positional
         library: Any = nnx if stateful else jax
@@ -113,7 +113,7 @@ def positions_of(argnums: Argnums, count: int) -> Any:
 def _holds_nodes(argument: Any) -> bool:
     try:
         return any(map(is_node, leaves(argument)))
-    except ValueError:  # `jax.grad` passes on what is no pytree, such as a dict with enum keys
+    except ValueError:  # `jax.grad` allows arguments that cannot be flattened: unsortable keys
         return False
 
 

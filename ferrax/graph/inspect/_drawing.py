@@ -8,8 +8,8 @@ from ferrax._util.tables import size
 from ferrax._util.text import escaped
 from ferrax.graph.inspect._steps import Step
 
-_MOST_BOXES = 200
-_WIDTH, _HEIGHT, _PITCH, _MARGIN, _GAP = 270, 40, 58, 50, 120
+_MAX_BOXES = 200
+_WIDTH, _HEIGHT, _ROW_SPACING, _MARGIN, _GAP = 270, 40, 58, 50, 120
 _COLORS = {"forward": "#4c78a8", "backward": "#e0862b", "update": "#54a24b"}
 
 
@@ -28,7 +28,7 @@ class _Box:
 
     @property
     def y(self) -> int:
-        return 24 + _PITCH * self.row
+        return 24 + _ROW_SPACING * self.row
 
 
 def listed(steps: Sequence[Step]) -> str:
@@ -43,38 +43,38 @@ def _boxes(steps: Sequence[Step], titles: dict[str | None, str]) -> dict[Step, _
     top = int(any(step.phase == "update" for step in steps))
     runs: list[_Box] = []
     beside: dict[int, _Box] = {}
-    home, reached = {}, len(steps)
+    box_of, reached = {}, len(steps)
     for step in steps:
         title = titles.get(step.module, "")
         if step.phase == "forward":
             if not runs or runs[-1].title != title:
                 runs.append(_Box(title, "forward", top + len(runs)))
-            home[step] = runs[-1]
+            box_of[step] = runs[-1]
         elif step.phase == "backward":
             rows = [run.row for run in runs if run.title == title] or [top + len(runs)]
             reached = max((row for row in rows if row <= reached), default=rows[-1])
-            home[step] = beside.setdefault(reached, _Box(title, "backward", reached))
+            box_of[step] = beside.setdefault(reached, _Box(title, "backward", reached))
         else:
-            home[step] = update
-        home[step].steps.append(step)
-    return home
+            box_of[step] = update
+        box_of[step].steps.append(step)
+    return box_of
 
 
 def draw(steps: Sequence[Step], titles: dict[str | None, str]) -> str:
     """`titles` names the modules by path."""
-    home = _boxes(steps, titles)
-    boxes = list(dict.fromkeys(home.values()))
-    if len(boxes) > _MOST_BOXES:
-        return f"<p>The graph is drawn for up to {_MOST_BOXES} boxes, and has {len(boxes)}.</p>"
-    pairs = ((home[source], home[step]) for step in steps for source in step._sources)
+    box_of = _boxes(steps, titles)
+    boxes = list(dict.fromkeys(box_of.values()))
+    if len(boxes) > _MAX_BOXES:
+        return f"<p>The graph is drawn for up to {_MAX_BOXES} boxes, and has {len(boxes)}.</p>"
+    pairs = ((box_of[source], box_of[step]) for step in steps for source in step._sources)
     edges = dict.fromkeys((a, b) for a, b in pairs if _is_drawn(a, b))
-    parts = [_flow(a, b) for a, b in edges]
+    parts = [_data_arrow(a, b) for a, b in edges]
     for box in boxes:
         parts.append(_rectangle(box))
         if saved := sum(step.saved_bytes for step in box.steps):
-            parts.append(_across(box, f"saves {size(saved)}"))
+            parts.append(_saved_arrow(box, f"saves {size(saved)}"))
     width = max((box.x for box in boxes), default=0) + _WIDTH + _MARGIN
-    height = max((box.y for box in boxes), default=0) + _PITCH
+    height = max((box.y for box in boxes), default=0) + _ROW_SPACING
     arrow = (
         '<marker id="ferrax-arrow" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="7" '
         'markerHeight="7" orient="auto"><path d="M0 0L8 4L0 8z" fill="#888"/></marker>'
@@ -111,8 +111,8 @@ def _line(path: str, style: str = "") -> str:
     return f'<path d="{path}" fill="none" stroke="#888" marker-end="url(#ferrax-arrow)" {style}/>'
 
 
-def _flow(a: _Box, b: _Box) -> str:
-    """Straight to the next box in the direction of the pass, and round the outside to any other."""
+def _data_arrow(a: _Box, b: _Box) -> str:
+    """An arrow between boxes: straight to the next one in the pass, and curved to any other."""
     forward = a.phase == "forward"
     if b.row - a.row == (1 if forward else -1):
         start, end = (a.y + _HEIGHT, b.y) if forward else (a.y, b.y + _HEIGHT)
@@ -123,7 +123,8 @@ def _flow(a: _Box, b: _Box) -> str:
     return _line(f"M{x} {start}C{bend} {start} {bend} {end} {x} {end}")
 
 
-def _across(box: _Box, label: str) -> str:
+def _saved_arrow(box: _Box, label: str) -> str:
+    """A dashed arrow from the forward column to a backward box."""
     x, y = box.x - _GAP, box.y + _HEIGHT // 2
     text = f'<text x="{x + _GAP / 2}" y="{y - 5}" text-anchor="middle">{label}</text>'
     return _line(f"M{x} {y}h{_GAP}", 'stroke-dasharray="4 3"') + text

@@ -15,7 +15,6 @@ from ferrax._util.text import printable, readable
 from ferrax.graph._grad import Argnums, differentiated, positions_of
 from ferrax.graph.inspect._program import Program, is_array, plain_call
 from ferrax.graph.inspect._tape import Origin, Tape, is_inexact
-from ferrax.graph.ir.splicing import rewritten
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 
 
@@ -29,7 +28,7 @@ class NanReport:
         location: The `file:line` in the caller's code.
         module: The path of the module that called the op, if one did. The model's own is `""`.
         inputs: The dtype, shape and range of each input, in words.
-        within: The function of JAX's that the op is part of, or the name of the input.
+        within: The JAX function that the op is part of, or the name of the input.
         iterations: The step of each loop around it, outermost first.
     """
 
@@ -106,33 +105,35 @@ def find_nan(
     ]
     if not program.results or not wanted.isdisjoint(program.replaced):
         active = [False] * len(active)
-    jaxpr = rewritten(program.jaxpr, active, Rewriter.of(rewrites))
+    jaxpr = Rewriter.of(rewrites).apply(program.jaxpr, active)
 
-    # An infinity that makes the loss or a gradient infinite was no mask after all.
+    # If an infinity that was taken for a mask reaches the loss or a gradient, it is a fault. The
+    # second run then treats no infinity as a mask.
     for masks in (True, False):
         tape = Tape(masks=masks)
         pairs = zip(program.inputs, active, strict=True)
         inputs = [tape.input(jnp.asarray(x), name, flag) for (name, x), flag in pairs]
         with jax.debug_nans(False), jax.debug_infs(False):
             outputs = tape.run(jaxpr, *inputs)
-            first = _first([y.origins for y in outputs])
-            decisive = [y for y in outputs[:1] if np.ndim(y.array) == 0]
+            first = _earliest_origin([y.origins for y in outputs])
+            loss_and_grads = [y for y in outputs[:1] if np.ndim(y.array) == 0]
             if first is None and outputs and outputs[0].active:
                 grads = tape.gradients(outputs[0])
-                decisive += [grads[x] for x in inputs if x in grads]
-                first = _first([y.origins for y in decisive])
-        if first is not None or all(y.origins is None for y in decisive):
+                loss_and_grads += [grads[x] for x in inputs if x in grads]
+                first = _earliest_origin([y.origins for y in loss_and_grads])
+        if first is not None or all(y.origins is None for y in loss_and_grads):
             break
     if first is None:
         return None
     origin = tape.origins[first]
-    # Within a whole step, JAX computes slopes along with the forward pass.
+    # In a training step, JAX computes local derivatives during the forward pass. If the results
+    # are finite, the origin is one of those, and so belongs to the gradient.
     if "jvp(" in origin.site.scope and all(y.origins is None for y in outputs[: program.results]):
         origin = dataclasses.replace(origin, backward=True)
     return _report(origin, program)
 
 
-def _first(origins: Sequence[np.ndarray | None]) -> int | None:
+def _earliest_origin(origins: Sequence[np.ndarray | None]) -> int | None:
     return min(
         (int(x[x >= 0].min()) for x in origins if x is not None and (x >= 0).any()), default=None
     )

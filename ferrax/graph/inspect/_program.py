@@ -39,7 +39,7 @@ def plain_call(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, tuple[
 
 
 def static_keys(fn: Any, count: int) -> set[Any]:
-    """The names, and the places among `count` arguments, that `compile` was told are static."""
+    """The names, and the positions among `count` arguments, that `compile` treats as static."""
     fn = getattr(fn, "__func__", fn)
     keys = fn._static_keys() if isinstance(fn, Compiled) else ()
     return {key + count if isinstance(key, int) and key < 0 else key for key in keys}
@@ -79,10 +79,10 @@ class Program:
         named = by_name(self._fn, args, kwargs)
         self._nodes, with_nodes = take((args, kwargs), is_node)
         self._graphdef, state = nnx.split(self._nodes)
-        data, with_data = take(with_nodes([_HOLE] * len(self._nodes)), traced)
+        data, with_data = take(with_nodes([_PLACEHOLDER] * len(self._nodes)), traced)
 
         def arguments(nodes: Any, data: Any) -> Any:
-            return take(with_data(data), lambda x: x is _HOLE)[1](nodes)
+            return take(with_data(data), lambda x: x is _PLACEHOLDER)[1](nodes)
 
         self._arguments = arguments
         ordered = [*list(named.items())[: len(args)], *sorted(kwargs.items())]
@@ -102,20 +102,21 @@ class Program:
         if compiled:
             owner: Any = getattr(fn, "__func__", fn)
             keys, nodes = owner._donations(len(args))
-            given_up = [given.get(key) for key in keys] + [state] * nodes
-            self._donated = set(map(id, _arrays(given_up, is_array)))
+            donated = [given.get(key) for key in keys] + [state] * nodes
+            self._donated = set(map(id, _arrays(donated, is_array)))
 
         # With one model, paths start inside it.
-        alone = sum(isinstance(node, nnx.Module) for node in self._nodes) == 1
+        has_one_model = sum(isinstance(node, nnx.Module) for node in self._nodes) == 1
         self.modules = {
-            dotted(path[1:] if alone else (roots[path[0]], *path[1:])): module
+            dotted(path[1:] if has_one_model else (roots[path[0]], *path[1:])): module
             for path, module in _modules(self._nodes)
         }
         self.calls: list[tuple[str, Any]] = []
         self.results = 0
         self.replaced: set[int] = set()
         self.jaxpr = self._trace(state, data, labelled=False)
-        # A function that stacks its layers, or asks for their class, has to do without labels.
+        # Labelling gives each module its own subclass. A function that stacks its layers or tests
+        # their class may then fail or trace differently, and keeps the trace without labels.
         with contextlib.suppress(Exception):
             labelled = self._trace(state, data, labelled=True) if self.modules else self.jaxpr
             if _primitives(labelled) == _primitives(self.jaxpr):
@@ -151,7 +152,8 @@ class Program:
         return jaxpr
 
     def lower(self, absent_device: Any = None) -> Any:
-        """With the donations that `fn` asks for, and maybe for a device that cannot hold arrays."""
+        """Lower with the donations that `fn` asks for. `absent_device` is a device to compile for
+        that is not present, so it gets the arguments' types only."""
         inner = donated_inputs(self.jaxpr)
         donated = [i for i, (_, x) in enumerate(self.inputs) if inner[i] or id(x) in self._donated]
         run = jax.jit(jax.extend.core.jaxpr_as_fun(self.jaxpr), donate_argnums=donated)
@@ -168,7 +170,7 @@ class Program:
         return list(self.modules)[int(found[-1])] if found else None
 
 
-_HOLE = object()
+_PLACEHOLDER = object()
 
 
 def _placed(arrays: Sequence[Any], types: Sequence[Any], device: Any) -> list[Any]:
@@ -180,7 +182,7 @@ def _placed(arrays: Sequence[Any], types: Sequence[Any], device: Any) -> list[An
             "An argument is sharded over other devices than the target's. Give it as a "
             "jax.ShapeDtypeStruct, on a mesh of gpu.devices(n) from `with fx.target(...) as gpu`."
         )
-    whole = (
+    default = (
         jax.NamedSharding(meshes[0], jax.P())
         if meshes
         else jax.sharding.SingleDeviceSharding(device)
@@ -190,7 +192,7 @@ def _placed(arrays: Sequence[Any], types: Sequence[Any], device: Any) -> list[An
             like.shape,
             like.dtype,
             weak_type=like.weak_type,
-            sharding=given if getattr(given, "mesh", None) in meshes else whole,
+            sharding=given if getattr(given, "mesh", None) in meshes else default,
         )
         for like, given in zip(types, shardings, strict=True)
     ]
@@ -220,7 +222,8 @@ def _is_pytree(module: nnx.Module) -> bool:
 
 @functools.cache
 def _labelled(cls: Any, index: int, pytree: bool) -> Any:
-    """A subclass whose calls are in a scope. A class survives the splits and merges on the way."""
+    """A subclass whose calls run in a named scope. Unlike a patched instance, a class survives
+    `nnx.split` and `nnx.merge`."""
     if not any("__call__" in vars(base) for base in cls.__mro__):
         return cls
 

@@ -17,6 +17,7 @@ from ferrax.graph.ir.jaxprs import (
     declared_op,
     equations,
     jax_function,
+    opened,
     scope,
     without_dead_code,
 )
@@ -25,8 +26,8 @@ from ferrax.rules.implementations import Choice
 
 Phase = Literal["forward", "backward", "update"]
 
-# These move or convert numbers, and calculate nothing.
-_PLUMBING = {
+# These primitives move or convert data, and do no arithmetic.
+_DATA_MOVEMENT = {
     *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice"),
     *("dynamic_update_slice", "gather", "iota", "pad", "pvary", "reshape", "reshard", "rev"),
     *("slice", "split", "squeeze", "stack", "stop_gradient", "transpose", "unstack"),
@@ -62,29 +63,32 @@ class Step:
 
     @property
     def is_plumbing(self) -> bool:
-        return self.name in _PLUMBING
+        """Whether it only moves or converts data."""
+        return self.name in _DATA_MOVEMENT
 
 
 @dataclasses.dataclass(eq=False)
 class _Value:
-    """An array, by the step that made it. The program's inputs have none."""
+    """An array's size and the step that computed it. The program's inputs have no step."""
 
     step: Step | None = None
     bytes: int = 0
 
 
 def steps_of(program: Program) -> list[Step]:
-    walk = _Walk(program)
+    recorder = _StepRecorder(program)
     live = without_dead_code(program.jaxpr)
-    walk.run(
+    recorder.run(
         live,
         *(_Value() for _ in program.jaxpr.in_avals),
         consts=[_Value() for _ in program.jaxpr.consts],
     )
-    return walk.steps
+    return recorder.steps
 
 
-class _Walk(Interpreter):
+class _StepRecorder(Interpreter):
+    """Lists a jaxpr's steps. Without a program it lists primitives only, to count FLOPs."""
+
     def __init__(self, program: Program | None) -> None:
         self.steps: list[Step] = []
         self._program = program
@@ -103,28 +107,28 @@ class _Walk(Interpreter):
         outer = self._scope, self._repeats
         self._scope += "/" + scope(equation)
         try:
-            makers = self._inside(equation, args)
+            producers = self._inside(equation, args)
         finally:
             self._scope, self._repeats = outer
-        # A call that hands on an array makes no new one, but a loop stacks those of its steps.
-        if equation.primitive.name in CALLS and all(isinstance(m, _Value) for m in makers):
-            return makers
-        steps = [m.step if isinstance(m, _Value) else m for m in makers]
+        # A call returns the arrays of its body. A loop makes new ones, by stacking its steps'.
+        if equation.primitive.name in CALLS and all(isinstance(m, _Value) for m in producers):
+            return producers
+        steps = [m.step if isinstance(m, _Value) else m for m in producers]
         return [_Value(s, _bytes(v.aval)) for s, v in zip(steps, equation.outvars, strict=True)]
 
     def _inside(self, equation: Any, args: list[_Value]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        whole = self._program and (
+        is_one_step = self._program and (
             declared_op(equation) or custom_rule(equation) or jax_function(equation)
         )
-        if not whole and body(equation) is not None:
+        if not is_one_step and body(equation) is not None:
             return self.run(body(equation), *args)
         if name in ("scan", "shard_map"):
             self._repeats *= params["length"] if name == "scan" else params["mesh"].size
             outputs = self.run(params["jaxpr"], *args)
             if name == "shard_map":
                 return outputs
-            # A loop that stacks its own carry is what makes that array.
+            # If the body returns one of its inputs, the loop itself makes the stacked array.
             return [self._record(equation, [], "stack") if y in args else y for y in outputs]
         if name == "while":
             return self.run(params["body_jaxpr"], *args[params["cond_nconsts"] :])
@@ -141,12 +145,12 @@ class _Walk(Interpreter):
             rule = None if op.rule.name.startswith("_") else op.rule.label
         backward = "transpose(" in self._scope
         self._after_backward |= backward
-        late = self._after_backward and "jvp(" not in self._scope
+        is_update = self._after_backward and "jvp(" not in self._scope
         rewrites = re.findall(rf"{re.escape(REWRITE_SCOPE)}(\w+)", self._scope)
         step = Step(
             (name or equation.primitive.name).strip("_"),
             self._program.module_at(self._scope) if self._program else None,
-            "backward" if backward else "update" if late else "forward",
+            "backward" if backward else "update" if is_update else "forward",
             rule,
             rewrites[-1] if rewrites else None,
             flops,
@@ -162,7 +166,7 @@ class _Walk(Interpreter):
 
 
 def _choice(equation: Any, outer_scope: str) -> Choice | None:
-    """The implementation of a call of an op, which a scope in it or around it names."""
+    """The implementation that an op's call got, read from a named scope inside or around it."""
     inner = equations(body(equation), lambda _: False)
     return next(filter(None, map(Choice.in_scope, [*map(scope, inner), outer_scope])), None)
 
@@ -172,9 +176,9 @@ def _bytes(aval: Any) -> int:
 
 
 def _flops_within(jaxpr: Any) -> int:
-    walk = _Walk(None)
-    walk.run(jaxpr, *(_Value() for _ in getattr(jaxpr, "jaxpr", jaxpr).invars))
-    return sum(step.flops for step in walk.steps)
+    recorder = _StepRecorder(None)
+    recorder.run(jaxpr, *(_Value() for _ in opened(jaxpr).invars))
+    return sum(step.flops for step in recorder.steps)
 
 
 def _flops(equation: Any) -> int:
@@ -183,7 +187,7 @@ def _flops(equation: Any) -> int:
     if body(equation) is not None:
         return _flops_within(body(equation))
     types = [v.aval for v in (*equation.outvars, *equation.invars) if hasattr(v.aval, "dtype")]
-    if name in _PLUMBING or not types or not jnp.issubdtype(types[0].dtype, jnp.inexact):
+    if name in _DATA_MOVEMENT or not types or not jnp.issubdtype(types[0].dtype, jnp.inexact):
         return 0
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]

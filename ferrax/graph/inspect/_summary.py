@@ -84,8 +84,8 @@ def summary(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Summary:
     outputs = dict(reversed(program.calls))
     order = {path: i for i, path in enumerate(dict.fromkeys(path for path, _ in program.calls))}
 
-    def place(path: str) -> list[tuple[float, str]]:
-        """Layers stand in the order of their calls, each after the module that holds it."""
+    def sort_key(path: str) -> list[tuple[float, str]]:
+        """Sorts layers by their first call, each after the module that holds it."""
         parts = path.split(".") if path else []
         prefixes = [".".join(parts[: i + 1]) for i in range(len(parts))]
         return [(first.get(prefix, np.inf), prefix) for prefix in prefixes]
@@ -98,7 +98,7 @@ def summary(model: nnx.Module, /, *args: Any, **kwargs: Any) -> Summary:
 
     layers = [
         Layer(path, type(module).__name__, tuple(outputs.get(path, ())), _count(module))
-        for path, module in sorted(program.modules.items(), key=lambda item: place(item[0]))
+        for path, module in sorted(program.modules.items(), key=lambda item: sort_key(item[0]))
         if not isinstance(module, nnx.List | nnx.Dict)
     ]
     params, rest = nnx.state(model, nnx.Param, ...)

@@ -1,8 +1,9 @@
 """Running a program one primitive at a time, and tracking where each NaN and infinity began.
 
-Every element that is not finite carries the index of its origin. To learn which input an output
-element owes its origin to, a step is run again with the other origins' elements made finite. That
-needs no knowledge of the primitive, and a masked entry never takes the blame for its neighbour.
+Every element that is not finite is labelled with the index of its origin. To find which origin an
+output element comes from, the step is run again once for each, with the elements of the other
+origins made finite. This needs no knowledge of the primitive, and a masked element is never blamed
+for another one in the same array.
 """
 
 import dataclasses
@@ -26,8 +27,9 @@ from ferrax.graph.ir.jaxprs import (
     scope,
 )
 
-FINITE, DELIBERATE = -1, -2
-_HARMLESS = 0.75  # in the domain of log, sqrt, arcsin and atanh
+# Labels other than an origin's index. MASK is an infinity that the code uses on purpose.
+FINITE, MASK = -1, -2
+_FINITE_STAND_IN = 0.75  # in the domain of log, sqrt, arcsin and atanh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Site:
     op: str = ""
     scope: str = ""
     location: str | None = None
-    within: str | None = None  # the function of JAX's that it is part of
+    within: str | None = None  # the JAX function that it is part of
     iterations: tuple[int, ...] = ()
     operands: tuple[str, ...] = ()  # the names of a declared op's inputs
 
@@ -62,8 +64,8 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False)
-class _Cell:
-    """Stands for a `jax.Ref`. Each step that uses it gets a new ref, and leaves it a new value."""
+class _RefCell:
+    """The contents of a `jax.Ref`. A step gets a new ref with this value, and then updates it."""
 
     value: Value
 
@@ -73,7 +75,8 @@ def _is_ref(variable: Any) -> bool:
 
 
 def _without_refs(equation: Any, *xs: Any) -> list[Any]:
-    """An equation on arrays for its refs. What those among its inputs hold follows its outputs."""
+    """Run an equation with arrays in place of refs. Returns its outputs, followed by the final
+    contents of the refs among its inputs."""
     pairs = zip(equation.invars, xs, strict=True)
     args = [jax.new_ref(x) if _is_ref(v) else x for v, x in pairs]
     refs = [x for v, x in zip(equation.invars, args, strict=True) if _is_ref(v)]
@@ -89,18 +92,18 @@ def not_finite(x: Any) -> np.ndarray:
 
 
 class _Step:
-    """A function of arrays and its pullback, each compiled once however often a loop comes by."""
+    """A function of arrays and its pullback, compiled once for all steps of a loop."""
 
     def __init__(self, fn: Callable[..., Sequence[Any]]) -> None:
         def pullback(active: tuple[int, ...], used: tuple[int, ...], *arrays: Any) -> list[Any]:
             xs, gs = arrays[: -len(used)], arrays[-len(used) :]
 
-            def some(*moving: Any) -> list[Any]:
-                changes = dict(zip(active, moving, strict=True))
+            def of_active(*active_xs: Any) -> list[Any]:
+                changes = dict(zip(active, active_xs, strict=True))
                 ys = fn(*(changes.get(*pair) for pair in enumerate(xs)))
                 return [ys[i] for i in used]
 
-            return list(jax.vjp(some, *(xs[i] for i in active))[1](list(gs)))
+            return list(jax.vjp(of_active, *(xs[i] for i in active))[1](list(gs)))
 
         self.forward = jax.jit(fn)
         self.backward = jax.jit(pullback, static_argnums=(0, 1))
@@ -111,7 +114,7 @@ _STACK = _Step(lambda *xs: [jnp.stack(xs)])
 
 
 class Tape(Interpreter):
-    """Evaluates a jaxpr with its loops unrolled, and can then go back through it."""
+    """Evaluates a jaxpr with its loops unrolled, and can then run its backward pass."""
 
     def __init__(self, *, masks: bool) -> None:
         self._masks = masks
@@ -121,20 +124,20 @@ class Tape(Interpreter):
         self._taped: list[tuple[Site, _Step, list[Value], list[Value]]] = []
 
     def input(self, x: Any, name: str | None, active: bool = False) -> Value:
-        """An argument's -inf is taken for a mask, and so is any infinity that the code spells."""
+        """Label an input. An argument's -inf counts as a mask, and so does any infinite literal."""
         value = Value(x, active=active and is_inexact(x))
         if (bad := not_finite(x)).any():
-            meant = np.asarray(x) == -np.inf if name else np.isinf(np.asarray(x))
-            meant &= self._masks
-            # A NaN that the code spells is charged to the step that uses it.
+            is_mask = np.asarray(x) == -np.inf if name else np.isinf(np.asarray(x))
+            is_mask &= self._masks
+            # A NaN literal is blamed on the step that uses it.
             other = len(self.origins) if name else FINITE
-            value.origins = np.where(bad, np.where(meant, DELIBERATE, other), FINITE)
+            value.origins = np.where(bad, np.where(is_mask, MASK, other), FINITE)
             self.origins.append(Origin(Site("input", within=name), False, [x]))
         return value
 
     def constant(self, value: Any) -> Any:
         if isinstance(value, jax.Ref):
-            return _Cell(self.constant(value[...]))
+            return _RefCell(self.constant(value[...]))
         return self.input(value, "a constant" if np.size(value) > 1 else None)
 
     def equation(self, equation: Any, args: list[Value]) -> list[Value]:
@@ -150,18 +153,18 @@ class Tape(Interpreter):
             _operands(op, args) if op else (),
         )
         try:
-            return self._dispatch(equation, args, whole=op is not None)
+            return self._dispatch(equation, args, is_op=op is not None)
         finally:
             self._site = outer
 
-    def _dispatch(self, equation: Any, args: list[Any], whole: bool) -> list[Any]:
+    def _dispatch(self, equation: Any, args: list[Any], is_op: bool) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        cells = [arg for arg in args if isinstance(arg, _Cell)]
+        cells = [arg for arg in args if isinstance(arg, _RefCell)]
         if not (equation.outvars or cells):
             return []
         if name in ("freeze", "free_ref"):
             return [cells[0].value][: len(equation.outvars)]
-        if name in CALLS and not whole:
+        if name in CALLS and not is_op:
             return self.run(params[CALLS[name]], *args)
         if name == "cond":
             return self.run(params["branches"][int(args[0].array)], *args[1:])
@@ -171,12 +174,12 @@ class Tape(Interpreter):
             return self._while(params, args)
         if equation not in self._steps:
             self._steps[equation] = _Step(functools.partial(_without_refs, equation))
-        values = [arg.value if isinstance(arg, _Cell) else arg for arg in args]
-        outputs = self._apply(self._steps[equation], values, moves=name != "stop_gradient")
+        values = [arg.value if isinstance(arg, _RefCell) else arg for arg in args]
+        outputs = self._apply(self._steps[equation], values, differentiable=name != "stop_gradient")
         for cell, value in zip(cells, outputs[len(equation.outvars) :], strict=True):
             cell.value = value
         pairs = zip(equation.outvars, outputs, strict=False)
-        return [_Cell(y) if _is_ref(v) else y for v, y in pairs]
+        return [_RefCell(y) if _is_ref(v) else y for v, y in pairs]
 
     def _iteration(self, i: int, jaxpr: Any, *args: Value) -> list[Value]:
         site = self._site
@@ -204,10 +207,10 @@ class Tape(Interpreter):
             carry, i = self._iteration(i, params["body_jaxpr"], *args[a:b], *carry), i + 1
         return carry
 
-    def _apply(self, step: _Step, args: list[Value], moves: bool = True) -> list[Value]:
+    def _apply(self, step: _Step, args: list[Value], differentiable: bool = True) -> list[Value]:
         origin = Origin(self._site, "transpose(" in self._site.scope, [x.array for x in args])
         outputs = self._tracked(step.forward, args, origin)
-        if moves and any(arg.active for arg in args):
+        if differentiable and any(arg.active for arg in args):
             for output in outputs:
                 output.active = is_inexact(output.array)
             self._taped.append((self._site, step, args, outputs))
@@ -232,34 +235,33 @@ class Tape(Interpreter):
 
     def _tracked(self, fn: Callable[..., Any], args: list[Value], origin: Origin) -> list[Value]:
         outputs = [Value(y) for y in fn(*(arg.array for arg in args))]
-        open_ = [not_finite(y.array) for y in outputs]
-        if not any(bad.any() for bad in open_):
+        non_finite = [not_finite(y.array) for y in outputs]
+        if not any(bad.any() for bad in non_finite):
             return outputs
         here = len(self.origins)
         self.origins.append(origin)
         present = {
             int(i) for arg in args if arg.origins is not None for i in np.unique(arg.origins)
         }
-        suspects = sorted(present - {FINITE, DELIBERATE})
-        masks = [
-            np.asarray(x.array)[x.origins == DELIBERATE] for x in args if x.origins is not None
-        ]
-        spelled = np.unique(np.concatenate([[], *masks]))
-        labels = [np.full(bad.shape, FINITE) for bad in open_]
+        suspects = sorted(present - {FINITE, MASK})
+        masks = [np.asarray(x.array)[x.origins == MASK] for x in args if x.origins is not None]
+        mask_values = np.unique(np.concatenate([[], *masks]))
+        labels = [np.full(bad.shape, FINITE) for bad in non_finite]
 
-        # First what this step does with finite inputs and masks alone, then each suspect in turn.
+        # First run with only the masks left infinite, which finds the elements that this step
+        # itself causes. Then run with each earlier origin in turn.
         for suspect in [None, *suspects]:
-            probes = fn(*(_only(arg, suspect) for arg in args))
-            for y, probe, bad, label in zip(outputs, probes, open_, labels, strict=True):
+            probes = fn(*(_isolate_origin(arg, suspect) for arg in args))
+            for y, probe, bad, label in zip(outputs, probes, non_finite, labels, strict=True):
                 found = bad & not_finite(probe) & (label == FINITE)
                 if suspect is not None:
                     label[found] = suspect
                 elif found.any():
-                    passed_on = np.isin(np.asarray(probe), spelled)
+                    is_mask_value = np.isin(np.asarray(probe), mask_values)
                     same = np.asarray(probe) == np.asarray(y.array)
-                    label[found & ~passed_on] = here
-                    label[found & passed_on & same] = DELIBERATE
-        for y, bad, label in zip(outputs, open_, labels, strict=True):
+                    label[found & ~is_mask_value] = here
+                    label[found & is_mask_value & same] = MASK
+        for y, bad, label in zip(outputs, non_finite, labels, strict=True):
             label[bad & (label == FINITE)] = suspects[0] if suspects else here
             y.origins = label if bad.any() else None
         return outputs
@@ -270,9 +272,9 @@ def _operands(op: Any, args: Sequence[Value]) -> tuple[str, ...]:
     return known.pop() if len(known) == 1 else ()
 
 
-def _only(value: Value, origin: int | None) -> Any:
-    """The array, made finite but for the elements of one origin and for masks."""
+def _isolate_origin(value: Value, origin: int | None) -> Any:
+    """The array with its elements made finite, except for masks and those of one origin."""
     if value.origins is None:
         return value.array
     other = (value.origins >= 0) & (value.origins != origin)
-    return jnp.where(other, _HARMLESS, value.array) if other.any() else value.array
+    return jnp.where(other, _FINITE_STAND_IN, value.array) if other.any() else value.array

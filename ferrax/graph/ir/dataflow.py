@@ -16,10 +16,11 @@ class Node:
     """One value of a jaxpr, linked to what it is made from and what uses it.
 
     Attributes:
-        equation: What makes it. An input or a literal has none.
+        equation: The equation that computes it. An input or a literal has none.
         active: Whether a gradient flows through it.
-        users: The values made from it. `None` stands for an output or an effect.
-        outputs: All that its equation makes, itself included.
+        users: The values computed from it. `None` stands for an output of the jaxpr, or for an
+            equation with a side effect.
+        outputs: All outputs of its equation, this one included.
     """
 
     var: Any
@@ -50,7 +51,7 @@ class Node:
 
 
 class Graph:
-    """The values of one jaxpr as nodes. Nested jaxprs stay closed."""
+    """The values of one jaxpr as nodes. Nested jaxprs are not expanded."""
 
     def __init__(self, jaxpr: Any, active: Sequence[bool] = ()) -> None:
         jaxpr = opened(jaxpr)
@@ -74,26 +75,28 @@ class Graph:
                 known[node.var], node.outputs = node, made
             self.steps.append((equation, args, made))
             for arg in args:
-                arg.users += made or [None]
+                arg.users += [None] if equation.effects or not made else made
         self.outputs = [read(v) for v in jaxpr.outvars]
         for node in self.outputs:
             node.users.append(None)
 
 
-_MEMO: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_ACTIVE_OUTPUTS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
-# Where rewrites reach. Reverse mode cannot pass a `while`, so there is nothing to gain in one.
+# The primitives whose bodies are rewritten, with the parameter that holds the body. `while` is left
+# out, because reverse mode cannot differentiate it.
 ENTERED = {**CALLS, "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
 
 
-# JAX knows that these pass no gradient on. It would leave a `custom_vjp` behind them as it is, for
-# an outer `jax.jvp` to fail on.
-_FLAT = ("stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type", "while")
+# JAX passes no gradient through these. A `custom_vjp` that follows one would not be differentiated,
+# and so would stay in the jaxpr, where an outer `jax.jvp` fails on it.
+_NO_GRADIENT = ("stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type", "while")
+# Each output of these carries a gradient only if the input at the same position does.
 _ONE_TO_ONE = ("sort", "optimization_barrier")
 
 
 def _active_outputs(jaxpr: Any, active: Sequence[bool]) -> list[bool]:
-    memo, key = _MEMO.setdefault(jaxpr, {}), tuple(active)
+    memo, key = _ACTIVE_OUTPUTS.setdefault(jaxpr, {}), tuple(active)
     if key not in memo:
         memo[key] = [node.active for node in Graph(jaxpr, active).outputs]
     return memo[key]
@@ -102,7 +105,11 @@ def _active_outputs(jaxpr: Any, active: Sequence[bool]) -> list[bool]:
 def activity(equation: JaxprEqn, active: list[bool]) -> tuple[list[bool], list[bool]]:
     """Which inputs of an equation's jaxprs carry a gradient, and which of its outputs."""
     name = equation.primitive.name
-    if not any(active) or name in _FLAT or (name == "integer_pow" and not equation.params["y"]):
+    if (
+        not any(active)
+        or name in _NO_GRADIENT
+        or (name == "integer_pow" and not equation.params["y"])
+    ):
         return active, [False] * len(equation.outvars)
     if name in _ONE_TO_ONE:
         return active, active
@@ -116,11 +123,12 @@ def activity(equation: JaxprEqn, active: list[bool]) -> tuple[list[bool], list[b
     outputs = _active_outputs(inner, active)
     if name == "scan":
         first, carries = scan_layout(equation)
-        fed = [
+        # A carry that gets a gradient in one step has it in the next, so repeat until none changes.
+        next_active = [
             flag or (0 <= i - first < carries and outputs[i - first])
             for i, flag in enumerate(active)
         ]
-        if fed != active:
-            return activity(equation, fed)
+        if next_active != active:
+            return activity(equation, next_active)
         outputs = [*active[first : first + carries], *outputs[carries:]]
     return active, outputs

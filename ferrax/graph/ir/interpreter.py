@@ -48,7 +48,7 @@ class Interpreter:
         return aval
 
     def retraced(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of an equation's parameters that hold jaxprs, put through this interpreter."""
+        """The parameters that hold jaxprs, with each jaxpr traced again by this interpreter."""
         return {k: self._retrace(v) for k, v in params.items() if list(jaxprs_in_params({k: v}))}
 
     def _retrace(self, param: Any) -> Any:

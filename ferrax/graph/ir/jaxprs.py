@@ -23,7 +23,7 @@ _JAX = jax.__path__[0] + os.sep
 _LIBRARIES = (_FERRAX, _JAX, flax.__path__[0] + os.sep, optax.__path__[0] + os.sep)
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
-# Calls that mean just their body, by the parameter that holds it.
+# Primitives that compute exactly what their body does, with the parameter that holds the body.
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 RULES = ("custom_vjp_call", "custom_jvp_call")
 
@@ -35,7 +35,7 @@ class CustomRule:
     Attributes:
         name: The function's name, or the label of a declared op.
         defined: The `file:line` of the function.
-        backward: That of its backward pass, where JAX records it.
+        backward: The `file:line` of its backward pass, if JAX records it.
     """
 
     name: str
@@ -64,7 +64,7 @@ def equations(
 
 
 def declared_op(equation: JaxprEqn) -> Op[...] | None:
-    """The op that an equation calls, in a trace that keeps ops as calls or in any other."""
+    """The Ferrax op that an equation calls, as a custom rule or as the `jit` of `as_calls`."""
     rule = custom_rule(equation)
     name = rule.name if rule else equation.params.get("name")
     return lookup(name) if rule or equation.primitive.name == "jit" else None
@@ -92,7 +92,7 @@ def scope(equation: JaxprEqn) -> str:
 
 
 def without_dead_code(traced: Any) -> Any:
-    """A jaxpr less what XLA would drop, such as the gradient of the data."""
+    """A jaxpr without the unused equations that XLA would drop, such as the data's gradient."""
     live, _ = partial_eval.dce_jaxpr(opened(traced), [True] * len(traced.out_avals), True)
     return live
 
@@ -149,7 +149,10 @@ def bind(equation: JaxprEqn, args: Sequence[Any], **changes: Any) -> list[Any]:
 
 
 def opened(jaxpr: Any) -> Any:
-    """A jaxpr without its constants. From jax 0.12 on, the two are one class."""
+    """A jaxpr without its constants.
+
+    From jax 0.12 on, `ClosedJaxpr` and `Jaxpr` are one class.
+    """
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 

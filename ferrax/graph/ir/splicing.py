@@ -14,16 +14,22 @@ from ferrax.rules.selection import current
 
 # Keyed by the original jaxpr. A `jit` inside an eager `grad` would otherwise get a new jaxpr, and
 # be compiled again, on every call.
-_MEMO: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Proposal(NamedTuple):
-    """`fn(*args)` computes a node, and then the nodes `also`, all of one earlier equation."""
+    """A replacement for a node, which `fn(*args)` computes.
+
+    Attributes:
+        name: The rewrite that proposed it.
+        extra_outputs: Nodes that `fn` returns after that one, such as a norm's statistics. They are
+            outputs of one earlier equation, and the new equations take that equation's place.
+    """
 
     name: str
     fn: Callable[..., Any]
     args: Sequence[Node]
-    also: Sequence[Node]
+    extra_outputs: Sequence[Node]
 
 
 class Proposals(Protocol):
@@ -31,7 +37,7 @@ class Proposals(Protocol):
     def enters_checkpoints(self) -> bool: ...
 
     def __call__(self, node: Node) -> Iterable[Proposal]:
-        """What could replace a node, the best first."""
+        """The possible replacements for a node, the best first."""
 
 
 REWRITE_SCOPE = "rewrite."
@@ -40,16 +46,16 @@ REWRITE_SCOPE = "rewrite."
 def rewritten(traced: Any, active: Sequence[bool], propose: Proposals) -> Any:
     """A jaxpr with proposals spliced in, wherever its `active` constants and inputs reach.
 
-    Elsewhere a `custom_vjp` would gain nothing, and an outer `jax.jvp` could not pass it.
+    Elsewhere a `custom_vjp` would gain nothing, and an outer `jax.jvp` would fail on it.
     """
     with as_calls(True):
         return _rewrite(traced, active, propose) or traced
 
 
-def _rewritten(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
+def _rewrite_cached(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
     if not any(active):
         return jaxpr
-    memo, key = _MEMO.setdefault(jaxpr, {}), (tuple(active), propose, current.value)
+    memo, key = _REWRITTEN.setdefault(jaxpr, {}), (tuple(active), propose, current.value)
     if key not in memo:
         memo[key] = _rewrite(jaxpr, active, propose)
     return memo[key] or jaxpr
@@ -59,40 +65,45 @@ def _rewrite(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
     graph = Graph(jaxpr, active)
     live, changed = set(graph.outputs), False
     kept: list[JaxprEqn] = []
-    waiting: dict[Node, tuple[list[JaxprEqn], Proposal]] = {}
-    # From the outputs back, so that a large pattern is found before its parts are replaced.
+    deferred: dict[Node, tuple[list[JaxprEqn], Proposal]] = {}
+    # Walk backwards, so that a large pattern is found before its parts are replaced.
     for equation, args, made in reversed(graph.steps):
-        splice = waiting.pop(made[0], None) if made else None
+        splice = deferred.pop(made[0], None) if made else None
         if not (splice or equation.effects) and live.isdisjoint(made):
             continue
         if not splice and len(made) == 1 and made[0].active and not equation.effects:
-            splice = next(filter(None, (_spliced(made[0], p) for p in propose(made[0]))), None)
-            if splice and splice[1].also:  # their users may come before this equation
-                waiting[splice[1].also[0].outputs[0]] = splice
+            splice = next(
+                filter(None, (_trace_proposal(made[0], p) for p in propose(made[0]))), None
+            )
+            if splice and splice[1].extra_outputs:  # their users may come before this node
+                deferred[splice[1].extra_outputs[0].outputs[0]] = splice
                 continue
-        new = splice[0] if splice else [_entered(equation, args, propose)]
+        new = splice[0] if splice else [_with_bodies_rewritten(equation, args, propose)]
         changed |= new != [equation]
         kept.extend(reversed(new))
         live.update(splice[1].args if splice else args)
     return with_equations(jaxpr, kept[::-1]) if changed else None
 
 
-def _entered(equation: JaxprEqn, args: Sequence[Node], propose: Proposals) -> JaxprEqn:
+def _with_bodies_rewritten(
+    equation: JaxprEqn, args: Sequence[Node], propose: Proposals
+) -> JaxprEqn:
     name = ENTERED.get(equation.primitive.name)
     if name is None or (equation.primitive.name == "remat2" and not propose.enters_checkpoints):
         return equation
     old, active = equation.params[name], activity(equation, [arg.active for arg in args])[0]
     if name == "branches":
-        new = tuple(_rewritten(branch, active, propose) for branch in old)
+        new = tuple(_rewrite_cached(branch, active, propose) for branch in old)
     elif equation.primitive.name == "shard_map" and any(active):
-        new = _as_if_inside(equation, lambda: _rewritten(old, active, propose))
+        new = _within_shard_map(equation, lambda: _rewrite_cached(old, active, propose))
     else:
-        new = _rewritten(old, active, propose)
+        new = _rewrite_cached(old, active, propose)
     return equation if new == old else equation.replace(params={**equation.params, name: new})
 
 
-def _as_if_inside(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
-    """Call `fn` as the body of this `shard_map`. Only there does tracing see what varies."""
+def _within_shard_map(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
+    """Call `fn` within a `shard_map` like this one. Types that vary over mesh axes can be traced
+    only there."""
     params, results = equation.params, []
     mapped = jax.shard_map(
         lambda: results.append(fn()),
@@ -107,18 +118,18 @@ def _as_if_inside(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
     return results[0]
 
 
-def _spliced(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Proposal] | None:
-    """The equations of a proposal, in the place of `node`. None if they do not fit it."""
-    name, fn, args, also = proposal
+def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Proposal] | None:
+    """The equations that replace `node`, or None if the proposal fails or changes a type."""
+    name, fn, args, extra_outputs = proposal
     try:
         with node.equation.ctx.manager:
             traced = jax.make_jaxpr(lambda *xs: fn(*xs))(*(arg.type for arg in args))
-    except Exception:  # an op that refuses these types or shardings: the original stands
+    except Exception:  # the op refuses these types or shardings, so the original is kept
         return None
     inner, steps = traced.jaxpr, list(equations(traced, lambda _: False))
     if traced.consts or not steps or inner.outvars[0] not in steps[-1].outvars:
         return None
-    pairs = list(zip([*inner.outvars, *inner.invars], [node, *also, *args], strict=True))
+    pairs = list(zip([*inner.outvars, *inner.invars], [node, *extra_outputs, *args], strict=True))
     if any(v.aval.update(weak_type=False) != n.type.update(weak_type=False) for v, n in pairs):
         return None
     names = {v: each.var for v, each in pairs}

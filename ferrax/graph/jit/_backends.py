@@ -1,4 +1,4 @@
-"""Choosing a back end, moving arguments to it, and keeping what it compiles."""
+"""Choosing a back end, moving arguments to it, and caching compiled programs on disk."""
 
 import os
 from pathlib import Path
@@ -37,18 +37,18 @@ def devices_of(backend: "str | jax.Device") -> "list[jax.Device]":  # type: igno
 
 
 def moved(tree: Any, devices: list[Any]) -> Any:
-    """`tree` with every array that lies elsewhere on the first device. Modules move in place."""
+    """`tree`, with arrays on other devices moved to `devices[0]`. Modules are changed in place."""
 
-    def astray(x: Any) -> bool:
+    def is_elsewhere(x: Any) -> bool:
         concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
         return concrete and not x.sharding.addressable_devices <= set(devices)
 
     def move(x: Any) -> Any:
         if is_node(x):
             state = nnx.state(x)
-            if any(map(astray, jax.tree.leaves(state))):
+            if any(map(is_elsewhere, jax.tree.leaves(state))):
                 nnx.update(x, jax.tree.map(move, state))
-        return jax.device_put(x, devices[0]) if astray(x) else x
+        return jax.device_put(x, devices[0]) if is_elsewhere(x) else x
 
     return jax.tree.map(move, tree, is_leaf=is_node)
 

@@ -6,35 +6,39 @@ import functools
 import operator
 import os
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from ferrax._util.nodes import by_name, is_node, is_variable, leaves, positional_names
 from ferrax.graph.ir.eager import is_transformed
 from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
 from ferrax.graph.jit._recompiles import Recompiles
-from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure
+from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure, snapshots_are_reliable
+from ferrax.graph.jit._variables import UNCHANGED, assign, copy_shared, unshare_variables
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Slot:
-    """Stands for an NNX object among the arguments."""
+class _Placeholder:
+    """Takes the place of an NNX object in the arguments that `jax.jit` gets."""
 
 
-_SLOT = _Slot()
+_PLACEHOLDER = _Placeholder()
 
 
 class _Restructured(Exception):
-    """The function does more to its modules than to change the values of their variables."""
+    """The function adds, removes or returns parts of its modules, so it needs `nnx.jit`."""
 
 
 class Compiled:
-    """What `compile` returns. Call it as the function, or inspect the program with `lower`."""
+    """What `compile` returns. Call it as the function, or inspect the program with `lower`.
+
+    A call takes one of two paths. The fast one passes the variables' values, as a flat list, to a
+    plain `jax.jit`. Calls that it cannot serve go through `nnx.jit`.
+    """
 
     def __init__(
         self, fn: Callable[..., Any], backend: Any, donate: bool, options: dict[str, Any]
@@ -42,16 +46,16 @@ class Compiled:
         functools.update_wrapper(self, fn, updated=())
         self._devices = None if backend is None else devices_of(backend)
         self._donate = donate
-        # A module that was closed over would have today's weights compiled in as constants.
+        # A bound module becomes an argument. In a closure, its weights would become constants.
         self._fn, self._owner = unbound(fn)
-        self._options = _shifted(options, len(self._owner))
+        self._options = _normalized_options(options, len(self._owner))
         self._recompiles = Recompiles(getattr(fn, "__name__", type(fn).__name__))
         self._snapshots = Snapshots()
         self._flat = self._flat_jit()
-        self._general: dict[tuple[Any, ...], Any] = {}
+        self._nnx_jits: dict[tuple[Any, ...], Any] = {}
         self._restructured: set[Structure] = set()
-        # Within `grad` or `vmap` the caller still needs its arrays, and cannot be given new ones.
-        self._keeping = Compiled(fn, backend, False, options) if donate else None
+        # Within `grad` or `vmap` nothing can be donated, as the caller still needs its arrays.
+        self._without_donation = Compiled(fn, backend, False, options) if donate else None
 
     @property
     def recompiles(self) -> list[str]:
@@ -59,8 +63,8 @@ class Compiled:
         return list(self._recompiles.reasons)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._keeping and is_transformed():
-            return self._keeping(*args, **kwargs)
+        if self._without_donation and is_transformed():
+            return self._without_donation(*args, **kwargs)
         return self._run(False, (*self._owner, *args), kwargs)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,14 +79,14 @@ class Compiled:
         if self._devices:
             placement = jax.default_device(self._devices[0])
         with placement:
-            if self._flat:
+            if self._flat and snapshots_are_reliable():
                 with contextlib.suppress(_Restructured):
                     return self._run_flat(lower, args, kwargs)
             if self._devices:
                 args, kwargs = moved((args, kwargs), self._devices)
             if self._donate and not lower:
-                _unshare(leaves((args, kwargs)))
-            jitted = self._general_jit(args, kwargs)
+                unshare_variables(leaves((args, kwargs)))
+            jitted = self._nnx_jit(args, kwargs)
             return (jitted.lower if lower else jitted)(*args, **kwargs)
 
     def _run_flat(self, lower: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,18 +94,18 @@ class Compiled:
         snapshot, structure = self._snapshots.of(list(filter(is_node, flat)))
         if structure in self._restructured:
             raise _Restructured
-        data = [_SLOT if is_node(x) else x for x in flat]
+        data = [_PLACEHOLDER if is_node(x) else x for x in flat]
         values, arrays = snapshot.values(), snapshot.arrays
         if self._devices:
             values, arrays, data = moved((values, arrays, data), self._devices)
-            _assign(snapshot.variables, values)
+            assign(snapshot.variables, values)
         if self._donate:
-            values = _distinct(values, [*data, *arrays])
+            values = copy_shared(values, [*data, *arrays])
         args, kwargs = jax.tree.unflatten(tree, data)
         if lower:
             return self._flat.lower(structure, values, arrays, *args, **kwargs)
         result, changed = self._flat(structure, values, arrays, *args, **kwargs)
-        _assign(snapshot.variables, changed)
+        assign(snapshot.variables, changed)
         return result
 
     def _static_keys(self) -> set[Any]:
@@ -109,8 +113,8 @@ class Compiled:
         return self._with_aliases(keys)
 
     def _donations(self, count: int) -> tuple[set[Any], bool]:
-        """The places among `count` arguments and the names that are donated, and whether the
-        variables of all modules and optimizers are."""
+        """The donated positions and names in a call with `count` positional arguments, and
+        whether the variables of all modules and optimizers are donated."""
         numbers = (i % count for i in self._options.get("donate_argnums", ()))
         names = self._options.get("donate_argnames", ())
         return self._with_aliases(
@@ -118,7 +122,7 @@ class Compiled:
         ), self._donate
 
     def _with_aliases(self, keys: set[Any]) -> set[Any]:
-        """As in JAX, an argument may be passed by its position or by its name."""
+        """`keys`, with the name for each position and the position for each name, as in JAX."""
         pairs = enumerate(positional_names(self._fn))
         return keys.union(*(pair for pair in pairs if not keys.isdisjoint(pair)))
 
@@ -147,46 +151,51 @@ class Compiled:
 
     def _trace(self, structure: Structure, values: Any, arrays: Any, args: Any, kwargs: Any) -> Any:
         nodes = structure.build(values, arrays)
-        before, filling = Snapshot(nodes), iter(nodes)
+        before, remaining = Snapshot(nodes), iter(nodes)
         old = [jax.tree.flatten(value) for value in before.values()]
         args, kwargs = jax.tree.map(
-            lambda x: next(filling) if x is _SLOT else x,
+            lambda x: next(remaining) if x is _PLACEHOLDER else x,
             (args, kwargs),
-            is_leaf=lambda x: x is _SLOT,
+            is_leaf=lambda x: x is _PLACEHOLDER,
         )
-        result = self._recorded(*args, **kwargs)
+        result = self._record_and_call(*args, **kwargs)
 
-        # New variables, such as gradients, leave as pytrees. Any other object has an identity.
+        # New variables, such as gradients, can be returned as pytrees. A returned module, or a
+        # variable of the arguments, must keep its identity, which only `nnx.jit` can do.
         returned = list(filter(is_node, leaves(result)))
         distinct = len({*map(id, returned), *map(id, before.variables)})
-        plain = all(map(is_variable, returned)) and distinct == len(returned) + len(old)
-        if not (plain and (before.is_current() or before.equals(Snapshot(nodes)))):
+        only_new = all(map(is_variable, returned)) and distinct == len(returned) + len(old)
+        if not (only_new and (before.is_current() or before.equals(Snapshot(nodes)))):
             self._restructured.add(structure)
             raise _Restructured
 
-        def outgoing(value: Any, was: Any) -> Any:
+        def if_changed(value: Any, old_flat: Any) -> Any:
             flat, tree = jax.tree.flatten(value)
-            same = tree == was[1] and all(map(operator.is_, flat, was[0]))
-            return _SLOT if same and not self._donate else value
+            same = tree == old_flat[1] and all(map(operator.is_, flat, old_flat[0]))
+            return UNCHANGED if same and not self._donate else value
 
-        return result, list(map(outgoing, before.values(), old))
+        return result, list(map(if_changed, before.values(), old))
 
-    def _recorded(self, *args: Any, **kwargs: Any) -> Any:
+    def _record_and_call(self, *args: Any, **kwargs: Any) -> Any:
         self._recompiles.record(by_name(self._fn, args, kwargs))
         return self._fn(*args, **kwargs)
 
-    def _general_jit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _nnx_jit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         donated: tuple[Any, ...] = ()
         if self._donate:
-            donated = tuple(key for key, x in (*enumerate(args), *kwargs.items()) if _is_state(x))
-        if donated not in self._general:
+            donated = tuple(
+                key for key, x in (*enumerate(args), *kwargs.items()) if _holds_only_nodes(x)
+            )
+        if donated not in self._nnx_jits:
             options = dict(self._options)
             if donated:
                 options["donate_argnums"] = [key for key in donated if isinstance(key, int)]
                 options["donate_argnames"] = [key for key in donated if isinstance(key, str)]
-            fn = functools.wraps(self._fn, updated=())(lambda *a, **k: self._recorded(*a, **k))
-            self._general[donated] = nnx.jit(fn, **options)
-        return self._general[donated]
+            fn = functools.wraps(self._fn, updated=())(
+                lambda *a, **k: self._record_and_call(*a, **k)
+            )
+            self._nnx_jits[donated] = nnx.jit(fn, **options)
+        return self._nnx_jits[donated]
 
 
 def unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -198,7 +207,7 @@ def unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]
     return fn, ()
 
 
-def _shifted(options: dict[str, Any], by: int) -> dict[str, Any]:
+def _normalized_options(options: dict[str, Any], by: int) -> dict[str, Any]:
     """The options that were given, with positions as tuples that count a bound module too."""
     options = {name: value for name, value in options.items() if value is not None}
     for name in options.keys() & {"static_argnums", "donate_argnums"}:
@@ -209,51 +218,7 @@ def _shifted(options: dict[str, Any], by: int) -> dict[str, Any]:
     return options
 
 
-def _assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:
-    # A variable checks that it belongs to the present trace, which takes most of a call's time.
-    # Only a tracer can leak.
-    kinds = set(map(type, jax.tree.leaves(values)))
-    traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
-    store = nnx.Variable.set_raw_value if traced else _unchecked_setter()
-    for variable, value in zip(variables, values, strict=True):
-        if value is not _SLOT:
-            store(variable, value)
-
-
-@functools.cache
-def _unchecked_setter() -> Callable[[Any, Any], None]:
-    """The setter of the slot in which variables hold their values, if Flax has one."""
-    probe = nnx.Variable(_SLOT)
-    slots = (x for x in vars(nnx.Variable).values() if isinstance(x, types.MemberDescriptorType))
-    found = (slot.__set__ for slot in slots if getattr(probe, slot.__name__, None) is _SLOT)
-    return next(found, nnx.Variable.set_raw_value)
-
-
-def _distinct(values: list[Any], others: list[Any]) -> list[Any]:
-    """`values`, with a copy of each array that is also held elsewhere and so cannot be donated."""
-    seen = set(map(id, others))
-    if len(seen.union(map(id, values))) == len(seen) + len(values):
-        return values
-
-    def own(x: Any) -> Any:
-        if isinstance(x, jax.Array) and id(x) in seen:
-            return jnp.copy(x)
-        seen.add(id(x))
-        return x
-
-    return jax.tree.map(own, values)
-
-
-def _unshare(arguments: list[Any]) -> None:
-    """Give each variable among the arguments arrays of its own, which can then be donated."""
-    state = jax.tree.leaves(nnx.state(list(filter(is_node, arguments))), is_leaf=is_variable)
-    variables = list(filter(is_variable, state))
-    values = [variable.get_raw_value() for variable in variables]
-    if (own := _distinct(values, arguments)) is not values:
-        _assign(variables, own)
-
-
-def _is_state(argument: Any) -> bool:
+def _holds_only_nodes(argument: Any) -> bool:
     parts = leaves(argument)
     return bool(parts) and all(map(is_node, parts))
 

@@ -9,8 +9,9 @@ from flax import nnx
 
 from ferrax._util.nodes import dotted, is_node, is_variable
 
-_TOLERATED = 4  # training and evaluation, each with a full batch and a short one, need three
-_SHOWN = 3
+# Training and evaluation, each with a full batch and a short one, need three recompiles.
+_RECOMPILES_WITHOUT_WARNING = 4
+_MAX_CHANGES_SHOWN = 3
 
 
 class RecompileWarning(UserWarning):
@@ -18,6 +19,8 @@ class RecompileWarning(UserWarning):
 
 
 class _Text(str):
+    """A string whose repr has no quotes."""
+
     __repr__ = str.__str__
 
 
@@ -42,9 +45,13 @@ class Recompiles:
             self._last.update(_describe(name, argument, set()))
         if last is None or not (changes := list(_changes(last, self._last))):
             return
-        more = f"; and {len(changes) - _SHOWN} more" if len(changes) > _SHOWN else ""
-        self.reasons.append("; ".join(changes[:_SHOWN]) + more)
-        if len(self.reasons) == _TOLERATED + 1:
+        more = (
+            f"; and {len(changes) - _MAX_CHANGES_SHOWN} more"
+            if len(changes) > _MAX_CHANGES_SHOWN
+            else ""
+        )
+        self.reasons.append("; ".join(changes[:_MAX_CHANGES_SHOWN]) + more)
+        if len(self.reasons) == _RECOMPILES_WITHOUT_WARNING + 1:
             warnings.warn(
                 f"{self._name} has been compiled {len(self.reasons) + 1} times, this time because "
                 f"{self.reasons[-1]}. Pad batches to a few fixed shapes, pass changing numbers as "

@@ -1,9 +1,10 @@
-"""Modules split once, and then watched.
+"""Caches the result of `nnx.split`, and detects when a module has changed since.
 
 `nnx.jit` walks every module in Python on every call. A snapshot keeps each container that the walk
-went through, and compares their contents by identity, at the speed of C.
+went through. Later calls compare the containers' contents by identity, in loops that run in C.
 """
 
+import functools
 import itertools
 import operator
 import weakref
@@ -16,20 +17,23 @@ from flax import nnx
 
 from ferrax._util.nodes import is_node, is_variable
 
-_KEPT = 8  # snapshots for one function: a model may be called in several combinations
+_MAX_SNAPSHOTS = 8  # for one function, which may be called with several combinations of objects
 _SCALARS = (bool, int, float, str, type(None))
 
 
 class Structure:
-    """All but the arrays of some NNX objects. It hashes by identity, so `jit` finds it at once."""
+    """Everything about some NNX objects except their arrays.
+
+    It is a static argument of `jit`, and hashes by identity so that the cache lookup is cheap.
+    """
 
     def __init__(self, snapshot: "Snapshot") -> None:
         self.graphdef, self.contents = snapshot.graphdef, snapshot.contents
-        self.blank = jax.tree.map(lambda _: 0, snapshot.state)
+        self.template = jax.tree.map(lambda _: 0, snapshot.state)
 
     def build(self, values: Sequence[Any], arrays: Sequence[Any]) -> Any:
-        """New objects of this structure, around these values of variables and bare arrays."""
-        flat, tree = jax.tree.flatten(jax.tree.map(lambda x: x, self.blank), is_leaf=is_variable)
+        """New objects of this structure, which hold these variable values and plain arrays."""
+        flat, tree = jax.tree.flatten(jax.tree.map(lambda x: x, self.template), is_leaf=is_variable)
         for variable, value in zip(filter(is_variable, flat), values, strict=True):
             variable.set_raw_value(value)
         bare = iter(arrays)
@@ -38,11 +42,12 @@ class Structure:
 
 
 class Snapshot:
-    """The variables of some NNX objects, for as long as nothing else about them changes.
+    """The variables of some NNX objects. It stays current while only their values change.
 
     Attributes:
         arrays: Arrays that are attributes, with no variable around them.
-        children: The objects inside those that it was given.
+        children: The NNX objects nested in the given ones.
+        contents: The static items of their lists, sets and dicts, copied.
     """
 
     def __init__(self, nodes: Sequence[Any]) -> None:
@@ -51,16 +56,16 @@ class Snapshot:
         self.variables = [leaf for leaf in flat if is_variable(leaf)]
         self.arrays = [leaf for leaf in flat if not is_variable(leaf)]
         self._metadata = [variable.get_metadata() for variable in self.variables]
-        self._views: list[Any] = []
-        # A list that is a static attribute sits in the graphdef as it is, and so always equals it.
+        self._containers: list[Any] = []
+        # The graphdef holds a static list by reference, so it cannot show that the list was edited.
         self.contents: list[Any] = []
-        self._watch(nodes, set())
-        self._seen = list(self._everything())
-        self._sizes = list(map(len, self._views))
-        self.children = list(filter(lambda x: isinstance(x, nnx.Pytree), self._seen))
+        self._collect_containers(nodes, set())
+        self._old_items = list(self._items())
+        self._sizes = list(map(len, self._containers))
+        self.children = list(filter(lambda x: isinstance(x, nnx.Pytree), self._old_items))
         self._classes = list(map(type, self.children))
 
-    def _watch(self, items: Any, visited: set[int]) -> None:
+    def _collect_containers(self, items: Any, visited: set[int]) -> None:
         values: Any
         for item in items:
             if isinstance(item, (*_SCALARS, nnx.Variable, jax.Array)) or id(item) in visited:
@@ -68,55 +73,56 @@ class Snapshot:
             visited.add(id(item))
             if isinstance(item, list | set | dict):
                 values = item.values() if isinstance(item, dict) else item
-                self._views += [item, values] if isinstance(item, dict) else [item]
+                self._containers += [item, values] if isinstance(item, dict) else [item]
                 self.contents.append(
-                    _static(tuple(item.items() if isinstance(item, dict) else item))
+                    _static_part(tuple(item.items() if isinstance(item, dict) else item))
                 )
             elif isinstance(item, tuple):
                 values = item
             elif hasattr(item, "__dict__") and (is_node(item) or _is_container(item)):
                 values = vars(item).values()
-                self._views += [vars(item), values]
+                self._containers += [vars(item), values]
             else:
                 continue
-            self._watch(values, visited)
+            self._collect_containers(values, visited)
 
-    def _everything(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self._views)
+    def _items(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._containers)
 
     def is_current(self) -> bool:
-        if list(map(len, self._views)) != self._sizes:
+        if list(map(len, self._containers)) != self._sizes:
             return False
         if list(map(type, self.children)) != self._classes:
             return False
         try:
             same_metadata = list(map(nnx.Variable.get_metadata, self.variables)) == self._metadata
-        except ValueError:  # an array took the place of another
+        except ValueError:  # metadata holds a new array, and comparing arrays gives no bool
             return False
-        return same_metadata and all(map(operator.is_, self._everything(), self._seen))
+        return same_metadata and all(map(operator.is_, self._items(), self._old_items))
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether both hold the very same variables and arrays, in equal structures."""
         ours, theirs = [*self.variables, *self.arrays], [*other.variables, *other.arrays]
-        return _alike(self, other) and all(map(operator.is_, ours, theirs))
+        return _same_structure(self, other) and all(map(operator.is_, ours, theirs))
 
     def values(self) -> list[Any]:
         return [variable.get_raw_value() for variable in self.variables]
 
 
-def _static(x: Any) -> Any:
-    """What a trace may depend on in an item, less the arrays and containers that are watched."""
+def _static_part(x: Any) -> Any:
+    """The part of an item that a trace may depend on. Arrays and containers give `None`, as they
+    are compared separately."""
     if isinstance(x, tuple):
-        return list(map(_static, x))
+        return list(map(_static_part, x))
     if isinstance(x, _SCALARS):
-        return type(x), x  # 1 equals 1.0 and True
-    watched = (
+        return type(x), x  # with its type, because 1 == 1.0 == True
+    is_separate = (
         isinstance(x, jax.Array | np.ndarray | jax.Ref | set) or is_node(x) or _is_container(x)
     )
-    return None if watched else x
+    return None if is_separate else x
 
 
-def _alike(a: Structure | Snapshot, b: Snapshot) -> bool:
+def _same_structure(a: Structure | Snapshot, b: Snapshot) -> bool:
     try:
         return bool(a.contents == b.contents and a.graphdef == b.graphdef)
     except ValueError:  # an array among the static attributes
@@ -142,20 +148,55 @@ class Snapshots:
         snapshot = Snapshot(nodes)
         structure = self._structure(snapshot)
         self._recent.pop(key, None)
-        # The snapshot must go when an object does: to free its arrays, and as ids are reused.
-        # A variable cannot be watched for that, and a child's link to its parent would prevent it.
-        held = nodes and set(map(id, nodes)) <= set(map(id, snapshot.children))
-        if not (held or any(map(is_variable, nodes))):
+        # A snapshot must be dropped when one of its objects is freed, to release the arrays and
+        # because ids are reused. So there is no caching for a bare variable, which allows no weak
+        # reference, or for objects that their children point back at, which it would keep alive.
+        has_cycle = nodes and set(map(id, nodes)) <= set(map(id, snapshot.children))
+        if not (has_cycle or any(map(is_variable, nodes))):
             recent = self._recent
-            watchers = [weakref.ref(node, lambda _: recent.pop(key, None)) for node in nodes]
-            recent[key] = snapshot, structure, watchers
-            if len(recent) > _KEPT:
+            weak_refs = [weakref.ref(node, lambda _: recent.pop(key, None)) for node in nodes]
+            recent[key] = snapshot, structure, weak_refs
+            if len(recent) > _MAX_SNAPSHOTS:
                 recent.pop(next(iter(recent)), None)
         return snapshot, structure
 
     def _structure(self, snapshot: Snapshot) -> Structure:
         for structure in reversed(self._structures):
-            if _alike(structure, snapshot):
+            if _same_structure(structure, snapshot):
                 return structure
         self._structures.append(Structure(snapshot))
         return self._structures[-1]
+
+
+@functools.cache
+def snapshots_are_reliable() -> bool:
+    """Whether the installed Flax behaves as `Snapshot` assumes. If not, `compile` uses `nnx.jit`.
+
+    Flax does not promise that `nnx.split` returns the objects' own variables, that `get_metadata`
+    returns a copy, or that an object keeps its attributes and items in its `__dict__`.
+    """
+    try:
+        module: Any = nnx.Module()
+        variable = module.weight = nnx.Param(1.0, tag="old")
+        module.mode, module.items, module.named = "old", nnx.List([1]), nnx.Dict(item=1)
+
+        snapshot = Snapshot([module])
+        (first,), (second,) = (Structure(snapshot).build([x], []) for x in (2.0, 3.0))
+        if [each.weight.get_raw_value() for each in (module, first, second)] != [1, 2, 3]:
+            return False
+        if list(map(id, snapshot.variables)) != [id(variable)]:
+            return False
+        for change in (
+            lambda: variable.set_metadata(tag="new"),
+            lambda: setattr(module, "mode", "new"),
+            lambda: setattr(module, "weight", nnx.Param(1.0, tag="new")),
+            lambda: operator.setitem(module.items, 0, 2),
+            lambda: operator.setitem(module.named, "item", 2),
+        ):
+            snapshot = Snapshot([module])
+            change()
+            if snapshot.is_current():
+                return False
+    except Exception:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Rewrites that join several ops into one: for its range, or for its memory."""
+"""Rewrites that fuse several ops into one, which avoids an overflow or saves memory."""
 
 import functools
 import math
@@ -29,20 +29,20 @@ from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
 
-# Smaller logits stay in the cache, and blocking them only costs time.
+# Fewer logits than this fit in the cache, so computing them in chunks would only cost time.
 LARGE_LOGITS = 2**21
 
 
-def _either(node: Node, op: Op[...], adopt: Finder) -> dict[str, Any] | None:
+def _arguments_of(node: Node, op: Op[...], find_plain: Finder) -> dict[str, Any] | None:
     """The arguments of `op`, whether `node` calls it or is the same function in plain JAX."""
     if node.equation is None:
         return None
-    adopted = adopt(node)
-    return dict(adopted.kwargs) if adopted else declared(node, op)
+    plain = find_plain(node)
+    return dict(plain.kwargs) if plain else declared(node, op)
 
 
 def _is_float(node: Node) -> bool:
-    """Of 16 bits or more. Rounding to fewer is quantization, which a rewrite must not skip."""
+    """Whether it has 16 bits or more. A cast to fewer quantizes, so it must not be skipped."""
     return jnp.issubdtype(node.type.dtype, jnp.floating) and node.type.dtype.itemsize > 1
 
 
@@ -50,8 +50,11 @@ def _is_cast(node: Node) -> bool:
     return node.primitive == "convert_element_type" and _is_float(node) and _is_float(node.args[0])
 
 
-def _move(node: Node) -> Callable[..., Any] | None:
-    """What `node` does to its arguments, if each of its elements is one of the first's, or NaN."""
+def _indexing(node: Node) -> Callable[..., Any] | None:
+    """`node` as a function of its arguments, if it only indexes or rearranges the first one.
+
+    Such a step commutes with a log. An index out of range may give NaN, but no other fill value.
+    """
     if node.equation and jax_function(node.equation) == "take_along_axis":
         types = {"arr": node.args[0].type, "indices": node.args[1].type}
         axes = (
@@ -68,13 +71,14 @@ def _move(node: Node) -> Callable[..., Any] | None:
     return lambda *xs: bind(node.equation, xs)[0]
 
 
-def _through_moves(node: Node, find: Finder) -> Call | None:
-    """Offer `find` what `node` is indexed, reshaped or cast from, and do that to what it finds.
+def _through_indexing(node: Node, find: Finder) -> Call | None:
+    """Apply `find` to the value that `node` is indexed, reshaped or cast from, and apply the same
+    indexing to the replacement.
 
-    That is computed in the widest dtype on the way, and rounded once.
+    The replacement is computed in the widest dtype among those steps, and rounded once.
     """
     moves, dtype, source = [], node.type.dtype, node
-    while (move := _move(source)) or _is_cast(source):
+    while (move := _indexing(source)) or _is_cast(source):
         moves += [(move, source.args[1:])] if move else []
         source = source.args[0]
         dtype = max(dtype, source.type.dtype, key=lambda each: each.itemsize)
@@ -98,16 +102,16 @@ def _widened(x: Any, dtype: Any) -> Any:
 
 
 def _log_of(node: Node, logarithm: Finder) -> Call | None:
-    """Offer `logarithm` what `node` is the log of. Indexing in between moves after the log."""
+    """If `node` is log(x), apply `logarithm` to x. Indexing in between is moved after the log."""
     args = operands(node, "log", ops.log)
-    return _through_moves(args[0], logarithm) if args else None
+    return _through_indexing(args[0], logarithm) if args else None
 
 
 def log_of_softmax(node: Node) -> Call | None:
     """`log(softmax(x))` becomes `log_softmax(x)`."""
 
     def logarithm(inner: Node) -> Call | None:
-        found = _either(inner, ops.softmax, _substitutions.softmax)
+        found = _arguments_of(inner, ops.softmax, _substitutions.softmax)
         return Call(ops.log_softmax, kwargs=found) if found else None
 
     return _log_of(node, logarithm)
@@ -117,14 +121,14 @@ def log_of_sigmoid(node: Node) -> Call | None:
     """`log(sigmoid(x))` and `log(1 - sigmoid(x))` become `log_sigmoid(x)` and `log_sigmoid(-x)`."""
 
     def of_complement(p: Node) -> Call | None:
-        found = _either(p, ops.sigmoid, _substitutions.sigmoid)
+        found = _arguments_of(p, ops.sigmoid, _substitutions.sigmoid)
         return call(ops.log_sigmoid, call(jnp.negative, found["x"])) if found else None
 
     def logarithm(inner: Node) -> Call | None:
         args = operands(inner, "sub", ops.sub)
         if args and is_one(args[0]) and args[1].type.shape == inner.type.shape:
             return of_complement(args[1])
-        found = _either(inner, ops.sigmoid, _substitutions.sigmoid)
+        found = _arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
         return call(ops.log_sigmoid, found["x"]) if found else None
 
     if args := operands(node, "log1p", ops.log1p):
@@ -165,10 +169,10 @@ def sigmoid_into_bce(node: Node) -> Call | None:
         return None
 
     def logits(inner: Node) -> Call | None:
-        found = _either(inner, ops.sigmoid, _substitutions.sigmoid)
+        found = _arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
         return call(lambda x: x, found["x"]) if found else None
 
-    x = _through_moves(loss.pop("probabilities"), logits)
+    x = _through_indexing(loss.pop("probabilities"), logits)
     return x and call(losses.binary_cross_entropy_with_logits, x, **loss)
 
 
@@ -212,7 +216,7 @@ def _product(node: Node) -> dict[str, Any] | None:
 
 def linear_into_cross_entropy(node: Node) -> Call | None:
     """A linear layer joins its cross-entropy, if 2^21 logits or more have no other use."""
-    loss = _either(node, losses.cross_entropy, _substitutions.cross_entropy)
+    loss = _arguments_of(node, losses.cross_entropy, _substitutions.cross_entropy)
     if loss is None:
         return None
     logits = loss.pop("logits")
@@ -225,7 +229,7 @@ def linear_into_cross_entropy(node: Node) -> Call | None:
     return Call(losses.linear_cross_entropy, kwargs=projection | loss | {"dtype": node.type.dtype})
 
 
-def _rectified(node: Node) -> Node | None:
+def _relu_input(node: Node) -> Node | None:
     """x, if `node` is relu(x)."""
     found = declared(node, ops.relu)
     if not found and node.equation and jax_function(node.equation) == "relu":
@@ -247,29 +251,29 @@ def _training_batch_norm(y: Node, user: Node) -> dict[str, Any] | None:
 
 def batch_norm_into_pool(node: Node) -> Call | None:
     """`max_pool(relu(batch_norm(x)))` pools first, and normalizes only the maxima."""
-    pool = _either(node, ops.max_pool, _substitutions.max_pool)
+    pool = _arguments_of(node, ops.max_pool, _substitutions.max_pool)
     if pool is None:
         return None
     pooled = pool.pop("x")
-    y = _rectified(pooled) or pooled
+    y = _relu_input(pooled) or pooled
     if (norm := _training_batch_norm(y, node)) is None:
         return None
 
-    def joined(**arguments: Any) -> Any:
+    def fused(**arguments: Any) -> Any:
         maxima, *statistics = pooled_batch_norm(**arguments)
         return [maxima if y is pooled else ops.relu(maxima), *statistics][: len(y.outputs)]
 
-    return Call(joined, kwargs=norm | pool, also=y.outputs[1:])
+    return Call(fused, kwargs=norm | pool, extra_outputs=y.outputs[1:])
 
 
 def batch_norm_into_relu(node: Node) -> Call | None:
-    """On a GPU, `relu(batch_norm(x))` takes its mask from x, and writes no masked gradient."""
-    y = _rectified(node) if current.value.device.platform == "cuda" else None
+    """On a GPU, `relu(batch_norm(x))` is one op, which saves only x and recomputes the mask."""
+    y = _relu_input(node) if current.value.device.platform == "cuda" else None
     if y is None or (norm := _training_batch_norm(y, node)) is None:
         return None
 
-    def joined(**arguments: Any) -> Any:
+    def fused(**arguments: Any) -> Any:
         outputs: Any = rectified_batch_norm(**arguments)
         return outputs[: len(y.outputs)]
 
-    return Call(joined, kwargs=norm, also=y.outputs[1:])
+    return Call(fused, kwargs=norm, extra_outputs=y.outputs[1:])

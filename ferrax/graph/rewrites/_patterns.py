@@ -1,7 +1,7 @@
 """Recognising what a node computes.
 
 A pattern is an ordinary JAX function. It is traced at the types of the node, and the two graphs are
-compared, so no rewrite depends on how one version of JAX spells `jax.nn.softmax`.
+compared, so no rewrite depends on which primitives one version of JAX uses for `jax.nn.softmax`.
 """
 
 import dataclasses
@@ -21,13 +21,13 @@ class Call:
     """A call that is yet to be traced. Each argument is a node, another call or a plain value.
 
     Attributes:
-        also: Other outputs of one earlier equation, which `fn` returns after its own result.
+        extra_outputs: Other outputs of one earlier equation, which `fn` returns after its result.
     """
 
     fn: Callable[..., Any]
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    also: Sequence[Node] = ()
+    extra_outputs: Sequence[Node] = ()
 
     def nodes(self) -> Iterator[Node]:
         for arg in (*self.args, *self.kwargs.values()):
@@ -50,23 +50,26 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
 
 
 def match(node: Node, fn: Callable[..., Any], /, **arguments: Any) -> dict[str, Any] | None:
-    """If `node` is `fn(**arguments)`, or the first of its results, the arguments, with the node
-    that stands for each type."""
+    """Test whether `node` is `fn(**arguments)`, or the first of its results.
+
+    An array argument is given as its type, and matches any node of that shape and dtype. Returns
+    the arguments with each type replaced by the node that it matched, or None.
+    """
     types = {k: v for k, v in arguments.items() if isinstance(v, jax.core.ShapedArray)}
     options = tuple((k, v) for k, v in arguments.items() if k not in types)
     try:
         with node.equation.ctx.manager:
             traced = jax.make_jaxpr(_apply, static_argnums=(0, 1))(fn, options, types)
-    except Exception:  # `fn` does not take these types, so this is no call of it
+    except Exception:  # `fn` does not take these types, so `node` cannot be a call of it
         return None
     pattern = Graph(traced)
     if traced.consts:
         return None
-    holes: dict[Node, Node] = {}
-    if not _same(pattern.outputs[0], node, holes) or len(holes) != len(types):
+    bindings: dict[Node, Node] = {}
+    if not _matches(pattern.outputs[0], node, bindings) or len(bindings) != len(types):
         return None
     return arguments | {
-        k: holes[hole] for k, hole in zip(sorted(types), pattern.inputs, strict=True)
+        k: bindings[argument] for k, argument in zip(sorted(types), pattern.inputs, strict=True)
     }
 
 
@@ -74,23 +77,23 @@ def _apply(fn: Callable[..., Any], options: Any, arrays: dict[str, Any]) -> Any:
     return fn(**arrays, **dict(options))
 
 
-def _same(pattern: Node, node: Node, holes: dict[Node, Node]) -> bool:
-    if _kind(pattern) != _kind(node):
+def _matches(pattern: Node, node: Node, bindings: dict[Node, Node]) -> bool:
+    if _shape_and_dtype(pattern) != _shape_and_dtype(node):
         return False
-    if (fill := _fill(pattern)) is not None:
-        return (other := _fill(node)) is not None and np.array_equal(fill, other, True)
+    if (fill := _fill_value(pattern)) is not None:
+        return (other := _fill_value(node)) is not None and np.array_equal(fill, other, True)
     if pattern.equation is None:
-        return holes.setdefault(pattern, node) is node
+        return bindings.setdefault(pattern, node) is node
     if pattern.primitive != node.primitive or len(pattern.args) != len(node.args):
         return False
     if pattern.outputs.index(pattern) != node.outputs.index(node):
         return False
     if not _same_parameters(pattern.equation, node.equation):
         return False
-    return all(_same(a, b, holes) for a, b in zip(pattern.args, node.args, strict=True))
+    return all(_matches(a, b, bindings) for a, b in zip(pattern.args, node.args, strict=True))
 
 
-def _fill(node: Node) -> Any:
+def _fill_value(node: Node) -> Any:
     """The literal that `node` repeats, if any. `vmap` broadcasts one in several steps."""
     source = node
     while source.primitive == "broadcast_in_dim":
@@ -98,7 +101,7 @@ def _fill(node: Node) -> Any:
     return source.literal if source is node or np.ndim(source.literal) == 0 else None
 
 
-def _kind(node: Node) -> tuple[Any, Any]:
+def _shape_and_dtype(node: Node) -> tuple[Any, Any]:
     return getattr(node.type, "shape", None), getattr(node.type, "dtype", None)
 
 
@@ -107,16 +110,17 @@ def _same_parameters(a: Any, b: Any) -> bool:
         return bool(a.params == b.params)
     if body(a) is body(b):
         return True
-    # Only a known function may be told by its body: the same body can carry another rule.
+    # Equal bodies are not enough, as a user's function may have the same body and another gradient
+    # rule. So both must also be the same Ferrax op or the same JAX function.
     if op := declared_op(a):
         return op is declared_op(b) and str(body(a)) == str(body(b))
     if not jax_function(a) or jax_function(a) != jax_function(b):
         return False
     ours, theirs = Graph(body(a)), Graph(body(b))
-    holes = dict(zip(ours.inputs, theirs.inputs, strict=False))
+    bindings = dict(zip(ours.inputs, theirs.inputs, strict=False))
     if len(ours.inputs) != len(theirs.inputs) or len(theirs.outputs) != 1:
         return False
-    return _same(ours.outputs[0], theirs.outputs[0], holes)
+    return _matches(ours.outputs[0], theirs.outputs[0], bindings)
 
 
 def declared(node: Node, op: Op[...]) -> dict[str, Any] | None:
@@ -145,7 +149,7 @@ def is_one(node: Node) -> bool:
 
 
 def nearest(node: Node, wanted: Callable[[Node], bool], depth: int) -> Node | None:
-    """The closest of the values that `node` is made from, itself included, that is `wanted`."""
+    """The closest `wanted` node among `node` and its ancestors, up to `depth` steps back."""
     level = [node]
     for _ in range(depth + 1):
         if found := next(filter(wanted, level), None):
@@ -154,8 +158,8 @@ def nearest(node: Node, wanted: Callable[[Node], bool], depth: int) -> Node | No
     return None
 
 
-def summed(node: Node, depth: int) -> tuple[Any, tuple[int, ...]] | None:
-    """The type and the axes of the closest sum, which may lie in one of JAX's own functions."""
+def nearest_sum(node: Node, depth: int) -> tuple[Any, tuple[int, ...]] | None:
+    """The operand type and the axes of the closest sum, which may be inside a JAX function."""
 
     def sums(each: Node) -> list[Any]:
         if each.equation and jax_function(each.equation):
@@ -173,7 +177,7 @@ def summed(node: Node, depth: int) -> tuple[Any, tuple[int, ...]] | None:
 
 
 def feeds_only(source: Node, node: Node) -> bool:
-    """Whether every use of `source` ends in `node`."""
+    """Whether `source` affects the outputs and side effects only through `node`."""
     pending: list[Node | None] = [source]
     seen = {node}
     while pending:

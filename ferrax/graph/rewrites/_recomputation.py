@@ -1,4 +1,8 @@
-"""The rewrite that trades a cheap pass for memory. It runs after the others, on their ops."""
+"""The rewrite that saves memory by computing activations again in the backward pass.
+
+In `gelu(x) @ w`, gelu saves x and the product saves gelu(x). Putting both in a `jax.checkpoint`
+leaves only x. This runs after the other rewrites, so it also finds the ops that they put in.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,31 +16,36 @@ from ferrax.graph.rewrites._patterns import Call, call, declared, feeds_only
 from ferrax.rules.contexts import ALWAYS_SAVED
 
 # On an H100, a smaller array takes less time to write than a kernel takes to launch, about 3 us.
-_FEWEST_BYTES = 2**23
+_MIN_BYTES = 2**23
 
 _PRODUCTS = ("matmul", "conv", "dot_general", "conv_general_dilated")
-# Layer and RMS norms are left out, as their outputs are small beside a transformer's activations.
+# These ops save their input anyway, so their output can be recomputed with no more memory. Layer
+# and RMS norms are left out, as their outputs are small beside a transformer's other activations.
 _SAVE_THEIR_INPUT = (
     *("gelu", "swish", "mish", "softplus", "sigmoid", "tanh", "elu", "selu", "celu", "hard_swish"),
     *("group_norm", "batch_norm", "_rectified_batch_norm"),
 )
 _CONVERSIONS = ("convert_element_type", "reshape")
+# These are cheap, but do not save their input. They are recomputed only after one of the above.
 _SAVE_NO_INPUT = (*_CONVERSIONS, "relu", "relu6", "dropout")
 
 
 def _name(node: Node) -> str | None:
-    """That of the built-in op or the primitive that makes a value."""
+    """The name of the built-in op or the primitive that computes a node."""
     op = node.equation and declared_op(node.equation)
     return op.rule.name if op and op.rule.package == "ferrax" else node.primitive
 
 
 def _operand(node: Node) -> Node:
-    """The array that a step acts on. An op's arguments are in the order of their names."""
+    """The array that a step acts on. A trace sorts an op's arguments by name, so x is last."""
     return node.args[0] if _name(node) in _CONVERSIONS else node.args[-1]
 
 
 def _steps_to(node: Node, product: Node) -> list[Node]:
-    """The steps that make `node` again from values that are saved anyway, in order, or none."""
+    """The steps, in order, that recompute `node` from values that are saved anyway.
+
+    The list is empty if there are none, or if anything but `product` needs the node.
+    """
     name = _name(node)
     if not node.active or not feeds_only(node, product) or node not in node.outputs[:1]:
         return []
@@ -44,7 +53,7 @@ def _steps_to(node: Node, product: Node) -> list[Node]:
         return [node]
     if name in _SAVE_NO_INPUT:
         before = _steps_to(_operand(node), product)
-    elif name == "mul" and all(factor.active for factor in node.args):  # so it saves both
+    elif name == "mul" and all(factor.active for factor in node.args):  # it then saves both
         before = [step for factor in node.args for step in _steps_to(factor, product)]
     else:
         return []
@@ -52,16 +61,19 @@ def _steps_to(node: Node, product: Node) -> list[Node]:
 
 
 def _from_inputs(node: Node) -> Call | Node | None:
-    """A value as conversions of an input, which can be made at any point of the program."""
+    """`node` as casts and reshapes of an input of the jaxpr, which can run at any point in it."""
     if node.equation is None:
         return node
     source = node.primitive in _CONVERSIONS and len(node.args) == 1 and _from_inputs(node.args[0])
     return call(lambda x: bind(node.equation, [x])[0], source) if source else None
 
 
-def _evaluated(step: Node, args: Sequence[Any], as_matrix: bool) -> list[Any]:
-    """A step on other arguments. With `as_matrix`, an activation gets one axis of rows: only then
-    does XLA make a gated activation's output and its two gradients in one kernel."""
+def _apply_step(step: Node, args: Sequence[Any], as_matrix: bool) -> list[Any]:
+    """Apply a step to other arguments.
+
+    With `as_matrix`, an activation is applied to its input reshaped to two axes. Only then does XLA
+    compute a gated activation's output and its two gradients in one kernel.
+    """
     op = declared_op(step.equation)
     if not (as_matrix and op and op.rule.elementwise and len(args) == 1 and step.type.ndim > 2):
         return bind(step.equation, args)
@@ -76,7 +88,7 @@ def recompute_activations(node: Node) -> Call | None:
     if _name(node) not in _PRODUCTS:
         return None
     data, weight = node.args[:-3:-1] if _name(node) == "conv" else node.args
-    if not weight.active or data.type.size * data.type.dtype.itemsize < _FEWEST_BYTES:
+    if not weight.active or data.type.size * data.type.dtype.itemsize < _MIN_BYTES:
         return None
     steps = _steps_to(data, node)
     with_statistics = [step for step in steps if len(step.outputs) > 1]
@@ -86,23 +98,24 @@ def recompute_activations(node: Node) -> Call | None:
     steps.append(node)
     inputs = list(dict.fromkeys(x for step in steps for x in step.args if x not in steps))
     arguments: Sequence[Any] = inputs
-    also = with_statistics[0].outputs[1:] if with_statistics else ()
-    if also:  # the call then takes the place of the norm, so its arguments must exist there
-        early = with_statistics[0].args
-        arguments = [x if x in early else _from_inputs(x) for x in inputs]
+    statistics = with_statistics[0].outputs[1:] if with_statistics else ()
+    if statistics:  # the call then takes the place of the norm, so its arguments must exist there
+        available = with_statistics[0].args
+        arguments = [x if x in available else _from_inputs(x) for x in inputs]
         if None in arguments:
             return None
 
-    # A checkpoint keeps XLA from merging the two computations with a barrier on its arguments,
-    # which XLA must then write to memory. A barrier on a factor of 1 does the same for nothing.
+    # XLA would merge the recomputation with the original, so `jax.checkpoint` normally puts a
+    # barrier on every argument, which forces each into memory. Here the barrier is only on a scalar
+    # 1 that multiplies the inputs. That prevents the merge too, and stores no array.
     def run(one: Any, *values: Any) -> list[Any]:
         known = dict(zip(inputs, values, strict=True))
         for step in steps:
             args = [known[x] for x in step.args]
             if _name(step) in _SAVE_THEIR_INPUT:
                 args[-1] *= one.astype(args[-1].dtype)
-            known.update(zip(step.outputs, _evaluated(step, args, gated), strict=True))
-        return [known[x] for x in (node, *also)]
+            known.update(zip(step.outputs, _apply_step(step, args, gated), strict=True))
+        return [known[x] for x in (node, *statistics)]
 
     recomputed = jax.checkpoint(
         run,
@@ -110,5 +123,7 @@ def recompute_activations(node: Node) -> Call | None:
         policy=jax.checkpoint_policies.save_only_these_names(ALWAYS_SAVED),
     )
     return Call(
-        lambda *values: recomputed(jnp.ones((), data.type.dtype), *values), arguments, also=also
+        lambda *values: recomputed(jnp.ones((), data.type.dtype), *values),
+        arguments,
+        extra_outputs=statistics,
     )

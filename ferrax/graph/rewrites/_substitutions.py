@@ -1,4 +1,4 @@
-"""Rewrites that give plain JAX code Ferrax's rules. Each finds the op that a node amounts to."""
+"""Rewrites that give plain JAX code Ferrax's rules. Each replaces a node by the equal op."""
 
 import functools
 from collections.abc import Callable
@@ -11,17 +11,27 @@ import optax
 from ferrax import losses, ops
 from ferrax.graph.ir.dataflow import Graph, Node
 from ferrax.graph.ir.jaxprs import body, jax_function
-from ferrax.graph.rewrites._patterns import Call, call, is_one, match, nearest, operands, summed
+from ferrax.graph.rewrites._patterns import (
+    Call,
+    call,
+    is_one,
+    match,
+    nearest,
+    nearest_sum,
+    operands,
+)
 from ferrax.ops.pooling import max_pool as _max_pool
 from ferrax.rules import Op
 
 
-def _primitive(node: Node, name: str, op: Op[...]) -> Call | None:
+def _replace_primitive(node: Node, name: str, op: Op[...]) -> Call | None:
     args = operands(node, name, op) if node.primitive == name else None
     return None if args is None else Call(op, kwargs=dict(zip(op.rule.operands, args, strict=True)))
 
 
-def _function(node: Node, plain: Callable[..., Any], op: Op[...], **arguments: Any) -> Call | None:
+def _replace_function(
+    node: Node, plain: Callable[..., Any], op: Op[...], **arguments: Any
+) -> Call | None:
     found = match(node, plain, **arguments)
     return None if found is None else Call(op, kwargs=found)
 
@@ -48,60 +58,66 @@ def sigmoid(node: Node) -> Call | None:
         x = power and exponent_of(power)
         if x and x.type.shape == node.type.shape:
             return call(ops.sigmoid, x=call(jnp.negative, x))
-    return _primitive(node, "logistic", ops.sigmoid)
+    return _replace_primitive(node, "logistic", ops.sigmoid)
 
 
 def tanh(node: Node) -> Call | None:
     """`jnp.tanh(x)`."""
-    return _primitive(node, "tanh", ops.tanh)
+    return _replace_primitive(node, "tanh", ops.tanh)
 
 
 def expm1(node: Node) -> Call | None:
     """`jnp.expm1(x)`, and so `jax.nn.elu`, `celu` and `selu`."""
-    return _primitive(node, "expm1", ops.expm1)
+    return _replace_primitive(node, "expm1", ops.expm1)
 
 
 def div(node: Node) -> Call | None:
     """`a / b`, where `b` gets a gradient."""
-    return _primitive(node, "div", ops.div) if node.args[1:] and node.args[1].active else None
+    return (
+        _replace_primitive(node, "div", ops.div) if node.args[1:] and node.args[1].active else None
+    )
 
 
 def sqrt(node: Node) -> Call | None:
     """`jnp.sqrt(x)`."""
-    return _primitive(node, "sqrt", ops.sqrt)
+    return _replace_primitive(node, "sqrt", ops.sqrt)
 
 
 def log(node: Node) -> Call | None:
     """`jnp.log(x)`."""
-    return _primitive(node, "log", ops.log)
+    return _replace_primitive(node, "log", ops.log)
 
 
 def swish(node: Node) -> Call | None:
     """`jax.nn.silu(x)`."""
     if jax_function(node.equation) != "silu":
         return None
-    return _function(node, jax.nn.silu, ops.swish, x=node.args[0].type)
+    return _replace_function(node, jax.nn.silu, ops.swish, x=node.args[0].type)
 
 
 def gelu(node: Node) -> Call | None:
     """`jax.nn.gelu(x)` in its tanh form."""
     if node.primitive != "mul" or not nearest(node, lambda each: each.primitive == "tanh", 3):
         return None
-    return _function(node, jax.nn.gelu, ops.gelu, x=node.args[0].type)
+    return _replace_function(node, jax.nn.gelu, ops.gelu, x=node.args[0].type)
 
 
-def _over_axes(node: Node, plain: Callable[..., Any], op: Op[...], depth: int) -> Call | None:
-    total = summed(node, depth)
+def _replace_reduction(
+    node: Node, plain: Callable[..., Any], op: Op[...], depth: int
+) -> Call | None:
+    total = nearest_sum(node, depth)
     if total is None:
         return None
     x, axes = total
     mask = nearest(node, lambda each: each.type.dtype == bool, 1)
-    found = _function(node, plain, op, x=x, axis=axes, where=mask and mask.type)
-    return found or _transposing(node, plain, op, axis=axes)
+    found = _replace_function(node, plain, op, x=x, axis=axes, where=mask and mask.type)
+    return found or _replace_vmapped(node, plain, op, axis=axes)
 
 
-def _transposing(node: Node, plain: Callable[..., Any], op: Op[...], **options: Any) -> Call | None:
-    """`plain` under a `vmap` over an inner axis, which moves it to the front on the way."""
+def _replace_vmapped(
+    node: Node, plain: Callable[..., Any], op: Op[...], **options: Any
+) -> Call | None:
+    """Match `plain` under a `vmap` over an inner axis, which adds a transpose to its trace."""
 
     def is_shift(each: Node) -> bool:
         return each.primitive == "sub" and each.args[0].primitive == "transpose"
@@ -113,11 +129,11 @@ def _transposing(node: Node, plain: Callable[..., Any], op: Op[...], **options: 
     moved = shift.args[0]
     order = tuple(map(int, moved.equation.params["permutation"]))
     x = moved.args[0].type.update(dtype=node.type.dtype)
-    found = match(node, _mapped, plain=plain, order=order, x=x, **options)
+    found = match(node, _vmapped, plain=plain, order=order, x=x, **options)
     return call(op, x=call(jnp.transpose, found["x"], order), **options) if found else None
 
 
-def _mapped(plain: Any, order: tuple[int, ...], x: jax.Array, axis: Any, **options: Any) -> Any:
+def _vmapped(plain: Any, order: tuple[int, ...], x: jax.Array, axis: Any, **options: Any) -> Any:
     """`plain(x.transpose(order), axis)`, with a `vmap` for each axis that goes to the front."""
     count = next(n for n in range(len(order)) if list(order[n:]) == sorted(order[n:]))
     fn = functools.partial(plain, axis=tuple(i - count for i in axis), **options)
@@ -131,19 +147,19 @@ def softmax(node: Node) -> Call | None:
     if node.primitive not in ("div", "jit", "custom_jvp_call"):
         return None
     depth = {"div": 2, "jit": 3, "custom_jvp_call": 0}[node.primitive]
-    found = _over_axes(node, jax.nn.softmax, ops.softmax, depth)
-    if found or node.primitive != "div" or not (total := summed(node.args[1], 1)):
+    found = _replace_reduction(node, jax.nn.softmax, ops.softmax, depth)
+    if found or node.primitive != "div" or not (total := nearest_sum(node.args[1], 1)):
         return found
-    return _function(node, _spelled_softmax, ops.softmax, x=total[0], axis=total[1]) or _function(
-        node, _spelled_flat_softmax, ops.softmax, x=total[0], axis=total[1]
-    )
+    return _replace_function(
+        node, _naive_softmax, ops.softmax, x=total[0], axis=total[1]
+    ) or _replace_function(node, _naive_flat_softmax, ops.softmax, x=total[0], axis=total[1])
 
 
-def _spelled_softmax(x: jax.Array, axis: Any) -> jax.Array:
+def _naive_softmax(x: jax.Array, axis: Any) -> jax.Array:
     return jnp.exp(x) / jnp.exp(x).sum(axis, keepdims=True)
 
 
-def _spelled_flat_softmax(x: jax.Array, axis: Any) -> jax.Array:
+def _naive_flat_softmax(x: jax.Array, axis: Any) -> jax.Array:
     return jnp.exp(x) / jnp.exp(x).sum()
 
 
@@ -151,21 +167,21 @@ def log_softmax(node: Node) -> Call | None:
     """`jax.nn.log_softmax(x)`."""
     if jax_function(node.equation) != "log_softmax":
         return None
-    return _over_axes(node, jax.nn.log_softmax, ops.log_softmax, 0)
+    return _replace_reduction(node, jax.nn.log_softmax, ops.log_softmax, 0)
 
 
 def logsumexp(node: Node) -> Call | None:
     """`jax.nn.logsumexp(x)`."""
     if node.primitive == "add" and node.args[0].primitive == "log":
-        total = summed(node.args[0], 3)
+        total = nearest_sum(node.args[0], 3)
     else:
-        total = summed(node, 0) if node.primitive == "custom_jvp_call" else None
+        total = nearest_sum(node, 0) if node.primitive == "custom_jvp_call" else None
     if total is None:
         return None
     x, axes = total
     options = {"axis": axes, "keepdims": x.ndim == node.type.ndim}
-    found = _function(node, _logsumexp, ops.logsumexp, x=x, **options)
-    return found or _transposing(node, _logsumexp, ops.logsumexp, **options)
+    found = _replace_function(node, _logsumexp, ops.logsumexp, x=x, **options)
+    return found or _replace_vmapped(node, _logsumexp, ops.logsumexp, **options)
 
 
 def _logsumexp(x: jax.Array, axis: Any, keepdims: bool) -> jax.Array:
@@ -179,7 +195,7 @@ def cross_entropy(node: Node) -> Call | None:
         rows = rows.args[0]
     if rows.primitive != "sub" or rows.args[1].primitive != "jit":
         return None
-    logits = summed(rows.args[0], 3)
+    logits = nearest_sum(rows.args[0], 3)
     labels = nearest(
         rows.args[1],
         lambda each: (
@@ -195,7 +211,7 @@ def cross_entropy(node: Node) -> Call | None:
     found = match(node, _optax_loss, logits=logits[0], labels=labels.type, reduction=reduction)
     if found is None:
         return None
-    wrapped = call(_wrapped, found["labels"], logits[0].shape[-1])
+    wrapped = call(_wrap_negative, found["labels"], logits[0].shape[-1])
     return Call(losses.cross_entropy, kwargs=found | {"labels": wrapped})
 
 
@@ -204,8 +220,9 @@ def _optax_loss(logits: jax.Array, labels: jax.Array, reduction: str) -> jax.Arr
     return rows if reduction == "none" else getattr(rows, reduction)()
 
 
-def _wrapped(labels: jax.Array, classes: int) -> jax.Array:
-    """optax counts a negative label from the end, and code that masks padding relies on that."""
+def _wrap_negative(labels: jax.Array, classes: int) -> jax.Array:
+    """Labels from 0 up. optax counts a negative label from the end, and code that masks
+    padding relies on that."""
     labels = labels.astype(int)
     return jnp.where(labels < 0, labels + classes, labels)
 

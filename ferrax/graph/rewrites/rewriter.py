@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from ferrax._util.nodes import is_node, take
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.eager import is_eager, keeping_arrays_real
+from ferrax.graph.ir.eager import is_eager, keeping_arrays_concrete
 from ferrax.graph.ir.splicing import Proposal, rewritten
 from ferrax.graph.rewrites import _fusions, _substitutions
 from ferrax.graph.rewrites._patterns import Call
@@ -22,10 +22,10 @@ from ferrax.rules.selection import current
 
 Rewrites = bool | Collection[str] | Mapping[str, bool]
 
-_HOLE = object()
+_PLACEHOLDER = object()
 
-# A rewrite is a function from a node to the call that replaces it. The first that fits wins, so a
-# larger pattern stands before its parts.
+# A rewrite is a function from a node to the call that replaces it. The first match is used, so a
+# larger pattern is listed before its parts.
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder
     for finder in (
@@ -61,7 +61,7 @@ REWRITES: Mapping[str, str] = types.MappingProxyType(
 
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
-    """A choice of rewrites."""
+    """A set of rewrites. Calling it with a node gives their proposals for that node."""
 
     names: tuple[str, ...]
     enters_checkpoints: bool = True
@@ -83,7 +83,7 @@ class Rewriter:
         for name in self.names:
             try:
                 found = _FINDERS[name](node)
-            except Exception:  # a primitive or a type that it does not know is no match
+            except Exception:  # an unexpected primitive or type means that there is no match
                 continue
             if found:
                 nodes = list(dict.fromkeys(found.nodes()))
@@ -91,20 +91,24 @@ class Rewriter:
                 def run(*values: Any, found: Call = found, nodes: list[Node] = nodes) -> Any:
                     return found.run(dict(zip(nodes, values, strict=True)))
 
-                yield Proposal(name, run, nodes, found.also)
+                yield Proposal(name, run, nodes, found.extra_outputs)
 
-    def _applied(self, traced: Any, active: Sequence[bool]) -> Any:
+    def apply(self, traced: Any, active: Sequence[bool]) -> Any:
+        """A jaxpr, rewritten wherever it depends on its `active` constants and inputs."""
+        # Recomputation is a second pass, because it looks for the ops that the first one puts in.
         last = recompute_activations.__name__
         traced = rewritten(traced, active, Rewriter(tuple(n for n in self.names if n != last)))
         if last not in self.names or current.value.device.platform != "cuda":
             return traced
-        # Within a checkpoint, the activations would be computed a third time.
+        # A checkpoint already recomputes its activations, so this would compute them a third time.
         return rewritten(traced, active, Rewriter((last,), enters_checkpoints=False))
 
-    def run(self, fn: Callable[..., Any], args: Sequence[Any], moving: Sequence[Any]) -> Any:
-        """`fn(*args)`, rewritten wherever it depends on the arrays in `moving`.
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any], differentiated: Sequence[Any]
+    ) -> Any:
+        """`fn(*args)`, rewritten wherever it depends on the arrays in `differentiated`.
 
-        Only what is already traced becomes abstract, so other arguments keep their values.
+        Only arrays that are already tracers become abstract. Other arguments keep their values.
         """
         nodes, with_nodes = take(args, is_node)
         tag, eager = object(), is_eager()
@@ -113,13 +117,13 @@ class Rewriter:
         def pure() -> list[Any]:
             with nnx.merge_context(tag, True) as merger:
                 inner = merger.merge(*before)
-            with keeping_arrays_real() if eager else contextlib.nullcontext():
+            with keeping_arrays_concrete() if eager else contextlib.nullcontext():
                 result = fn(*(with_nodes(inner) if nodes else args))
             returned, with_returned = take(result, is_node)
             with nnx.split_context(tag) as splitter:
                 graphdef, state = splitter.split((inner, returned))
             flat, tree = jax.tree.flatten(state)
-            outputs = with_returned([_HOLE] * len(returned)), flat
+            outputs = with_returned([_PLACEHOLDER] * len(returned)), flat
             tracers, with_tracers = take(outputs, lambda x: isinstance(x, jax.core.Tracer))
             rebuilders[:] = graphdef, tree, with_tracers
             return tracers
@@ -127,16 +131,17 @@ class Rewriter:
         with nnx.update_context(tag):
             with nnx.split_context(tag) as splitter:
                 before = splitter.split(nodes)
-            # Python control flow on a value cannot be traced. A real fault raises again below.
+            # Tracing fails if `fn` branches on a value in Python, and `fn` then runs unchanged. If
+            # the cause is an error in `fn`, that second call raises it.
             traced = None
             with contextlib.suppress(Exception), as_calls(True):
                 traced = jax.make_jaxpr(pure)()
             if traced is None:
                 return fn(*args)
-            wanted = set(map(id, moving))
+            wanted = set(map(id, differentiated))
             active = [id(const) in wanted for const in traced.consts]
             graphdef, tree, with_tracers = rebuilders
-            result, flat = with_tracers(jaxpr_as_fun(self._applied(traced, active))())
+            result, flat = with_tracers(jaxpr_as_fun(self.apply(traced, active))())
             with nnx.merge_context(tag, False) as merger:
                 _, returned = merger.merge(graphdef, jax.tree.unflatten(tree, flat))
-        return take(result, lambda x: x is _HOLE)[1](returned)
+        return take(result, lambda x: x is _PLACEHOLDER)[1](returned)

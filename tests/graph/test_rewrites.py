@@ -146,7 +146,8 @@ def test_a_cast_to_eight_bits_is_kept():
 
 
 def test_every_rewrite_has_a_spelling():
-    assert {*SPELLINGS, "linear_into_cross_entropy"} == set(REWRITES)
+    gpu_only = {"batch_norm_into_relu", "recompute_activations"}  # see test_gpu_rewrites.py
+    assert {*SPELLINGS, *gpu_only, "linear_into_cross_entropy"} == set(REWRITES)
 
 
 @eager_and_jit

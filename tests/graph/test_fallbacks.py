@@ -1,0 +1,106 @@
+"""If JAX or Flax changes what a shortcut relies on, Ferrax falls back to a public interface.
+
+Each test imitates such a change, and then checks the results.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import ferrax as fx
+from ferrax.graph.ir import eager
+from ferrax.graph.jit._snapshot import snapshots_are_reliable
+from ferrax.graph.jit._variables import fastest_setter
+
+
+@pytest.fixture(autouse=True)
+def _repeat_the_self_tests():
+    cached = (eager.can_run_and_record, snapshots_are_reliable, fastest_setter)
+    for fn in cached:
+        fn.cache_clear()
+    yield
+    for fn in cached:
+        fn.cache_clear()
+
+
+def test_the_installed_versions_need_no_fallback():
+    with jax.checking_leaks():
+        assert eager.can_run_and_record()
+    assert snapshots_are_reliable()
+    assert fastest_setter() is not nnx.Variable.set_raw_value
+
+
+def assert_compile_follows_a_counter(**options):
+    @fx.compile(**options)
+    def add(model):
+        model.count.set_raw_value(model.count.get_raw_value() + model.count.step)
+
+    model = nnx.Module()
+    model.count = nnx.Variable(jnp.array(0), step=1)
+    for step, want in [(1, 1), (1, 2), (10, 12)]:
+        model.count.set_metadata(step=step)
+        add(model)
+        assert model.count.get_value() == want
+
+
+def test_a_flax_that_keeps_values_outside_the_slot(monkeypatch):
+    values, get, set_ = {}, nnx.Variable.get_raw_value, nnx.Variable.set_raw_value
+
+    def cached_get(variable):
+        return values.setdefault(id(variable), (variable, get(variable)))[1]
+
+    def clearing_set(variable, *args, **kwargs):
+        values.pop(id(variable), None)
+        set_(variable, *args, **kwargs)
+
+    monkeypatch.setattr(nnx.Variable, "get_raw_value", cached_get)
+    monkeypatch.setattr(nnx.Variable, "set_raw_value", clearing_set)
+    assert fastest_setter() is clearing_set
+    assert_compile_follows_a_counter()
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_flax_whose_split_copies_variables(monkeypatch, donate):
+    split = nnx.split
+    monkeypatch.setattr(nnx, "split", lambda node: split(nnx.clone(node)))
+    assert_compile_follows_a_counter(donate=donate)
+    assert not snapshots_are_reliable()
+
+
+def test_a_flax_that_hands_out_one_dict_of_metadata(monkeypatch):
+    dicts, get = {}, nnx.Variable.get_metadata
+
+    def shared_get(variable, *args):
+        if args:
+            return get(variable, *args)
+        shared = dicts.setdefault(id(variable), (variable, {}))[1]
+        shared.update(get(variable))
+        return shared
+
+    monkeypatch.setattr(nnx.Variable, "get_metadata", shared_get)
+    assert_compile_follows_a_counter()
+    assert not snapshots_are_reliable()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.delattr(eager._RunAndRecord, "process_primitive"),
+        lambda patch: patch.setattr(eager._RunAndRecord, "process_custom_jvp_call", lambda _: None),
+    ],
+    ids=["a renamed method", "another signature"],
+)
+def test_a_jax_whose_traces_have_other_methods(monkeypatch, change):
+    change(monkeypatch)
+    weights = functools.cache(lambda: jax.nn.relu(jnp.arange(3.0)))
+    gradient = fx.grad(lambda x: jnp.sum(weights() * jax.nn.sigmoid(x)))
+    for _ in range(2):  # without the rewrite, the gradient is 0
+        np.testing.assert_allclose(
+            gradient(jnp.full(3, 20.0)), np.arange(3) * math.exp(-20), rtol=1e-6
+        )
+    assert not eager.can_run_and_record()

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from devices import as_on_a_gpu
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_each_close, quick_jit
@@ -112,6 +113,12 @@ def assert_edge(run, name):
 @pytest.mark.parametrize("name", EDGES)
 def test_under_jit(name):
     assert_edge(compiled, name)
+
+
+@pytest.mark.parametrize("name", [n for n in EDGES if n.startswith("ce-") and "soft" not in n])
+def test_with_the_one_pass_softmax_of_a_gpu(name):
+    with as_on_a_gpu():
+        assert_edge(compiled, name)
 
 
 @pytest.mark.parametrize("name", ["ce-minus-inf", "ce-all-ignored", "bce-zero", "triplet-equal"])

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from devices import as_on_a_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
@@ -90,3 +91,33 @@ def test_rows_and_classes_sharded_over_an_explicit_mesh(fused):
             placed[:3], placed[3]
         )
     assert_close(got, want, terms=24)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tied", "smoothing"),
+    [
+        (np.float32, True, 0.0),
+        pytest.param(np.float32, False, 0.1, marks=pytest.mark.slow),
+        pytest.param(jnp.bfloat16, True, 0.0, marks=pytest.mark.slow),
+        pytest.param(np.float16, False, 0.1, marks=pytest.mark.slow),
+    ],
+)
+def test_the_classes_that_pad_a_gpu_product_take_no_probability(dtype, tied, smoothing):
+    # The logits are negative, so a padded class with its logit of 0 would win.
+    arrays = normal(7, 3, dtype=dtype), normal(3, 131, dtype=dtype) / 4, np.full(131, -2, dtype)
+    labels = np.array([0, 130, 5, -1, 129, 64, 1])
+
+    def ours(x, kernel, bias):
+        options = {"label_smoothing": smoothing, "tied": tied, "dtype": np.float32}
+        return linear_cross_entropy(x, kernel, labels, bias, -1, **options)
+
+    def plain(x, kernel, bias):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, 131), smoothing)
+        return jnp.mean(optax.softmax_cross_entropy(x @ kernel + bias, targets), where=labels != -1)
+
+    with as_on_a_gpu():
+        got = quick_jit(jax.value_and_grad(lambda xs: ours(*xs)))(arrays)
+    want = in_float64(jax.value_and_grad(lambda xs: plain(*xs)), arrays)
+    assert got[0].dtype == np.float32
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert_close(a, b, dtype=dtype, terms=7 if dtype == np.float32 else 0.5)

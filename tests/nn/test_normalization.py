@@ -1,11 +1,13 @@
 """The normalization layers against their NNX twins, and the ops at the edges of float32."""
 
+import contextlib
 import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import chosen, running
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -107,20 +109,32 @@ def test_any_shape(name, shape):
     assert_close(got, in_float64(with_gradients(plain(name)), *args), terms=8)
 
 
+@pytest.fixture
+def implementation(request):
+    with running(request.param) if request.param else contextlib.nullcontext():
+        yield request.param
+
+
 @pytest.mark.parametrize(
-    ("name", "shape"),
+    ("name", "shape", "implementation"),
     [
-        ("batch", LARGE),
-        ("group", (2, 2, 2, 4)),
-        *(pytest.param(name, LARGE, marks=slow) for name in ("layer", "rms", "group")),
+        ("batch", LARGE, "cpu"),
+        ("batch", (2, 4, 4, 8), "gpu"),  # few terms, as a CPU adds them one by one in this form
+        ("layer", LARGE, "portable"),
+        pytest.param("group", (2, 2, 2, 4), None, marks=slow),
+        pytest.param("group", (2, 2, 2, 8), "gpu", marks=slow),
+        *(pytest.param(name, LARGE, "cpu", marks=slow) for name in ("layer", "rms", "group")),
+        *(pytest.param(name, LARGE, "portable", marks=slow) for name in ("batch", "rms", "group")),
     ],
+    indirect=["implementation"],
 )
-def test_large_means_and_ranges_lose_no_digits(name, shape):
+def test_large_means_and_ranges_lose_no_digits(name, shape, implementation):
     noise, g, scale = normal(*shape), normal(*shape, seed=1), normal(shape[-1])
     outlier = noise.copy()
     outlier[0, 0, 0, 0] = 1e3
     cases = [noise, noise + 1e6, noise * 1e30, (noise + 100) * 1e28, noise * 1e-30, outlier]
-    run = quick_jit(with_gradients(NORMS[name][0]))
+    run = jax.jit(with_gradients(NORMS[name][0]))
+    assert not implementation or chosen(run, g, noise, scale) == {implementation}
     wanted = in_float64(
         jax.vmap(with_gradients(plain(name)), (None, 0, None)), g, np.stack(cases), scale
     )
@@ -133,13 +147,24 @@ def test_large_means_and_ranges_lose_no_digits(name, shape):
         assert not run(g, np.full(shape, 1e30, np.float32), scale)[0].any()
 
 
-@pytest.mark.parametrize("shape", [(3,), (2**14, 3)])
-def test_tiny_values_without_epsilon(shape):
-    x = np.broadcast_to(np.float32([1, 2, 3]) * 2.0**-100, shape)
-    assert_close(layer_norm(x, epsilon=0), np.broadcast_to([-1, 0, 1], shape) * 1.5**0.5)
+@pytest.mark.parametrize("implementation", ["portable", "gpu"], indirect=True)
+def test_one_pass_survives_an_outlier_at_any_place(implementation):
+    # Channel i has its outlier in row i, so some lie where the pivot's candidates do.
+    x, scale = normal(64, 1, 1, 64) + 1e3 + 1e5 * np.eye(64)[:, None, None], np.ones(64, np.float32)
+    x = x.astype(np.float32)
+    assert_close(
+        jax.jit(NORMS["batch"][0])(x, scale), in_float64(plain("batch"), x, scale), terms=6
+    )
 
 
-def test_half_precision_statistics_are_float32():
+@pytest.mark.parametrize("implementation", [None, "portable", "cpu"], indirect=True)
+def test_tiny_values_without_epsilon(implementation):
+    x = np.float32([1, 2, 3]) * 2.0**-100
+    assert_close(layer_norm(x, epsilon=0), np.array([-1, 0, 1]) * 1.5**0.5)
+
+
+@pytest.mark.parametrize("implementation", [None, "portable"], indirect=True)
+def test_half_precision_statistics_are_float32(implementation):
     x = np.resize(np.float16([0, 1000]), (70_000, 1))
     layer = nn.BatchNorm(1, momentum=0.0, dtype=jnp.float16, rngs=nnx.Rngs(0))
     np.testing.assert_array_equal(layer(x)[:2, 0], [-1, 1])

@@ -150,13 +150,11 @@ def _devices(gpu: Gpu, count: int) -> list[Any]:
 
 @contextlib.contextmanager
 def explaining_failures() -> Iterator[None]:
-    """Name the likely cause if XLA's GPU compiler fails on a JAX where it is not known to work."""
+    """Most versions of JAX need a device to compile, so a failure names the one to use."""
     try:
         yield
     except (RuntimeError, NotImplementedError) as error:
-        if jax.__version__ == "0.11.2" and importlib.util.find_spec("nvidia"):
-            raise
         raise RuntimeError(
-            f"jax {jax.__version__}, as installed, could not compile this without a device. "
-            f"{_HOW_TO_INSTALL}"
+            f"jax {jax.__version__}, as installed, could not compile this without a device: "
+            f"{error}\n{_HOW_TO_INSTALL}"
         ) from error

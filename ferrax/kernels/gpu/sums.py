@@ -19,11 +19,8 @@ _MEAN_UNIT = 2.0**-34  # in this unit, so does the sum of 2^32 deviations of any
 
 
 def _reduce_pair(
-    pair: Sequence[Array], axes: tuple[int, ...], add_second: Callable[[Array, Array], Array]
+    pair: Sequence[Array], axes: tuple[int, ...], add: Callable[..., list[Array]]
 ) -> list[Array]:
-    def add(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        return [a[0] + b[0], add_second(a[1], b[1])]
-
     sums = jax.lax.reduce(list(pair), [np.zeros((), v.dtype) for v in pair], add, axes)
     return [jnp.expand_dims(v, axes) for v in sums]
 
@@ -32,34 +29,42 @@ def two_sums(a: Array, b: Array, axes: tuple[int, ...]) -> list[Array]:
     """The sums of two arrays over `axes`, which stay at size 1."""
     return with_tangents_of(
         lambda *pair: [jnp.sum(v, axes, keepdims=True) for v in pair],
-        lambda *pair: _reduce_pair(pair, axes, jnp.add),
+        lambda *pair: _reduce_pair(pair, axes, lambda a, b: [a[0] + b[0], a[1] + b[1]]),
     )(a, b)
 
 
 def deviation_sums(x: Array, pivot: Array, axes: tuple[int, ...], small: float) -> list[Array]:
     """The sums of d^2, (d * small)^2, d and d * small, for d = x - pivot in float32.
 
-    Both sums of squares travel in one number. If that is negative, a deviation was large, and it
-    is minus the second sum. The first is then returned as infinite.
+    The four travel as two numbers, the sum of d and that of d^2. Once a deviation is large, they
+    are scaled down to the sums of d * _MEAN_UNIT and of -(d * small)^2, which the negative sign
+    marks. The sum of d^2 is then returned as infinite.
     """
 
-    def add_squares(a: Array, b: Array) -> Array:
-        low, high = jnp.minimum(a, b), jnp.maximum(a, b)
-        return jnp.where((low < 0) & (high > 0), low - _shrunk(high, small), a + b)
+    def scaled_down(first: Array, second: Array) -> list[Array]:
+        return [
+            jnp.where(second < 0, first, first * _MEAN_UNIT),
+            jnp.where(second < 0, second, -_shrunk(second, small)),
+        ]
+
+    def add(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        is_large = (a[1] < 0) | (b[1] < 0)
+        parts = zip(a, b, scaled_down(*a), scaled_down(*b), strict=True)
+        return [jnp.where(is_large, c + d, a + b) for a, b, c, d in parts]
 
     # Where XLA sees both factors, it takes a constant one out of a difference or a square.
     one = jnp.where(jnp.isnan(pivot), jnp.nan, 1)
     shrunk = x * (one * _MEAN_UNIT) - pivot * (one * _MEAN_UNIT)
     is_large = jnp.abs(shrunk) > _LARGE * _MEAN_UNIT
-    squares = jnp.square(shrunk * jnp.where(is_large, small / _MEAN_UNIT, 1 / _MEAN_UNIT))
-    first, second = _reduce_pair(
-        [shrunk, jnp.where(is_large, -squares, squares)], axes, add_squares
-    )
+    deviations = jnp.where(is_large, shrunk, x - pivot)
+    squares = jnp.square(deviations * jnp.where(is_large, small / _MEAN_UNIT, 1))
+    first, second = _reduce_pair([deviations, jnp.where(is_large, -squares, squares)], axes, add)
+    small_first, small_second = scaled_down(first, second)
     return [
         jnp.where(second < 0, jnp.inf, second),
-        jnp.where(second < 0, -second, _shrunk(second, small)),
-        first / _MEAN_UNIT,
-        first * (small / _MEAN_UNIT),
+        -small_second,
+        jnp.where(second < 0, first / _MEAN_UNIT, first),
+        small_first * (small / _MEAN_UNIT),
     ]
 
 

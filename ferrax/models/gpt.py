@@ -10,8 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
-from ferrax.models.generation import _loop, _prompts
-from ferrax.models.pretrained import _gpt2, _hub
+from ferrax.kernels.decoding import vocabulary_logits
+from ferrax.models.generation import generate, strategy
+from ferrax.models.generation.prompts import checked, positions, stop_tokens
+from ferrax.models.pretrained import gpt2, hub
 
 
 class GPT(nn.Module):
@@ -64,7 +66,7 @@ class GPT(nn.Module):
             **({} if mlp_features is None else {"mlp_features": mlp_features}),
         )
         self.vocab_size, self.context_length, self.dtype = vocab_size, context_length, dtype
-        self.eos_token_id = _prompts.stop_tokens(eos_token_id, vocab_size)
+        self.eos_token_id = stop_tokens(eos_token_id, vocab_size)
         common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
         self.tokens = nn.Embed(vocab_size, features, **common)
         self.positions = nn.Embed(context_length, features, **common)
@@ -91,11 +93,29 @@ class GPT(nn.Module):
     def __call__(self, token_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> Array:
         """`attention_mask` is true or 1 at real tokens. Padding, on either side, takes no position
         and changes no real token's logits."""
-        ids, real = _prompts.checked(token_ids, attention_mask, self.context_length)
-        x = self.dropout(self._embed(ids, _prompts.positions(real, ids.shape[-1])))
+        ids, real = checked(token_ids, attention_mask, self.context_length)
+        x = self.dropout(self._embed(ids, positions(real, ids.shape[-1])))
         for block in self.blocks:
             x = block(x, mask=None if real is None else real[..., None, None, :])
         return self._output.attend(self.norm(x))
+
+    def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
+        """For `generate`: cache prompts that are padded on the left, and give their last logits."""
+        x = self._embed(ids, positions)
+        for block in self.blocks:
+            block.init_cache(x.shape, x.dtype)
+            x = block(x, key_mask=key_mask, decode=True)
+        return self._next_logits(x[:, -1:])
+
+    def decode_step(self, ids: Array, positions: Array, mask: Array) -> Array:
+        """For `generate`: cache new tokens, which see the slots in `mask`, and give logits."""
+        x = self._embed(ids, positions)
+        for block in self.blocks:
+            x = block(x, mask=mask, decode=True)
+        return self._next_logits(x)
+
+    def _next_logits(self, x: Array) -> Array:
+        return vocabulary_logits(self.norm(x), self._output.embedding[...])
 
     def _embed(self, ids: Array, positions: Array) -> Array:
         return ops.add(self.tokens(ids), self.positions(positions))
@@ -120,11 +140,11 @@ class GPT(nn.Module):
             dtype: To compute in. The parameters are float32.
             revision: A branch, tag or commit on the hub.
         """
-        _hub.require_float(dtype)
-        found = _hub.locate(source, revision=revision)
-        options = _gpt2.options(found)
+        hub.require_float(dtype)
+        found = hub.locate(source, revision=revision)
+        options = gpt2.options(found)
         model = nnx.eval_shape(lambda: cls(**options, dtype=dtype, rngs=nnx.Rngs(0)))
-        _gpt2.fill(model, found)
+        gpt2.fill(model, found)
         model.eval()
         return model
 
@@ -163,11 +183,12 @@ class GPT(nn.Module):
             For each prompt, a list of its new tokens, without the prompt or padding. A stop
             token, if one came, is the last of them.
         """
-        stops = self.eos_token_id if eos_token_id is None else eos_token_id
-        return _loop.generate(
+        search = strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty)
+        return generate(
             self,
-            _prompts.rows(prompts, attention_mask, self.vocab_size),
-            max_new_tokens,
-            _prompts.stop_tokens(stops, self.vocab_size),
-            _loop.strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty),
+            prompts,
+            attention_mask,
+            max_new_tokens=max_new_tokens,
+            eos_token_id=eos_token_id,
+            search=search,
         )

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
-from ferrax.models.pretrained import _timm
-from ferrax.models.pretrained._hub import locate, require_float
+from ferrax.models.pretrained import timm
+from ferrax.models.pretrained.hub import locate, require_float
 
 # For each depth: the blocks in each stage, and whether they are bottlenecks.
 _LAYOUTS = {
@@ -151,7 +151,7 @@ class ResNet(nn.Module):
         """
         require_float(dtype)
         pretrained = locate(source, revision=revision)
-        config = _timm.read_config(pretrained, _LAYOUTS, needs_head=num_classes is None)
+        config = timm.read_config(pretrained, _LAYOUTS, needs_head=num_classes is None)
         classes = config.num_classes if num_classes is None else num_classes
         # Only shapes, as every weight is about to be replaced.
         model = nnx.eval_shape(
@@ -162,7 +162,7 @@ class ResNet(nn.Module):
         if num_classes is not None:
             rngs = nnx.Rngs(0) if rngs is None else rngs
             model.head = nn.Linear(model.head.in_features, classes, dtype=dtype, rngs=rngs)
-        _timm.load(model, pretrained, with_head=num_classes is None)
+        timm.load(model, pretrained, with_head=num_classes is None)
         model.mean, model.std, model.image_size = config.mean, config.std, config.image_size
         model.eval()
         return model

@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+import functools
 import inspect
 import math
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from flax import nnx
 from jax import Array
 
 from ferrax import ops
+from ferrax._util.arguments import require_counts
+from ferrax.nn import _cache
 from ferrax.nn.dropout import _next_key
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
@@ -136,35 +139,52 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         decode = self.decode if decode is None else decode
         offset = self._cached_tokens(q, k) if decode else None
         if self.rope is not None:
-            q, k = (self.rope._each_head(x, input_positions, offset) for x in (q, k))
+            start = offset if input_positions is None else None
+            q, k = (self.rope._each_head(x, input_positions, start) for x in (q, k))
+        length, keys = q.shape[-3], k.shape[-3]
         if offset is not None:
-            k, v = _written(self.cached_key, k, offset), _written(self.cached_value, v, offset)
-        mask, sound = _combined(mask, key_mask, q, k)
+            k, v = _cache.written(self.cached_key, self.cached_value, k, v, offset)
+            keys = _cache.capacity(self.cached_key)
+        mask, valid = _combined_mask(mask, key_mask, q, keys)
         if offset is not None:
-            sound &= offset + q.shape[-3] <= k.shape[-3]
+            valid &= offset + length <= keys
+        head_major = decode and isinstance(self.cached_key, _cache.HeadMajorCache)
+        if head_major:
+            attention = functools.partial(_cache.head_major_attention, query_offset=offset)
+        else:
+            attention = functools.partial(
+                dot_product_attention,
+                is_causal=is_causal or offset is not None,
+                # Tokens that fill the whole cache start at 0. Without an offset, the op can skip
+                # the scores that causality masks.
+                query_offset=None if length == keys else offset,
+            )
 
         def attend(v: Array, **dropout: Any) -> Array:
-            return dot_product_attention(
-                q,
-                k.astype(q.dtype),
-                v.astype(q.dtype),
-                bias,
-                mask,
-                is_causal=is_causal or offset is not None,
-                query_offset=offset,
-                precision=self.precision,
-                **dropout,
-            ).astype(q.dtype)
+            operands = q, k.astype(q.dtype), v.astype(q.dtype), bias, mask
+            return attention(*operands, precision=self.precision, **dropout).astype(q.dtype)
 
         y = attend(v, **self._dropout(deterministic, rngs))
-        if sow_weights:
-            keys = k.shape[-3]
-            identity = jnp.broadcast_to(jnp.eye(keys)[:, None], (*k.shape[:-1], keys))
-            self.sow(nnx.Intermediate, "attention_weights", attend(identity).swapaxes(-2, -3))
+        if sow_weights:  # with the identity matrix as its values, attention returns its weights
+            identity = jnp.eye(keys) if head_major else jnp.eye(keys)[:, None]
+            weights = attend(jnp.broadcast_to(identity, (*k.shape[:-1], keys)))
+            self.sow(nnx.Intermediate, "attention_weights", weights.swapaxes(-2, -3))
         if offset is not None:  # only now, so that a call that fails leaves the cache as it was
-            self._store(k, v, offset + q.shape[-3])
+            self._store(k, v, offset + length)
         y = self.out(y, out_sharding=out_sharding)
-        return y if sound is True else y * jnp.where(sound, 1, jnp.nan).astype(y.dtype)
+        # Under jit, a bad mask or a full cache cannot raise an error, so the result is NaN.
+        return y if valid is True else y * jnp.where(valid, 1, jnp.nan).astype(y.dtype)
+
+    def extend_cache(self, tokens: int) -> None:
+        """Make room in the cache for this many more tokens, and keep those that it holds.
+
+        Until the next `init_cache`, the cache is then `(batch * key_heads, length, features)`. A
+        step reads that in place, where it has to transpose Flax's layout.
+        """
+        self._require_cache()
+        require_counts(tokens=tokens)
+        caches = _cache.extended(self.cached_key, self.cached_value, tokens)
+        self.cached_key, self.cached_value = caches
 
     def set_view(
         self,
@@ -224,20 +244,24 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             "broadcast_dropout": self.broadcast_dropout,
         }
 
-    def _cached_tokens(self, q: Array, k: Array) -> Array:
-        """How many tokens the cache holds, after checking that these keys fit behind them."""
+    def _require_cache(self) -> None:
         if self.cached_key is None or self.cache_index is None:
             raise ValueError(
                 "Decoding needs a cache. Call init_cache((batch, max_length, features)) first."
             )
-        *batch, room, _, _ = self.cached_key.shape
-        if k.shape[:-2] != (*batch, q.shape[-3]):
+
+    def _cached_tokens(self, q: Array, k: Array) -> Array:
+        """How many tokens the cache holds, after checking that these keys fit behind them."""
+        self._require_cache()
+        assert self.cache_index is not None
+        if not _cache.fits_batch(self.cached_key, k) or k.shape[-3] != q.shape[-3]:
+            batch = _cache.batch_shape(self.cached_key, self.num_kv_heads)
             raise ValueError(
-                f"The cache is for a batch of shape {tuple(batch)} and one key a query, but got "
+                f"The cache is for a batch of shape {batch} and one key a query, but got "
                 f"queries for {q.shape[:-2]} tokens and keys for {k.shape[:-2]}. Call init_cache "
                 "with this batch, or for cross-attention pass decode=False."
             )
-        index = self.cache_index[...]
+        index, room = self.cache_index[...], _cache.capacity(self.cached_key)
         needed = k.shape[-3] + (0 if isinstance(index, jax.core.Tracer) else int(index))
         if needed > room:
             raise ValueError(
@@ -252,34 +276,28 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             cache[...] = x
 
 
-def _written(cache: Any, x: Array, offset: Array) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(
-        cache[...], x.astype(cache.dtype), offset, x.ndim - 3
-    )
-
-
-def _combined(mask: Any, key_mask: Any, q: Array, k: Array) -> tuple[Any, Any]:
-    """The two masks as one for the op, and whether their values were those of masks."""
-    mask, sound = _boolean(mask)
+def _combined_mask(mask: Any, key_mask: Any, q: Array, keys: int) -> tuple[Any, Any]:
+    """The two masks as one for the op, and whether both held valid values."""
+    *batch, queries, heads, _ = q.shape
+    mask, valid = _boolean(mask)
     if key_mask is None:
-        return mask, sound
-    if jnp.shape(key_mask) != k.shape[:-2]:
+        return mask, valid
+    if jnp.shape(key_mask) != (*batch, keys):
         raise ValueError(
-            f"key_mask must have the shape (batch..., keys) = {k.shape[:-2]}, not "
+            f"key_mask must have the shape (batch..., keys) = {(*batch, keys)}, not "
             f"{jnp.shape(key_mask)}. When decoding, the keys are the whole cache. "
             "Pass a mask that depends on the query or the head as mask=."
         )
-    key_mask, keys_sound = _boolean(key_mask)
+    key_mask, keys_valid = _boolean(key_mask)
     seen = key_mask[..., None, None, :]
     if mask is not None:
-        *batch, queries, heads, _ = q.shape
-        validate_scores("mask", mask, (*batch, heads, queries, k.shape[-3]))
+        validate_scores("mask", mask, (*batch, heads, queries, keys))
         seen = seen & jax.lax.broadcast_to_rank(mask, seen.ndim)
-    return seen, sound & keys_sound
+    return seen, valid & keys_valid
 
 
 def _boolean(mask: Any) -> tuple[Any, Any]:
-    """A mask as booleans, and whether it was one.
+    """A mask as booleans, and whether its values were valid for a mask.
 
     Flax's mask helpers give floats of 0 and 1. Any other float, or a negative integer, belongs to
     an additive mask, in which 0 means the opposite.
@@ -287,10 +305,10 @@ def _boolean(mask: Any) -> tuple[Any, Any]:
     if mask is None or jnp.result_type(mask) == jnp.bool:
         return mask, True
     with jax.ensure_compile_time_eval():
-        sound = jnp.all((mask == 0) | (mask == 1) if is_float(mask) else mask >= 0)
-    if isinstance(sound, jax.core.Tracer):
-        return mask != 0, sound
-    if not sound:
+        valid = jnp.all((mask == 0) | (mask == 1) if is_float(mask) else mask >= 0)
+    if isinstance(valid, jax.core.Tracer):
+        return mask != 0, valid
+    if not valid:
         raise ValueError(
             "A mask of numbers may hold only 1 (attend) and 0 (ignore). "
             "Pass an additive mask, such as one of 0 and -inf, as bias=."

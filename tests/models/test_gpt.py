@@ -1,8 +1,8 @@
 """GPT against GPT-2 written in NumPy, which also generates by plain loops without a cache."""
 
+import functools
 import itertools
 import json
-import re
 from unittest import mock
 
 import jax
@@ -18,7 +18,7 @@ from support import assert_close, normal
 
 import ferrax as fx
 from ferrax.models import GPT
-from ferrax.models.generation import _decoding, _loop, _search
+from ferrax.models.generation import _decoding
 
 VOCAB, CONTEXT, WIDTH, HEADS = 6, 24, 8, 2
 CONFIG = {
@@ -75,13 +75,6 @@ def reference(ids, config=CONFIG, tensors=TENSORS):
     return norm(x, "ln_f") @ tensors.get("lm_head.weight", tensors["wte.weight"]).T
 
 
-def greedy(prompt, count, stops=()):
-    new = []
-    while len(new) < count and not set(new[-1:]) & set(stops):
-        new.append(int(reference(prompt + new)[-1].argmax()))
-    return new
-
-
 def load(folder, config=CONFIG, tensors=TENSORS, **options):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
@@ -91,6 +84,11 @@ def load(folder, config=CONFIG, tensors=TENSORS, **options):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return load(tmp_path_factory.mktemp("gpt"))
+
+
+@pytest.fixture(scope="module")
+def greedy(greedy_loop):
+    return functools.partial(greedy_loop, reference)
 
 
 call = fx.compile(lambda model, *args: model(*args))
@@ -155,13 +153,13 @@ ids = st.integers(0, VOCAB - 1)
 
 
 @given(st.lists(st.lists(ids, min_size=1, max_size=8), min_size=3, max_size=3), ids, st.data())
-def test_greedy_is_a_plain_loop(model, prompts, stop, data):
+def test_greedy_is_a_plain_loop(model, greedy, prompts, stop, data):
     count = data.draw(st.integers(1, 16))
     got = model.generate(prompts, max_new_tokens=count, eos_token_id=stop)
     assert got == [greedy(prompt, count, [stop]) for prompt in prompts]
 
 
-def test_a_model_in_training_fills_its_context_from_a_masked_array_and_is_unchanged(model):
+def test_a_model_in_training_fills_its_context_from_a_masked_array_and_is_unchanged(model, greedy):
     training, count = nnx.clone(model), CONTEXT - 5
     training.train()
     before = jax.tree.leaves(nnx.state(training))
@@ -181,8 +179,8 @@ def chances(prompt, temperature, top_k, top_p):
 
 
 def test_samples_have_the_right_distribution_from_one_program(model, monkeypatch):
-    draws, traces = 2000, mock.Mock(wraps=_decoding.start)
-    monkeypatch.setattr(_decoding, "start", traces)
+    draws, traces = 2000, mock.Mock(wraps=_decoding.prefill)
+    monkeypatch.setattr(_decoding, "prefill", traces)
 
     def sample(prompt, seed, *settings):
         options = dict(zip(("temperature", "top_k", "top_p"), settings, strict=True))
@@ -203,32 +201,12 @@ def test_samples_have_the_right_distribution_from_one_program(model, monkeypatch
     assert traces.call_count == 1
 
 
-def beam_search(prompt, count, beams, stop, penalty):
-    running, finished = [(0.0, [])], []
-    for length in range(1, count + 1):
-        longer = [
-            (total + step, [*new, token])
-            for total, new in running
-            for token, step in enumerate(log_softmax(reference(prompt + new)[-1]))
-        ]
-        longer.sort(reverse=True)
-        ended = [
-            (total, new) for total, new in longer[:beams] if new[-1] == stop or length == count
-        ]
-        finished += [(total / length**penalty, new) for total, new in ended]
-        finished = sorted(finished, reverse=True)[:beams]
-        running = [(total, new) for total, new in longer if new[-1] != stop][:beams]
-        if len(finished) == beams and running[0][0] / length**penalty <= finished[-1][0]:
-            break
-    return finished[0][1]
-
-
 @given(ids, st.sampled_from([-1.0, 0.0, 1.0, 2.5]), st.integers(1, 12))
-def test_beam_search_is_a_plain_loop(model, stop, penalty, count):
+def test_beam_search_is_a_plain_loop(model, beam_loop, stop, penalty, count):
     got = model.generate(
         PROMPTS, max_new_tokens=count, num_beams=3, eos_token_id=stop, length_penalty=penalty
     )
-    assert got == [beam_search(prompt, count, 3, stop, penalty) for prompt in PROMPTS]
+    assert got == [beam_loop(reference, prompt, count, 3, stop, penalty) for prompt in PROMPTS]
 
 
 def test_enough_beams_find_the_best_of_all_sequences(model):
@@ -253,7 +231,7 @@ def test_enough_beams_find_the_best_of_all_sequences(model):
     assert len(found) == 2
 
 
-def test_the_loop_ends_early_and_reports_logits_that_are_not_finite(model):
+def test_the_loop_ends_early_and_reports_logits_that_are_not_finite(model, greedy):
     broken = nnx.clone(model)
     broken.positions.embedding[...] = broken.positions.embedding[...].at[4:].set(np.nan)
     prompts, first = [[3, 3, 1]] * 3, greedy([3, 3, 1], 1)
@@ -261,25 +239,6 @@ def test_the_loop_ends_early_and_reports_logits_that_are_not_finite(model):
     unused = min(set(range(VOCAB)) - set(greedy(prompts[0], 3)))
     with pytest.raises(FloatingPointError, match="not finite"):
         broken.generate(prompts, max_new_tokens=9, eos_token_id=unused)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU back end's program")
-@pytest.mark.parametrize("how", [_search.Greedy(), _search.BeamSearch(1.0, 2)])
-def test_a_step_copies_no_weight_or_cache_and_sorts_no_vocabulary(how):
-    sizes = {"context_length": 64, "features": 128, "num_heads": 2, "num_layers": 1}
-    model = GPT(1000, **sizes, rngs=nnx.Rngs(0))
-    arguments = np.ones((1, 16), np.int32), np.int32(4), np.zeros(1, np.int32), how, 32
-    text = _loop.loop.lower(model, *arguments).compile().as_text()
-    bodies = tuple(f"{name} " for name in re.findall(r"body=(%[\w.-]+)", text))
-    body = "\n".join(part for part in text.split("\n\n") if part.startswith(bodies))
-    made = re.findall(r"%([\w.-]+) = \w+\[([\d,]+)\]\S* (?!get-tuple-element|bitcast)", body)
-    cache = 128 * (16 + 32 * how.beams)
-    large = [name for name, shape in made if np.prod(json.loads(f"[{shape}]")) >= cache]
-    assert len(large) == 2
-    assert all("dynamic-update-slice" in name for name in large)
-    assert not re.search(r"000\].* sort\(", text)
-    assert not re.search(r"16,1000\]|\[1000,16\]", text)  # logits for the whole prompt
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from ferrax.models.pretrained._hub import locate
+from ferrax.models.pretrained.hub import locate
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([1.5, -(2.0**100)], jnp.bfloat16)
 CONFIG = {"config.json": b'{"size": 3}'}

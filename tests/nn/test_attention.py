@@ -123,6 +123,84 @@ def test_decoding_in_pieces_with_rope_is_one_causal_call():
     assert_close(*run(both, build(rope=RoPE())), terms=TERMS)
 
 
+def test_given_positions_do_not_count_from_the_cached_tokens():
+    positions = np.array([0, 1, 3, 4, 9])
+
+    def both(layer):
+        layer.init_cache(X.shape)
+        cuts = np.s_[:3], np.s_[3:]
+        pieces = [layer(X[:, cut], input_positions=positions[cut], decode=True) for cut in cuts]
+        return jnp.hstack(pieces), layer(X, input_positions=positions, is_causal=True)
+
+    assert_close(*run(both, build(rope=RoPE())), terms=TERMS)
+
+
+@pytest.mark.parametrize(
+    ("x", "key_heads"),
+    [(X, 2), pytest.param(X[0], 1, marks=slow), pytest.param(X[None], 4, marks=slow)],
+)
+def test_an_extended_cache_gives_one_causal_call(x, key_heads):
+    batch = x.shape[:-2]
+    bias, real = normal(*batch, 4, 5, 5), normal(*batch, 5) > -0.5
+    real[..., [0, 3]] = False  # one token that is cached before the extension, and one after
+    padded = np.where(real[..., None], x, np.nan)
+
+    def both(layer):
+        def piece(first, last, room):
+            options = {"bias": bias[..., first:last, :room], "key_mask": real[..., :room]}
+            return layer(x[..., first:last, :], padded[..., first:last, :], decode=True, **options)
+
+        layer.init_cache((*batch, 2, 8))
+        pieces = [piece(0, 2, 2)]
+        layer.extend_cache(1)
+        layer.extend_cache(2)
+        pieces += [piece(2, 4, 5), piece(4, 5, 5)]
+        return jnp.concatenate(pieces, -2), layer(x, bias=bias, key_mask=real, is_causal=True)
+
+    layer = MultiHeadAttention(4, 8, num_kv_heads=key_heads, rope=RoPE(), rngs=nnx.Rngs(0))
+    assert_close(*run(both, layer), terms=TERMS)
+
+
+@slow
+def test_both_layouts_of_the_cache_drop_sow_and_spread_a_visible_nan_alike():
+    values = X.copy()
+    values[0, 3, 0] = np.nan
+
+    def call(layer, room, extra):
+        layer.init_cache((2, room, 8))
+        if extra:
+            layer.extend_cache(extra)
+        options = {"decode": True, "sow_weights": True, "deterministic": False}
+        y, sown = nnx.capture(layer, nnx.Intermediate)(X, X, values, **options)
+        return y, sown["attention_weights"][0][1]
+
+    layer = build(dropout_rate=0.5, broadcast_dropout=False, num_kv_heads=1)
+    got, want = (run(lambda m, sizes=sizes: call(m, *sizes), layer) for sizes in ((2, 4), (6, 0)))
+    for y, _ in (got, want):
+        assert np.isnan(y).all(-1).tolist() == [[False] * 3 + [True] * 2, [False] * 5]
+    assert_close(*jax.tree.map(np.nan_to_num, (got, want)), terms=TERMS)
+
+
+def test_mistakes_with_an_extended_cache_are_explained():
+    layer = build()
+    with pytest.raises(ValueError, match="init_cache"):
+        layer.extend_cache(1)
+    layer.init_cache((2, 1, 8))
+    with pytest.raises(ValueError, match="tokens must be a positive integer"):
+        layer.extend_cache(-1)
+    layer.extend_cache(3)
+    for x, options, message in [
+        (X, {}, "room for 4 tokens"),
+        (X[:1, :1], {}, r"batch of shape \(2,\)"),
+        (X[:, :1], {"mask": np.ones(3, bool)}, r"\(2, 2, 1, 4\)"),
+        (X[:, :1], {"bias": np.ones(4, bool)}, "cannot be boolean"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            jax.eval_shape(functools.partial(layer, x, decode=True, **options))
+    layer.init_cache((2, 3, 8))
+    assert layer.cached_key.shape == (2, 3, 2, 4)
+
+
 def test_writing_past_the_cache():
     layer = nnx.view(build(), decode=True, batch_size=2, max_length=9)
     step = nnx.jit(lambda layer: layer(X))

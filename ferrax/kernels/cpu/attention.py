@@ -21,15 +21,15 @@ def why_unsupported(q: Any) -> str | None:
 
 
 def forward(operands: Arrays, settings: Settings) -> tuple[Array, Arrays]:
-    def careful() -> tuple[Array, Arrays]:
+    def guarded() -> tuple[Array, Arrays]:
         return portable.forward(operands, settings, BUDGET)
 
     if not _is_decoding(operands, settings):
-        return careful()
+        return guarded()
     # With so few queries, the pass that keeps a masked NaN out of the products would dominate.
     # Such a NaN shows in the output, so a finite output needed no such pass.
     y, saved = portable.forward(operands, settings, BUDGET, guarded=False)
-    return jax.lax.cond(jnp.all(jnp.isfinite(y)), lambda: y, lambda: careful()[0]), saved
+    return jax.lax.cond(jnp.all(jnp.isfinite(y)), lambda: y, lambda: guarded()[0]), saved
 
 
 def _is_decoding(operands: Arrays, settings: Settings) -> bool:

@@ -1,105 +1,81 @@
-"""Running a GPT's layers a token at a time, against a key-value cache.
+"""Running a decoder a token at a time, against the key-value caches of its attention layers.
 
-The cache of `nn.MultiHeadAttention` has Flax's layout, which each step must transpose, and a beam
-search would have to reorder it. This one is `(batch * heads, slots, features)`, and a slot never
-moves. The prompt fills the first slots, once for all beams. Each step fills one more for each beam,
-and a mask says which slots are a beam's own past.
+A cache entry never moves, so a beam search reorders nothing. The prompt fills the first slots, once
+for all beams. A step passes the model one token for each beam, side by side on the length axis, and
+so fills one more slot for each. A mask says which slots hold a beam's own past.
 """
 
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
-from ferrax import ops
-from ferrax.models.generation import _prompts
-
-if TYPE_CHECKING:
-    from ferrax.models.gpt import GPT
+from ferrax import nn
+from ferrax.models.generation import prompts
 
 
-class Cache(NamedTuple):
-    layers: list[tuple[Array, Array]]  # keys and values
-    visible: Array  # (batch, beams, slots)
+class Decoder(Protocol):
+    """An NNX module that can generate. Tokens may interact only in `nn.MultiHeadAttention` layers.
+
+    Attributes:
+        vocab_size: The number of logits.
+        context_length: The most tokens in a sequence.
+        eos_token_id: The tokens that end a sequence by default.
+        dtype: If it is not `None`, the parameters are converted to it once, before the loop.
+    """
+
+    vocab_size: int
+    context_length: int
+    eos_token_id: tuple[int, ...]
+    dtype: DTypeLike | None
+
+    def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
+        """Read prompts, and return their last token's logits, `(batch, 1, vocab_size)`.
+
+        The arguments are `(batch, length)`, and `key_mask` is false at the padding on the left.
+        Call `init_cache` on each layer for exactly this length, and run it with `decode=True`.
+        """
+
+    def decode_step(self, ids: Array, positions: Array, mask: Array) -> Array:
+        """Run the layers with `decode=True`, and return the logits `(batch, beams, vocab_size)`.
+
+        `ids` and `positions` are `(batch, beams)`. `mask` is `(batch, 1, beams, slots)`, and true
+        at the slots of each beam's tokens so far, the new one included. Those are in order but not
+        adjacent, so a window of n tokens is the last n true entries, and not the last n slots.
+        """
+
+
+class State(NamedTuple):
+    caches: nnx.State
+    visible: Array  # (batch, beams, slots): which slots hold each beam's tokens
     filled: Array  # the number of slots in use
     position: Array  # (batch, 1), of the next token
 
 
-def start(model: "GPT", ids: Array, real: Array, beams: int, steps: int) -> tuple[Array, Cache]:
-    """Read prompts that are padded on the left. The logits are `(batch, 1, vocabulary)`."""
-    layers = []
+def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> tuple[Array, State]:
+    """Read prompts that are padded on the left, and leave the model with room for `steps` steps."""
     length, room = ids.shape[1], beams * steps
-
-    def attend(index: int, q: Array, k: Array, v: Array) -> Array:
-        keys, values = (jnp.pad(_by_head(x), ((0, 0), (0, room), (0, 0))) for x in (k, v))
-        layers.append((keys, values))
-        return ops.dot_product_attention(q, k, v, mask=real[:, None, None], is_causal=True)
-
-    x = _blocks(model, model._embed(ids, _prompts.positions(real, length)), attend)
+    # The caches grow only afterwards, so that the prompts do not attend over the empty slots.
+    logits = model.prefill(ids, prompts.positions(real, length), real)
+    for _, layer in nnx.iter_graph(model):
+        if isinstance(layer, nn.MultiHeadAttention) and layer.cached_key is not None:
+            layer.extend_cache(room)
     visible = jnp.pad(real, ((0, 0), (0, room)))[:, None].repeat(beams, 1)
     position = real.sum(-1, keepdims=True, dtype=jnp.int32)
-    return _logits(model, x[:, -1:]), Cache(layers, visible, jnp.int32(length), position)
+    return logits, State(nnx.state(model, nnx.Cache), visible, jnp.int32(length), position)
 
 
-def advance(model: "GPT", cache: Cache, tokens: Array, parents: Array) -> tuple[Array, Cache]:
+def step(model: Decoder, state: State, tokens: Array, parents: Array) -> tuple[Array, State]:
     """Append `tokens` to the beams `parents`, both `(batch, beams)`, and give the next logits."""
-    layers = []
-    batch, beams, slots = cache.visible.shape
-    own = jnp.arange(slots)[None, None] == cache.filled + jnp.arange(beams)[None, :, None]
-    visible = jnp.take_along_axis(cache.visible, parents[..., None], 1) | own
-
-    def attend(index: int, q: Array, k: Array, v: Array) -> Array:
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, _by_head(new), cache.filled, 1)
-            for old, new in zip(cache.layers[index], (k, v), strict=True)
-        )
-        layers.append((keys, values))
-        heads, features = q.shape[2:]
-        scores = _product(_by_head(q), keys, 2) * features**-0.5
-        weights = jax.nn.softmax(jnp.where(visible.repeat(heads, 0), scores, -jnp.inf))
-        y = _product(weights.astype(v.dtype), values, 1).astype(v.dtype)
-        return y.reshape(batch, heads, beams, features).swapaxes(1, 2)
-
-    x = _blocks(model, model._embed(tokens, cache.position), attend)
-    return _logits(model, x), Cache(layers, visible, cache.filled + beams, cache.position + 1)
-
-
-def _blocks(model: "GPT", x: Array, attend: Callable[[int, Array, Array, Array], Array]) -> Array:
-    """The blocks without dropout, and with `attend(layer index, q, k, v)` as their attention."""
-
-    def attention(index: int, x: Array) -> Array:
-        layer = model.blocks[index].attention
-        return layer.out(attend(index, layer.query(x), layer.key(x), layer.value(x)))
-
-    for index, block in enumerate(model.blocks):
-        branch = functools.partial(attention, index)
-        x = block._branch(x, block.attention_norm, branch, deterministic=True)
-        x = block._mlp(x, deterministic=True)
-    return x
-
-
-def _by_head(x: Array) -> Array:
-    # XLA would drop a batch axis of size 1 for the products, and then copy the cache at each step.
-    return jax.lax.collapse(x.swapaxes(1, 2), 0, 2)
-
-
-def _product(a: Array, slots: Array, axis: int) -> Array:
-    """For each head, the last axis of `a` against `axis` of the cache."""
-    return jax.lax.dot_general(
-        a,
-        slots,
-        (((2,), (axis,)), ((0,), (0,))),
-        preferred_element_type=jnp.promote_types(a.dtype, jnp.float32),
-    )
-
-
-def _logits(model: "GPT", x: Array) -> Array:
-    table, rows = model._output.embedding[...], jax.lax.collapse(model.norm(x), 0, 2)
-    # For a few rows on CPU, table @ rows.T is up to several times as fast as rows @ table.T. The
-    # barrier keeps XLA from turning one into the other.
-    wide = jnp.promote_types(table.dtype, jnp.float32)
-    columns = jnp.matmul(table, rows.T, preferred_element_type=wide)
-    return jax.lax.optimization_barrier(columns).T.reshape(*x.shape[:2], -1)
+    _, beams, slots = state.visible.shape
+    own = jnp.arange(slots)[None, None] == state.filled + jnp.arange(beams)[None, :, None]
+    visible = jnp.take_along_axis(state.visible, parents[..., None], 1) | own
+    # A copy, because the body of a JAX loop may not change a module that was made outside it.
+    graph, _, constants = nnx.split(model, nnx.Cache, ...)
+    model = nnx.merge(graph, state.caches, constants, copy=True)
+    positions = jnp.broadcast_to(state.position, tokens.shape)
+    logits = model.decode_step(tokens, positions, visible[:, None])
+    caches = nnx.state(model, nnx.Cache)
+    return logits, State(caches, visible, state.filled + beams, state.position + 1)

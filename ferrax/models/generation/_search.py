@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.kernels import decoding
+
 
 class Progress(NamedTuple):
     result: Array  # (batch, steps): the best sequence so far
@@ -112,10 +114,7 @@ class BeamSearch:
         totals = old.search.totals[..., None] + jax.nn.log_softmax(logits).astype(jnp.float32)
         # So many that every beam stays open, even if each could also end at each stop token.
         count = beams * min(1 + len(stops), vocabulary)
-        # If XLA merges a later slice into this top_k, its CPU back end sorts all the candidates.
-        totals, index = jax.lax.optimization_barrier(
-            jax.lax.top_k(totals.reshape(batch, -1), count)
-        )
+        totals, index = decoding.top_k(totals.reshape(batch, -1), count)
         parents, tokens = jnp.divmod(index, vocabulary)
         sequences = old.search.sequences[rows, parents].at[..., step].set(tokens)
         stopped = jnp.isin(tokens, stops)
@@ -136,3 +135,6 @@ class BeamSearch:
             parents=parents[rows, kept],
             search=_Beams(sequences[rows, kept], totals, finished),
         )
+
+
+Strategy = Greedy | BeamSearch

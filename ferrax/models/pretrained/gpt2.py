@@ -3,18 +3,15 @@
 import math
 import re
 import reprlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ferrax.models.pretrained._hub import Pretrained
+from ferrax.models.pretrained.hub import Pretrained
 from ferrax.weights.storage import fitted
-
-if TYPE_CHECKING:
-    from ferrax.models.gpt import GPT
 
 # Each argument of GPT, the fields that set it, and the default of transformers.
 _FIELDS: dict[str, tuple[tuple[str, ...], Any]] = {
@@ -39,6 +36,15 @@ _MOST_LAYERS = 1024  # each is built before any weight is read
 _ARCHITECTURES = ("GPT2LMHeadModel", "GPT2Model")
 _UNSUPPORTED = ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map")
 _CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # older files store it
+# Each layer of a stored block, and the layers whose parameters lie side by side on its last axis.
+_BLOCK = {
+    "ln_1": ["attention_norm"],
+    "attn.c_attn": ["attention.query", "attention.key", "attention.value"],
+    "attn.c_proj": ["attention.out"],
+    "ln_2": ["mlp_norm"],
+    "mlp.c_fc": ["mlp_in"],
+    "mlp.c_proj": ["mlp_out"],
+}
 
 
 def options(found: Pretrained) -> dict[str, Any]:
@@ -72,8 +78,8 @@ def options(found: Pretrained) -> dict[str, Any]:
     return chosen | {"activation": _ACTIVATIONS[chosen["activation"]]}
 
 
-def _require(found: Pretrained, field: str, sound: bool) -> None:
-    if not sound:
+def _require(found: Pretrained, field: str, valid: bool) -> None:
+    if not valid:
         value = reprlib.repr(found.config[field])
         raise ValueError(f"{found.name} has {field}={value}. Correct its config.json.")
 
@@ -96,17 +102,20 @@ def _require_gpt2(found: Pretrained) -> None:
         )
 
 
-def fill(model: "GPT", found: Pretrained) -> None:
-    """Give a model that has only shapes its weights and its random streams."""
+def fill(model: nnx.Module, found: Pretrained) -> None:
+    """Give an abstract model, built from `options(found)`, its weights and random streams."""
+    sizes = options(found)
     tensors = {name.removeprefix("transformer."): x for name, x in found.tensors().items()}
-    if model.head is None and "lm_head.weight" in tensors:
+    if sizes["tie_embeddings"] and "lm_head.weight" in tensors:
         head = tensors.pop("lm_head.weight")
         if not np.array_equal(tensors.setdefault("wte.weight", head), head):
             raise ValueError(
                 f"{found.name} ties lm_head.weight to wte.weight, but they differ. "
                 "Set tie_word_embeddings to false in its config.json."
             )
-    places = _places(model)
+    by_path = {".".join(map(str, path)): x for path, x in nnx.iter_graph(model)}
+    names = _weight_names(sizes["num_layers"], sizes["tie_embeddings"])
+    places: dict[str, list[Any]] = {k: [by_path[path] for path in v] for k, v in names.items()}
     tensors = fitted(
         {k: jax.ShapeDtypeStruct(_stored_shape(k, v), np.float32) for k, v in places.items()},
         {name: name for name in places},
@@ -117,11 +126,11 @@ def fill(model: "GPT", found: Pretrained) -> None:
         for param, part in zip(params, np.split(tensors.pop(name), len(params), -1), strict=True):
             param.set_value(jnp.asarray(part.reshape(param.shape)))
 
-    for index, block in enumerate(model.blocks):
+    for index in range(sizes["num_layers"]):
         # Attention divides its scores by sqrt(features). Any other scale goes into the queries.
         scale = 1.0
         if not found.config.get("scale_attn_weights", True):
-            scale *= math.sqrt(block.attention.head_dim)
+            scale *= math.sqrt(sizes["features"] // sizes["num_heads"])
         if found.config.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         if scale != 1:
@@ -135,26 +144,20 @@ def fill(model: "GPT", found: Pretrained) -> None:
         stream.count.set_value(jnp.zeros((), stream.count.dtype))
 
 
-def _places(model: "GPT") -> dict[str, list[Any]]:
-    """For each tensor, the parameters that lie side by side along its last axis."""
-    places = {"wte.weight": [model.tokens.embedding], "wpe.weight": [model.positions.embedding]}
-    if model.head is not None:
-        places["lm_head.weight"] = [model.head.embedding]
-    layers: dict[str, list[Any]] = {"ln_f": [model.norm]}
-    for i, block in enumerate(model.blocks):
-        attention = block.attention
-        layers |= {
-            f"h.{i}.ln_1": [block.attention_norm],
-            f"h.{i}.attn.c_attn": [attention.query, attention.key, attention.value],
-            f"h.{i}.attn.c_proj": [attention.out],
-            f"h.{i}.ln_2": [block.mlp_norm],
-            f"h.{i}.mlp.c_fc": [block.mlp_in],
-            f"h.{i}.mlp.c_proj": [block.mlp_out],
-        }
+def _weight_names(num_layers: int, tied: bool) -> dict[str, list[str]]:
+    """For each stored tensor, the paths of the parameters that it holds."""
+    names = {"wte.weight": ["tokens.embedding"], "wpe.weight": ["positions.embedding"]}
+    if not tied:
+        names["lm_head.weight"] = ["head.embedding"]
+    layers = {"ln_f": ["norm"]}
+    for i in range(num_layers):
+        for name, parts in _BLOCK.items():
+            layers[f"h.{i}.{name}"] = [f"blocks.{i}.{part}" for part in parts]
     for name, parts in layers.items():
-        places[f"{name}.weight"] = [x.scale if "ln_" in name else x.kernel for x in parts]
-        places[f"{name}.bias"] = [x.bias for x in parts]
-    return places
+        weight = "scale" if "ln_" in name else "kernel"
+        names[f"{name}.weight"] = [f"{part}.{weight}" for part in parts]
+        names[f"{name}.bias"] = [f"{part}.bias" for part in parts]
+    return names
 
 
 def _stored_shape(name: str, params: list[Any]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from ferrax._util.arguments import is_count, require_counts
-from ferrax.models.pretrained._hub import Pretrained
+from ferrax.models.pretrained.hub import Pretrained
 from ferrax.weights.names import Weights
 from ferrax.weights.storage import fill
 from ferrax.weights.torch_layout import converted

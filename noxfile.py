@@ -20,6 +20,17 @@ TORCH = "torch==2.13.0"
 OLDEST = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
 
 
+def _newer_pythons() -> list[str]:
+    """The interpreters that can install a newer JAX than Python 3.11's, newest first."""
+    found = [*map(shutil.which, ["python3.13", "python3.12"])]
+    found += sorted(Path.home().glob(".pyenv/versions/3.1[23].*/bin/python"), reverse=True)
+    works = lambda python: not subprocess.run([python, "-V"], capture_output=True).returncode  # noqa: E731
+    return [str(python) for python in found if python and works(python)]
+
+
+NEWER_PYTHON = next(iter(_newer_pythons()), "3.13")
+
+
 @nox.session(python=["3.11", "3.12", "3.13"])
 def tests(session: nox.Session) -> None:
     """Test the installed package: the oldest JAX on Python 3.11, and the newest on the others."""
@@ -48,6 +59,22 @@ def pretrained(session: nox.Session) -> None:
     session.install("--no-deps", "timm")  # its ResNet needs no torchvision
     paths = ["tests/pretrained", "tests/models/test_hub.py"]  # part of the latter needs the extra
     session.run("pytest", "-o", "addopts=--import-mode=importlib", *paths, *session.posargs)
+
+
+@nox.session(python=NEWER_PYTHON)
+def target(session: nox.Session) -> None:
+    """Compile small models for an H100 and a T4. It needs no GPU."""
+    session.install(".[test,target]")
+    options = ["-o", "addopts=--import-mode=importlib", "tests/target", *session.posargs]
+    session.run("pytest", *options, env={"JAX_PLATFORMS": "cpu"})
+
+
+@nox.session(python=NEWER_PYTHON)
+def compiled_for_gpu(session: nox.Session) -> None:
+    """Compile the GPU workloads for an H100, in Ferrax and in Flax, and compare their costs."""
+    session.install(".[target]")
+    script = "benchmarks/compiled_for_gpu.py"
+    session.run("python", script, *session.posargs, env={"JAX_PLATFORMS": "cpu"})
 
 
 @nox.session
@@ -123,9 +150,12 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time steps and layers, or run one script, as in `-- accuracy`. Keep the machine idle."""
+    """Time the steps for this machine, CPU or GPU, or run one script, as in `-- accuracy`."""
     name, *arguments = session.posargs or [""]
-    peers = {"": [TORCH], "steps": [TORCH], "accuracy": [TORCH]}
+    peers = {name: [TORCH] for name in ("", "steps", "accuracy")}
+    has_gpu = bool(shutil.which("nvidia-smi"))
+    peers["gpu_steps"] = [TORCH, *[".[cuda]"] * has_gpu]
+    name = name or "gpu_steps" * has_gpu
     peers["generation"] = [TORCH, "transformers", ".[hub]"]
     session.install(".[plots,test]", "psutil", *peers.get(name, []))
     if name not in ("", "steps"):
@@ -140,11 +170,10 @@ def bench(session: nox.Session) -> None:
 
 
 def _with_newest_jax(session: nox.Session) -> list[str]:
-    """Python 3.11 gets the oldest JAX. Beside it, a second environment, if there is a newer one."""
-    for python in filter(None, map(shutil.which, ["python3.13", "python3.12"])):
-        folder = Path(session.create_tmp(), "newest").resolve()
-        command = [python, "-m", "venv", folder]
-        if sys.version_info < (3, 12) and not subprocess.run(command, check=False).returncode:
-            session.run(folder / "bin/pip", "install", "-q", ".", external=True)
-            return [str(folder / "bin/python")]
-    return []
+    """Python 3.11 installs the oldest JAX, so this makes a second environment with the newest."""
+    if sys.version_info >= (3, 12) or not (pythons := _newer_pythons()):
+        return []
+    folder = Path(session.create_tmp(), "newest").resolve()
+    session.run(pythons[0], "-m", "venv", folder, external=True)
+    session.run(folder / "bin/pip", "install", "-q", ".", external=True)
+    return [str(folder / "bin/python")]

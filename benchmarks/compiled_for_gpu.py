@@ -1,7 +1,6 @@
 """One training step of each GPU workload, compiled for a GPU and not run."""
 
 import argparse
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +24,10 @@ VARIANTS = {
 }
 
 
-def explained(workload: Workload, ours: bool, attention: Any = "cudnn") -> fx.graph.Explanation:
+def explained(workload: Workload, ours: bool) -> fx.graph.Explanation:
     """Call it within `fx.target`. Both libraries donate the model and the optimizer."""
     library = fx.nn if ours else nnx
-    state = nnx.eval_shape(lambda: with_optimizer(workload.model(library, attention)))
+    state = nnx.eval_shape(lambda: with_optimizer(workload.model(library)))
     if ours:
         step = fx.compile(step_with(ferrax_gradient), donate=True)
     else:
@@ -40,7 +39,7 @@ def row(name: str, workload: Workload, target: str) -> list[str]:
     has_cudnn = jnp.dtype(workload.dtype).itemsize == 2 and target != "t4"
     ours, flax = (
         explained(workload, True),
-        explained(workload, False, "cudnn" if has_cudnn else None),
+        explained(workload if has_cudnn else workload.without_cudnn(), False),
     )
     cells = [name]
     for figure, unit in (("modelled_seconds", 1e-3), ("peak_bytes", 2**30), ("moved_bytes", 1e9)):

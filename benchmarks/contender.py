@@ -1,5 +1,6 @@
 """One contender of `steps.py`, in a process of its own, with its own memory and cold caches.
 
+A workload of `gpu_steps.py` is named as "gpu:gpt2", or with its tiny sizes as "small:gpt2".
 It reads one JSON request a line, `[method, *arguments]`, and answers each with one line.
 """
 
@@ -14,18 +15,30 @@ from typing import Any
 import numpy as np
 
 
+def _workload(name: str) -> Any:
+    import gpu_workloads
+    import workloads
+
+    kind, _, name = name.rpartition(":")
+    return {"": workloads.WORKLOADS, "gpu": gpu_workloads.WORKLOADS, "small": gpu_workloads.SMALL}[
+        kind
+    ][name]
+
+
 class Jax:
     def __init__(self, mode: str, workload: str, folder: Path) -> None:
+        import gpu_workloads
         import jax
         import workloads
         from flax import nnx
 
         import ferrax as fx
 
-        self.folder, self.workload = folder, workloads.WORKLOADS[workload]
+        self.folder, self.workload = folder, _workload(workload)
         self.batch, ours = jax.device_put(self.workload.batch()), mode == "ferrax"
         self.model = self.workload.model(fx.nn if ours else nnx)
-        self.gradient = workloads.ferrax_gradient if ours else workloads.flax_gradient
+        module = gpu_workloads if ":" in workload else workloads
+        self.gradient = module.ferrax_gradient if ours else module.flax_gradient
         if (folder / "weights.npz").exists():
             params = jax.tree.structure(nnx.state(self.model, nnx.Param))
             weights = jax.device_put(list(np.load(folder / "weights.npz").values()))
@@ -82,7 +95,10 @@ class Jax:
 
         return f"jax {jax.__version__}, Flax {flax.__version__}"
 
-    def roof(self) -> float:
+    def device_name(self) -> str:
+        return self.batch[0].device.device_kind
+
+    def matmul_rate(self) -> float:
         """The FLOP/s of a large matrix product."""
         import jax
         from harness import take_turns
@@ -94,7 +110,6 @@ class Jax:
 class Torch:
     def __init__(self, mode: str, workload: str, folder: Path) -> None:
         import torch
-        from torch_workloads import MODELS
 
         self.folder, self.device = folder, "cuda" if torch.cuda.is_available() else "cpu"
         torch.set_num_threads(
@@ -103,19 +118,36 @@ class Torch:
         torch.backends.cudnn.benchmark = True
         if self.device == "cuda":
             torch.set_float32_matmul_precision("high")  # JAX's default there
-        self.model = MODELS[workload]().to(self.device)
-        weights = self.model.weights(np.load(folder / "weights.npz"))
-        with torch.no_grad():
-            for name, param in self.model.named_parameters():
-                param.copy_(torch.from_numpy(weights[name]))
-        x, y = (torch.from_numpy(np.load(folder / "batch.npz")[k]).to(self.device) for k in "xy")
+        for_gpu = ":" in workload
+        model, batch = self._for_a_gpu(workload) if for_gpu else self._like_flax(workload)
+        self.model = model.to(self.device)
+        x, y = (torch.from_numpy(array).to(self.device) for array in batch)
         self.x, self.y = x.permute(0, 3, 1, 2) if x.ndim == 4 else x, y.long()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), weight_decay=1e-4, fused=True)
 
         def loss(x: Any, y: Any) -> Any:
-            return torch.nn.functional.cross_entropy(self.model(x).flatten(0, -2), y.flatten())
+            with torch.autocast(self.device, torch.bfloat16, enabled=for_gpu):
+                return torch.nn.functional.cross_entropy(self.model(x).flatten(0, -2), y.flatten())
 
         self.loss = torch.compile(loss) if mode == "torch.compile" else loss
+
+    def _like_flax(self, workload: str) -> tuple[Any, list[np.ndarray]]:
+        import torch
+        from torch_workloads import MODELS
+
+        model = MODELS[workload]()
+        weights = model.weights(np.load(self.folder / "weights.npz"))
+        with torch.no_grad():
+            for name, param in model.named_parameters():
+                param.copy_(torch.from_numpy(weights[name]))
+        return model, [np.load(self.folder / "batch.npz")[k] for k in "xy"]
+
+    @staticmethod
+    def _for_a_gpu(name: str) -> tuple[Any, list[np.ndarray]]:
+        from torch_gpu_workloads import MODELS
+
+        workload = _workload(name)
+        return MODELS[name.partition(":")[2]](**workload.sizes), workload.batch()
 
     def step(self) -> None:
         self.optimizer.zero_grad()
@@ -144,6 +176,11 @@ class Torch:
         import torch
 
         return f"PyTorch {torch.__version__}"
+
+    def device_name(self) -> str:
+        import torch
+
+        return torch.cuda.get_device_name() if self.device == "cuda" else "cpu"
 
 
 def _errors(folder: Path, loss: float, got: Any, expected: Any) -> tuple[float, float]:

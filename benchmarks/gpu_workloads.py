@@ -1,6 +1,6 @@
 """Four models of a size for a GPU, in Ferrax and in Flax NNX, with float32 parameters.
 
-`library` is `ferrax.nn` or `flax.nnx`. Flax gets cuDNN's attention unless `attention=None`.
+`library` is `ferrax.nn` or `flax.nnx`. Flax gets cuDNN's attention.
 """
 
 import dataclasses
@@ -246,14 +246,18 @@ class Workload:
     examples: int
     sizes: dict[str, int]
     dtype: Any = jnp.bfloat16
+    attention: str | None = "cudnn"  # Flax's; with `None` it is `nnx.dot_product_attention`
 
     def but(self, examples: int | None = None, dtype: Any = None, **sizes: int) -> "Workload":
-        return Workload(
-            self.build, examples or self.examples, self.sizes | sizes, dtype or self.dtype
-        )
+        changes = {"examples": examples or self.examples, "dtype": dtype or self.dtype}
+        return dataclasses.replace(self, sizes=self.sizes | sizes, **changes)
 
-    def model(self, library: Any, attention: Any = "cudnn") -> nnx.Module:
-        return self.build(library, attention, **self.sizes, dtype=self.dtype, rngs=nnx.Rngs(0))
+    def without_cudnn(self) -> "Workload":
+        return dataclasses.replace(self, attention=None)
+
+    def model(self, library: Any) -> nnx.Module:
+        common = {"dtype": self.dtype, "rngs": nnx.Rngs(0)}
+        return self.build(library, self.attention, **self.sizes, **common)
 
     def batch_types(self) -> list[jax.ShapeDtypeStruct]:
         array, n, sizes = jax.ShapeDtypeStruct, self.examples, self.sizes
@@ -289,6 +293,15 @@ WORKLOADS = {
     "resnet50": Workload(resnet, 128, {"side": 224, "depth": 50}),
     "lstm": Workload(LSTM, 128, {"length": 256, "inputs": 512, "hidden": 1024}),
 }
+SMALL = {
+    "gpt2": WORKLOADS["gpt2"].but(2, length=7, vocabulary=33, width=16, heads=2, depth=1),
+    "llama": WORKLOADS["llama"].but(
+        2, length=7, vocabulary=33, width=32, heads=4, key_heads=2, hidden=24, depth=1
+    ),
+    "resnet50": WORKLOADS["resnet50"].but(4, side=64),
+    "lstm": WORKLOADS["lstm"].but(2, length=5, inputs=3, hidden=4),
+}
+SMALL = {name: workload.without_cudnn() for name, workload in SMALL.items()}
 
 
 def ferrax_gradient(model: Any, x: Any, y: Any) -> Any:

@@ -64,7 +64,7 @@ class Result:
     first_step_s: float
     step_s: float
     quartiles_s: tuple[float, float]
-    share_of_roof: float
+    share_of_matmul_rate: float
     peak_bytes: int | None
     temporary_bytes: int | None
 
@@ -81,6 +81,17 @@ def require_agreement(entries: list[tuple[str, str]], workload: str, folder: str
             print(f"{workload}: {mode} agrees to {loss:.0e} and {grads:.0e}", file=sys.stderr)
 
 
+def in_turns(contenders: list[Contender], rounds: int, steps: int) -> list[list[float]]:
+    """The seconds of each contender's steps, which it takes a few at a time in a shuffled order."""
+    seconds: list[list[float]] = [[] for _ in contenders]
+    rng = np.random.default_rng(0)
+    for _ in range(rounds):
+        for i in rng.permutation(len(contenders)):
+            time.sleep(0.05)  # until the threads of the last contender stop spinning
+            seconds[i] += contenders[i].ask("timed", steps)
+    return seconds
+
+
 def measure(workload: str, entries: list[tuple[str, str]], rounds: int) -> list[Result]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -94,18 +105,13 @@ def measure(workload: str, entries: list[tuple[str, str]], rounds: int) -> list[
         for each in contenders:
             each.ask("timed", 3)
             each.ask("forget_peak")
-        seconds: list[list[float]] = [[] for _ in contenders]
-        rng = np.random.default_rng(0)
-        for _ in range(rounds):
-            for i in rng.permutation(len(contenders)):
-                time.sleep(0.05)  # until the threads of the last contender stop spinning
-                seconds[i] += contenders[i].ask("timed", STEPS_A_TURN[workload])
+        seconds = in_turns(contenders, rounds, STEPS_A_TURN[workload])
         peaks = [each.ask("peak") for each in contenders]
-        roof, results = contenders[0].ask("roof"), []
+        rate, results = contenders[0].ask("matmul_rate"), []
         for i, each in enumerate(contenders):
             low, median, high = np.percentile(seconds[i], [25, 50, 75])
             temporaries = each.ask("temporaries") if each.mode in JAX_MODES[:2] else None
-            times = first[i], median, (low, high), FLOPS[workload] / roof / median
+            times = first[i], median, (low, high), FLOPS[workload] / rate / median
             results.append(Result(workload, each.mode, versions[i], *times, peaks[i], temporaries))
         return results
 
@@ -122,12 +128,13 @@ def table(results: list[Result]) -> str:
         return [
             *(each.workload, each.contender, f"{step} ({low} to {high})"),
             f"{each.step_s / ours[each.workload].step_s:.2f}x" * (each.contender != "ferrax"),
-            *(f"{each.share_of_roof:.0%}", f"{each.first_step_s:.2f}"),
+            *(f"{each.share_of_matmul_rate:.0%}", f"{each.first_step_s:.2f}"),
             *(mebibytes(each.peak_bytes), mebibytes(each.temporary_bytes)),
         ]
 
-    header = ["", "", "Step, ms (quartiles)", "Ferrax's speed", "Of the roof", "First step, s"]
-    text = markdown([*header, "Peak, MiB", "Temporaries, MiB"], list(map(row, results)))
+    header = ["", "", "Step, ms (quartiles)", "Ferrax's speed", "Share of peak matmul rate"]
+    header += ["First step, s", "Peak, MiB", "Temporaries, MiB"]
+    text = markdown(header, list(map(row, results)))
     peers = [[r for r in results if r.workload == w and r.contender in TORCH_MODES] for w in ours]
     if all(peers):
         pairs = list(zip(ours.values(), peers, strict=True))

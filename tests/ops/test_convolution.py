@@ -205,7 +205,9 @@ def test_patches_are_never_held_whole():
 
 def test_sharded_batch_and_features():
     (g, x, kernel, bias), want = problem((4, 5, 2), (3, 2, 4), {})
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
     specs = jax.P("data", None, "model"), jax.P("data"), jax.P(None, None, "model"), jax.P("model")
     with jax.set_mesh(mesh):
         args = jax.device_put((g, x, kernel, bias), specs)
@@ -219,14 +221,16 @@ def test_a_vmap_over_a_sharded_axis_keeps_every_device_in_the_kernels_gradient(g
     options = {"feature_group_count": groups}
     (g, x, kernel, bias), want = problem((4, 4, 4, 2), (2, 2, 2 // groups, 2), options)
     each = jax.vmap(functools.partial(both, conv, options), (0, 0, None, None))
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))):
+    with jax.set_mesh(
+        jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    ):
         args = *jax.device_put((g, x), jax.P("data")), kernel, bias
         assert_equal([quick_jit(lambda *args: each(*args)[2].sum(0))(*args)], [want[2]])
 
 
 def test_chunks_under_shard_map():
     args, want = problem((12, 250, 2), (2, 2, 1024), {})
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     specs = jax.P("data"), jax.P("data"), jax.P(), jax.P()
     step = jax.shard_map(
         functools.partial(both, conv, {}), mesh=mesh, in_specs=specs, out_specs=specs

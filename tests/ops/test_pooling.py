@@ -203,7 +203,9 @@ def test_symbolic_empty_and_explicitly_sharded_batches():
     exported = jax.export.export(jax.jit(all_pools))(symbolic)
     assert_close(quick_jit(exported.call)(x), want, terms=25)
     assert_close(quick_jit(all_pools)(x[:0]), (0.0, x[:0]))
-    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+    )
     sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data", None, None, "model")))
     with jax.set_mesh(mesh):
         assert_close(quick_jit(all_pools)(sharded), want, terms=25)

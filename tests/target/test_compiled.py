@@ -8,18 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from compiled_for_gpu import explained
-from gpu_workloads import WORKLOADS
+from flax import nnx
+from gpu_workloads import WORKLOADS, Workload
 from jax.sharding import AxisType, Mesh, NamedSharding
+from manual import blocks
 
 import ferrax as fx
 from ferrax.ops import dot_product_attention as attention
 
+
+def shallow_resnet(library, attention, side, **common):
+    model = fx.models.ResNet(50, 1000, **common)
+    narrow = model.stages[0].layers[0]
+    model.stages = nnx.List([nnx.Sequential(narrow, model.stages[1].layers[0])])
+    model.head = library.Linear(512, 1000, **common)
+    return model
+
+
 SMALL = {
-    "gpt2": WORKLOADS["gpt2"].but(2, length=197, vocabulary=1001, width=128, heads=2, depth=1),
+    "gpt2": WORKLOADS["gpt2"].but(2, length=197, vocabulary=5501, width=128, heads=2, depth=1),
     "llama": WORKLOADS["llama"].but(
-        2, length=256, vocabulary=1024, width=128, heads=4, key_heads=2, hidden=352, depth=1
+        2, length=256, vocabulary=4096, width=128, heads=4, key_heads=2, hidden=352, depth=1
     ),
-    "resnet": WORKLOADS["resnet50"].but(8, side=32, depth=18),
+    "resnet": Workload(shallow_resnet, 8, {"side": 32}),
     "lstm": WORKLOADS["lstm"].but(16, length=9, inputs=32, hidden=64),
 }
 
@@ -74,7 +85,7 @@ def explain(target="h100", length=128, features=64, dtype=jnp.bfloat16, arrays=N
     "call",
     [
         {"length": 197},
-        {"features": 256, "is_causal": True},
+        {"features": 128, "is_causal": True},
         {"is_causal": True, "local_window_size": 31},
         {"local_window_size": 31},
         {"arrays": {"key_value_seq_lengths": array(2, dtype=np.int32)}},
@@ -146,3 +157,9 @@ def test_the_figures_of_one_product_are_those_counted_by_hand():
     assert too_large.peak_bytes == 2 * 2 * n * n * 100
     assert "does not fit" in repr(too_large)
     assert fx.explain(jnp.negative, array(2)).device is None
+
+
+def test_the_example_in_the_manual_runs(capsys):
+    (code,) = [code for kind, code in blocks("docs/gpu.md") if kind == "python3"]
+    exec(code, {"__name__": "example"})
+    assert "dot_product_attention x2: cudnn" in capsys.readouterr().out

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# The tests, and then the GPU workloads, with the packages that are already installed.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" XLA_PYTHON_CLIENT_PREALLOCATE=false
+python3 -c 'import jax; jax.devices("gpu")' || exit 2
+
+# What differs on a GPU: the ops, with the slow tier for cuDNN and for each implementation.
+timeout 170 python3 -m pytest -q -n 12 -m "not exhaustive" -k "not checker and not lowers and not cpu" \
+  tests/ops/test_{cudnn,generic,edge_cases,accuracy}.py tests/nn/test_normalization.py tests/losses
+tests=$?
+timeout 300 python3 benchmarks/gpu_steps.py "$@" && exit "$tests"

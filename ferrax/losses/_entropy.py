@@ -1,8 +1,8 @@
 """The cross-entropy of each row and its gradients, for all the logits or for a chunk of them.
 
 With integer labels the logits are read twice forward and once backward, and no one-hot array is
-made. The one sum leaves the label's own term out. It is then 1 - p[label] up to a factor, which
-keeps the digits of the loss and of the gradient where the label has nearly all the probability.
+made. The sum of exponentials leaves out the label's own term, so it is proportional to 1 -
+p[label]. That avoids cancellation in the loss and the gradient where p[label] is near 1.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from ferrax.rules.arrays import is_float, spread, widen
 
 
 class Summary(NamedTuple):
-    """A row's largest logit, and exp(logit - peak) of its label and summed over the others."""
+    """For each row: the largest logit, exp(logit - peak) at the label, and its sum elsewhere."""
 
     peak: Array
     own: Array
@@ -92,7 +92,7 @@ def row_losses(
 
 
 def _label_losses(chosen: Array, summary: Summary) -> Array:
-    """-log(p[label]). At the peak its slope must not be a difference of two numbers near 1."""
+    """-log(p[label]). If the label has the largest logit, log1p keeps the slope from cancelling."""
     on_top = summary.own == 1
     odds = summary.others / jnp.where(on_top, summary.own, 1)
     return jnp.where(on_top, jnp.log1p(odds), _gap(chosen, summary.peak) + _log_total(summary))
@@ -102,7 +102,10 @@ def _label_losses(chosen: Array, summary: Summary) -> Array:
 def _probabilities(
     logits: Array, labels: Array, summary: Summary, dead: Array
 ) -> tuple[Array, Array, Array]:
-    """softmax(logits), p[label] and 1 - p[label]. All are 0 in the rows that are dead."""
+    """softmax(logits), p[label] and 1 - p[label]. All three are 0 in the rows marked `dead`.
+
+    Those are the rows whose cotangent is 0 and whose softmax is NaN.
+    """
     others = jnp.where(summary.peak == -jnp.inf, 1, summary.others)
     total = summary.own + others
     p = exp_below(logits, summary.peak[..., None]) * (1 / total)[..., None]

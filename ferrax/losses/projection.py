@@ -54,7 +54,7 @@ def _validate(
 
 
 def _layout(rows: Any, projection: Projection, chunk_size: int | None) -> tuple[Any, Any]:
-    """The rows in a chunk, and the number of chunks."""
+    """Returns the number of rows in a chunk and the number of chunks."""
     if not isinstance(rows, int):  # a symbolic size
         size = chunk_size or 256
         return size, (rows + size - 1) // size
@@ -117,7 +117,7 @@ def _sweep(
 def _swept(
     g: Array | None, arrays: dict[str, Array], rows: Rows, **options: Any
 ) -> tuple[Array, dict[str, Array]]:
-    """`_sweep`, which under explicit sharding leaves the layout of the chunks to the compiler."""
+    """Runs `_sweep`. Under explicit sharding, the compiler chooses how the chunks are sharded."""
     shared = {name: arrays[name] for name in ("kernel", "bias", "class_weights") if name in arrays}
     run: Any = functools.partial(_sweep, **options)
     if is_sharded(jax.typeof(arrays["x"])):
@@ -173,8 +173,11 @@ def _forward(
     like: Any,
     form: type[Projection] = Projection,
 ) -> tuple[Array, Any]:
-    """For a mean or a sum, saves the gradients themselves: the backward pass only scales them,
-    so the logits are computed once. With one cotangent a row they have to be computed again."""
+    """For a mean or a sum, computes and saves the gradients, which the backward pass only scales.
+
+    The logits are then computed once. With `reduction="none"` each row has its own cotangent, so
+    the backward pass has to compute them again.
+    """
     dtype, operands = dtype or x.dtype, jnp.result_type(like["x"], like["kernel"])
     if accumulator(operands) == x.dtype:  # float32 weights must not widen the products
         x, kernel = x.astype(operands), kernel.astype(operands)
@@ -273,6 +276,9 @@ def linear_cross_entropy(
 ) -> Array:
     """cross_entropy(x @ kernel + bias, labels), with only a chunk of the logits in memory.
 
+    Shapes: `x` is `(..., features)`, `kernel` is `(features, classes)` and `bias` is `(classes,)`.
+    `labels` is `(...)` or `(..., classes)`, and the unreduced result is `(...)`.
+
     >>> x, kernel = jnp.ones((5, 8)), jnp.zeros((8, 2))
     >>> print(f"{linear_cross_entropy(x, kernel, jnp.array([0, 1, 1, 0, 1])):.4f}")
     0.6931
@@ -280,10 +286,7 @@ def linear_cross_entropy(
     The arguments not listed here are those of `cross_entropy`.
 
     Args:
-        x: Shape `(..., features)`.
-        kernel: Shape `(features, classes)`.
-        bias: Shape `(classes,)`.
-        chunk_size: The most rows whose logits exist at once. By default it follows the shapes.
+        chunk_size: The most rows whose logits exist at once. The default depends on the shapes.
         precision: Of the matrix products, as in `jnp.matmul`.
         logits_dtype: On an accelerator, the logits are rounded to this, by default the dtype of
             `x @ kernel`. The softmax is computed in at least float32 either way.

@@ -143,7 +143,7 @@ _DISCRETE = ("mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset
 
 
 def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A function of the op's arguments, from one of the arrays that were given and the settings."""
+    """Wraps a kernel function of `operands` and `settings` as one of the op's own arguments."""
 
     def run(**arguments: Any) -> Any:
         names = ("q", "k", "v", "bias", *_DISCRETE)
@@ -156,7 +156,7 @@ def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def passes(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[str, Any]:
-    """The fields of a declaration or an implementation, from a kernel's two passes."""
+    """Builds `forward=` and `backward=` for `rule` or `Implementation` from a kernel's passes."""
 
     def back(g: Array, saved: dict[str, Array], **options: Any) -> dict[str, Array]:
         return backward(g, saved, supply(_settings, {**options, "q": saved["q"]}))
@@ -230,16 +230,21 @@ def dot_product_attention(
     Memory grows linearly with the length, forward and backward. What a query cannot see
     contributes exactly 0, even NaN, and a query that sees nothing gives 0.
 
+    Shapes: `q` is `(batch..., queries, heads, features)`, `k` is
+    `(batch..., keys, key_heads, features)` and `v` is
+    `(batch..., keys, key_heads, value_features)`. The result is
+    `(batch..., queries, heads, value_features)`.
+
     >>> q = k = jnp.zeros((3, 1, 2))
     >>> v = jnp.array([2.0, 4.0, jnp.nan]).reshape(3, 1, 1)
     >>> print(dot_product_attention(q, k, v, is_causal=True).ravel())
     [ 2.  3. nan]
 
     Args:
-        q: Queries, `(batch..., queries, heads, features)`.
-        k: Keys, `(batch..., keys, key_heads, features)`. `heads` is a multiple of `key_heads`,
-            and neighbouring query heads share a key head.
-        v: Values, `(batch..., keys, key_heads, value_features)`.
+        q: The queries.
+        k: The keys. `heads` is a multiple of `key_heads`, and neighbouring query heads share a
+            key head.
+        v: The values.
         bias: Added to the scores, `(batch..., heads, queries, keys)`, to which it broadcasts.
             An entry of -inf masks.
         mask: True where a query sees a key. It broadcasts as `bias` does, so two axes are
@@ -255,9 +260,6 @@ def dot_product_attention(
         dropout_rng: A random key, or its key data.
         broadcast_dropout: Drop the same weights in every example and head.
         precision: Of the matrix products.
-
-    Returns:
-        An array of shape `(batch..., queries, heads, value_features)`.
     """
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))

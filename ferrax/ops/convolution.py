@@ -34,7 +34,7 @@ _COPYING = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
 class _Plan(NamedTuple):
-    """A call, as a padding that copies the input and then a convolution over one batch axis."""
+    """A resolved call: any circular or reflect padding, then a convolution with one batch axis."""
 
     batch: tuple[int, ...]
     geometry: Geometry
@@ -176,7 +176,7 @@ def _forward(
     out_sharding: Any,
     correlate: Callable[..., Array] = portable.correlate,
 ) -> tuple[Array, tuple[Array, Array]]:
-    """Saves x as it came: neither padded nor cut into patches."""
+    """Saves x as it was given, without padding and without extracting patches."""
     options = strides, padding, input_dilation, kernel_dilation, feature_group_count, precision
     plan = _plan(x.shape, kernel.shape, *options)
     dtype = jnp.dtype(preferred_element_type or x.dtype)
@@ -271,6 +271,10 @@ def conv(
 ) -> Array:
     """y[p, o] = bias[o] + the sum over k and i of x[p * strides + k, i] * kernel[k, i, o].
 
+    Shapes: `x` is `(*batch, *spatial, in)`, with any number of batch axes. `kernel` is
+    `(*window, in / feature_group_count, out)`, `bias` is `(out,)`, and the result is
+    `(*batch, *new_spatial, out)`. With `"SAME"` padding, a spatial size n becomes ceil(n / stride).
+
     >>> x, kernel = jnp.arange(4.0).reshape(4, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
     >>> print(conv(x, kernel, padding="VALID")[:, 0])
     [10. 21. 32.]
@@ -278,10 +282,7 @@ def conv(
     The options are those of `flax.nnx.Conv`. Half-precision operands accumulate in float32.
 
     Args:
-        x: `(*batch, *spatial, in)`, with any number of batch axes.
-        kernel: `(*spatial, in / feature_group_count, out)`.
-        bias: `(out,)`.
-        strides: One step for each spatial axis, or one for all. So too for the dilations.
+        strides: One step for each spatial axis, or one for all. Dilations are given the same way.
         padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, `"CIRCULAR"`, `"REFLECT"`, `"CAUSAL"` (in one
             dimension), an integer, or an integer or `(before, after)` pair for each spatial axis.
     """
@@ -293,7 +294,7 @@ def conv(
 
 
 def _transposed_padding(name: str, span: int, stride: int) -> tuple[int, int]:
-    """The padding that makes an axis of n into n * stride, or for VALID as long as it can be."""
+    """The padding that turns a size n into n * stride, or for VALID into the full output size."""
     if name != "SAME":
         return span - 1, max(span, stride) - 1
     total = span + stride - 2
@@ -302,7 +303,7 @@ def _transposed_padding(name: str, span: int, stride: int) -> tuple[int, int]:
 
 
 def _wrap_around(y: Array, periods: Sequence[int], lean_right: bool) -> Array:
-    """Add what overhangs a centred period, at either end, to the other end."""
+    """Crops each axis to a centred period, and adds what is cut off one end to the other end."""
     pairs = []
     for n, period in zip(y.shape[-1 - len(periods) : -1], periods, strict=True):
         missing = (period - n) % (2 * period)
@@ -330,13 +331,20 @@ def conv_transpose(
 ) -> Array:
     """`conv` over an input with `strides - 1` zeros between its elements, as `nnx.ConvTranspose`.
 
+    Shapes: `x` is `(*batch, *spatial, in)`, `kernel` is `(*window, in / feature_group_count, out)`,
+    `bias` is `(out,)`, and the result is `(*batch, *new_spatial, out)`. With `"SAME"` padding, a
+    spatial size n becomes n * stride.
+
     >>> conv_transpose(jnp.ones((8, 7, 7, 4)), jnp.ones((3, 3, 4, 2)), strides=2).shape
     (8, 14, 14, 2)
+    >>> x, kernel = jnp.array([[1.0], [2.0]]), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
+    >>> print(conv_transpose(x, kernel, strides=2, transpose_kernel=True)[:, 0])
+    [ 1. 10.  2. 20.]
 
     Args:
         padding: `"SAME"`, `"VALID"`, `"CIRCULAR"`, or numbers as for `conv`, which pad the
             spread-out input: more of them give a larger output.
-        transpose_kernel: The kernel is `(*spatial, out / feature_group_count, in)`, and the result
+        transpose_kernel: The kernel is `(*window, out / feature_group_count, in)`, and the result
             is the input's gradient of a `conv` with that kernel.
     """
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)

@@ -20,10 +20,10 @@ class CNN(nn.Module):
 
     Args:
         image_shape: `(height, width, channels)`. Each stage halves the first two, rounding up.
-        channels: How many each stage puts out.
+        channels: The number of output channels of each stage.
         hidden_features: The hidden layers of the MLP.
-        dropout: The rate in the MLP, in training.
-        dtype: To compute in. The parameters are float32.
+        dropout: The dropout rate in the MLP, in training.
+        dtype: The dtype to compute in. The parameters are float32.
     """
 
     def __init__(
@@ -46,10 +46,10 @@ class CNN(nn.Module):
         height, width, *widths = *image_shape, *channels
         stages = []
         for a, b in itertools.pairwise(widths):
-            # The norm takes away any bias. Its short memory suits runs of a few hundred steps.
+            # Batch norm would cancel a bias. Its low momentum suits runs of a few hundred steps.
             conv = nn.Conv(a, b, (3, 3), use_bias=False, dtype=dtype, rngs=rngs)
             norm = nn.BatchNorm(b, momentum=0.9, dtype=dtype, rngs=rngs)
-            # ReLU commutes with the maximum, and after it has a quarter of the work.
+            # ReLU commutes with max pooling, and after it has a quarter as many elements.
             stages.append(nn.Sequential(conv, norm, nn.MaxPool((2, 2), (2, 2), "SAME"), ops.relu))
             height, width = -(-height // 2), -(-width // 2)
         self.stages = nn.Sequential(*stages)

@@ -12,7 +12,7 @@ from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.kernels.decoding import vocabulary_logits
 from ferrax.models.generation import generate, strategy
-from ferrax.models.generation.prompts import checked, positions, stop_tokens
+from ferrax.models.generation.prompts import checked_inputs, stop_tokens, token_positions
 from ferrax.models.pretrained import gpt2, hub
 
 
@@ -31,12 +31,12 @@ class GPT(nn.Module):
     Args:
         context_length: The most tokens in a sequence.
         mlp_features: As in `nn.TransformerEncoderBlock`, and so are `activation` and `epsilon`.
-        dropout: The rate on each residual branch, in training.
-        attention_dropout: On the attention weights, by default `dropout`.
-        embedding_dropout: On the embedded tokens, by default `dropout`.
+        dropout: The dropout rate on each residual branch, in training.
+        attention_dropout: The rate on the attention weights, by default `dropout`.
+        embedding_dropout: The rate on the embedded tokens, by default `dropout`.
         tie_embeddings: Compute the logits with the table that embeds the tokens.
         eos_token_id: The token, or several, at which `generate` stops by default.
-        dtype: To compute in. The parameters are float32.
+        dtype: The dtype to compute in. The parameters are float32.
     """
 
     def __init__(
@@ -93,8 +93,8 @@ class GPT(nn.Module):
     def __call__(self, token_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> Array:
         """`attention_mask` is true or 1 at real tokens. Padding, on either side, takes no position
         and changes no real token's logits."""
-        ids, real = checked(token_ids, attention_mask, self.context_length)
-        x = self.dropout(self._embed(ids, positions(real, ids.shape[-1])))
+        ids, real = checked_inputs(token_ids, attention_mask, self.context_length)
+        x = self.dropout(self._embed(ids, token_positions(real, ids.shape[-1])))
         for block in self.blocks:
             x = block(x, mask=None if real is None else real[..., None, None, :])
         return self._output.attend(self.norm(x))
@@ -137,7 +137,7 @@ class GPT(nn.Module):
         Args:
             source: A name on the Hugging Face hub, such as `"distilbert/distilgpt2"`, or a folder
                 that transformers' `save_pretrained` wrote.
-            dtype: To compute in. The parameters are float32.
+            dtype: The dtype to compute in. The parameters are float32.
             revision: A branch, tag or commit on the hub.
         """
         hub.require_float(dtype)
@@ -181,7 +181,7 @@ class GPT(nn.Module):
 
         Returns:
             For each prompt, a list of its new tokens, without the prompt or padding. A stop
-            token, if one came, is the last of them.
+            token, if one was generated, is the last of them.
         """
         search = strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty)
         return generate(

@@ -19,8 +19,8 @@ class MLP(nn.Module):
 
     Args:
         hidden_features: The width of each hidden layer, or of a single one.
-        dropout: The rate after each activation, in training.
-        dtype: To compute in. The parameters are float32.
+        dropout: The dropout rate after each activation, in training.
+        dtype: The dtype to compute in. The parameters are float32.
     """
 
     def __init__(

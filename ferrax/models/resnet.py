@@ -75,8 +75,8 @@ class ResNet(nn.Module):
     Args:
         depth: 18, 34, 50, 101 or 152.
         num_classes: The number of logits.
-        in_channels: Of the images.
-        dtype: To compute in. The parameters are float32.
+        in_channels: The number of channels in the images.
+        dtype: The dtype to compute in. The parameters are float32.
 
     Attributes:
         stem: The first convolution and its batch norm.
@@ -121,9 +121,9 @@ class ResNet(nn.Module):
         return self.head(self.features(images))
 
     def features(self, images: Array) -> Array:
-        """What the head reads: `(batch, 512)`, or `(batch, 2048)` from depth 50 on."""
+        """The input of the head: `(batch, 512)`, or `(batch, 2048)` at depth 50 and above."""
         self._check(images)
-        # ReLU commutes with the maximum, and after it has a quarter of the work.
+        # ReLU commutes with max pooling, and after it has a quarter as many elements.
         x = ops.relu(ops.max_pool(self.stem(images), (3, 3), strides=2, padding=1))
         for stage in self.stages:
             x = stage(x)
@@ -146,14 +146,14 @@ class ResNet(nn.Module):
                 `config.json` and safetensors weights.
             num_classes: If given, the head is a new one with this many logits.
             revision: A branch, tag or commit on the hub.
-            dtype: To compute in. The parameters are float32.
+            dtype: The dtype to compute in. The parameters are float32.
             rngs: For a new head. The default is `nnx.Rngs(0)`.
         """
         require_float(dtype)
         pretrained = locate(source, revision=revision)
         config = timm.read_config(pretrained, _LAYOUTS, needs_head=num_classes is None)
         classes = config.num_classes if num_classes is None else num_classes
-        # Only shapes, as every weight is about to be replaced.
+        # An abstract model, as the checkpoint is about to replace every weight.
         model = nnx.eval_shape(
             lambda: cls(
                 config.depth, classes, in_channels=config.in_channels, dtype=dtype, rngs=nnx.Rngs(0)

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-# The names in other libraries, and what a layer here may call them.
+# Argument names of other libraries, each with the name that an error suggests in its place.
 _RENAMED = {
     "attn_mask": "mask",
     "bias": "use_bias",
@@ -49,16 +49,16 @@ _SIZES = {"num_embeddings", "num_heads", "num_layers"}
 _ARRAYS = (Array, Array | None, ArrayLike | None)
 
 
-def explain_mistakes(cls: Any) -> None:
-    """Put the checks in front of a layer's constructor and call.
+def add_argument_checks(cls: Any) -> None:
+    """Wrap a layer's `__init__` and `__call__` in checks whose errors say how to fix the call.
 
-    A class whose constructor hands `**options` on to another names that one in `_OPTIONS_FOR`.
+    If the constructor forwards `**options` to another class, `_OPTIONS_FOR` names that class.
     """
     if cls.__init__ is not object.__init__:
-        handed_on = _keywords(cls._OPTIONS_FOR.__init__) if hasattr(cls, "_OPTIONS_FOR") else []
-        cls.__init__ = _checked(cls.__name__, cls.__init__, _option, handed_on)
+        forwarded = _keywords(cls._OPTIONS_FOR.__init__) if hasattr(cls, "_OPTIONS_FOR") else []
+        cls.__init__ = _checked(cls.__name__, cls.__init__, _checked_option, forwarded)
     if cls.__call__.__module__.startswith("ferrax."):
-        cls.__call__ = _checked(f"{cls.__name__}'s call", cls.__call__, _input)
+        cls.__call__ = _checked(f"{cls.__name__}'s call", cls.__call__, _checked_input)
 
 
 def _keywords(method: Callable[..., Any]) -> list[str]:
@@ -70,10 +70,10 @@ def _checked(
     name: str,
     method: Callable[..., Any],
     check: Callable[[str, inspect.Parameter, Any], Any],
-    handed_on: Collection[str] = (),
+    forwarded: Collection[str] = (),
 ) -> Callable[..., Any]:
     signature = inspect.signature(method)
-    known = dict.fromkeys([*_keywords(method), *handed_on])
+    known = dict.fromkeys([*_keywords(method), *forwarded])
 
     @functools.wraps(method)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,7 @@ def _advice(keyword: str, known: Collection[str]) -> str:
     return f"It takes {', '.join(known)}."
 
 
-def _option(name: str, parameter: inspect.Parameter, value: Any) -> Any:
+def _checked_option(name: str, parameter: inspect.Parameter, value: Any) -> Any:
     key, optional = parameter.name, parameter.default is None
     if key == "rngs" and not isinstance(
         value, nnx.Rngs | nnx.RngStream | None if optional else nnx.Rngs
@@ -132,8 +132,8 @@ def _option(name: str, parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
-def _input(name: str, parameter: inspect.Parameter, value: Any) -> Any:
-    """A list as an array that stays concrete under `jit`, so that its values are checked."""
+def _checked_input(name: str, parameter: inspect.Parameter, value: Any) -> Any:
+    """Convert a list to an array, which stays concrete under `jit` so that ops can check it."""
     if not isinstance(value, list | tuple) or parameter.annotation not in _ARRAYS:
         return value
     try:

@@ -1,4 +1,4 @@
-"""Activations as layers."""
+"""Activations as layers. Each calls the op of the same name, which has its gradient rule."""
 
 import functools
 from collections.abc import Sequence
@@ -14,35 +14,58 @@ from ferrax.rules.arrays import is_float
 
 
 class BinaryStep(Module):
-    """`ops.binary_step` as a layer."""
+    """y = 1 if x >= 0, else 0, for `x` of any shape.
+
+    >>> print(BinaryStep()(jnp.array([-1.0, 0.0, 2.0])))
+    [0. 1. 1.]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.binary_step(x)
 
 
 class Sigmoid(Module):
-    """`ops.sigmoid` as a layer."""
+    """y = 1 / (1 + exp(-x)), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Sigmoid()(jnp.array([-1.0, 0.0, 2.0])))
+    [0.269 0.5   0.881]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.sigmoid(x)
 
 
 class Tanh(Module):
-    """`ops.tanh` as a layer."""
+    """y = tanh(x), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Tanh()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.762  0.     0.964]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.tanh(x)
 
 
 class ReLU(Module):
-    """`ops.relu` as a layer."""
+    """y = max(x, 0), for `x` of any shape.
+
+    >>> print(ReLU()(jnp.array([-1.0, 0.0, 2.0])))
+    [0. 0. 2.]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.relu(x)
 
 
 class Swish(Module):
-    """`ops.swish` as a layer."""
+    """y = x * sigmoid(x), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Swish()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.269  0.     1.762]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.swish(x)
@@ -52,63 +75,108 @@ SiLU = Swish
 
 
 class Softplus(Module):
-    """`ops.softplus` as a layer."""
+    """y = log(1 + exp(x)), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Softplus()(jnp.array([-1.0, 0.0, 2.0])))
+    [0.313 0.693 2.127]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.softplus(x)
 
 
 class LogSigmoid(Module):
-    """`ops.log_sigmoid` as a layer."""
+    """y = -log(1 + exp(-x)), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(LogSigmoid()(jnp.array([-1.0, 0.0, 2.0])))
+    [-1.313 -0.693 -0.127]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.log_sigmoid(x)
 
 
 class Mish(Module):
-    """`ops.mish` as a layer."""
+    """y = x * tanh(softplus(x)), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Mish()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.303  0.     1.944]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.mish(x)
 
 
 class SELU(Module):
-    """`ops.selu` as a layer."""
+    """y = 1.0507 * (x if x > 0, else 1.6733 * (exp(x) - 1)), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(SELU()(jnp.array([-1.0, 0.0, 2.0])))
+    [-1.111  0.     2.101]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.selu(x)
 
 
 class ReLU6(Module):
-    """`ops.relu6` as a layer."""
+    """y = min(max(x, 0), 6), for `x` of any shape.
+
+    >>> print(ReLU6()(jnp.array([-1.0, 2.0, 7.0])))
+    [0. 2. 6.]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.relu6(x)
 
 
 class HardSigmoid(Module):
-    """`ops.hard_sigmoid` as a layer."""
+    """y = relu6(x + 3) / 6, for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(HardSigmoid()(jnp.array([-1.0, 0.0, 2.0])))
+    [0.333 0.5   0.833]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.hard_sigmoid(x)
 
 
 class HardSwish(Module):
-    """`ops.hard_swish` as a layer."""
+    """y = x * relu6(x + 3) / 6, for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(HardSwish()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.333  0.     1.667]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.hard_swish(x)
 
 
 class HardTanh(Module):
-    """`ops.hard_tanh` as a layer."""
+    """y = min(max(x, -1), 1), for `x` of any shape.
+
+    >>> print(HardTanh()(jnp.array([-2.0, 0.5, 2.0])))
+    [-1.   0.5  1. ]
+    """
 
     def __call__(self, x: Array) -> Array:
         return ops.hard_tanh(x)
 
 
 class GELU(Module):
-    """`ops.gelu` as a layer."""
+    """y = x * P(x), with P the normal distribution function, for `x` of any shape.
+
+    By default P is its tanh approximation, as in JAX. `approximate=False` is PyTorch's default.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(GELU()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.159  0.     1.955]
+    """
 
     def __init__(self, approximate: bool = True) -> None:
         self.approximate = approximate
@@ -118,7 +186,12 @@ class GELU(Module):
 
 
 class CELU(Module):
-    """`ops.celu` as a layer."""
+    """y = x if x > 0, else alpha * (exp(x / alpha) - 1), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(CELU(alpha=2.0)(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.787  0.     2.   ]
+    """
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = alpha
@@ -128,7 +201,14 @@ class CELU(Module):
 
 
 class GLU(Module):
-    """`ops.glu` as a layer."""
+    """y = a * sigmoid(b), where a and b are the two halves of `x` along `axis`.
+
+    By default, `(..., 2 * features)` becomes `(..., features)`.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(GLU()(jnp.array([2.0, 6.0, 0.0, 0.0])))
+    [1. 3.]
+    """
 
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
@@ -138,7 +218,12 @@ class GLU(Module):
 
 
 class LeakyReLU(Module):
-    """`ops.leaky_relu` as a layer."""
+    """y = x if x > 0, else negative_slope * x, for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(LeakyReLU()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.1  0.   2. ]
+    """
 
     def __init__(self, negative_slope: float = 0.1) -> None:
         self.negative_slope = negative_slope
@@ -148,7 +233,12 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
-    """`ops.elu` as a layer."""
+    """y = x if x > 0, else alpha * (exp(x) - 1), for `x` of any shape.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(ELU()(jnp.array([-1.0, 0.0, 2.0])))
+    [-0.632  0.     2.   ]
+    """
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = alpha
@@ -158,7 +248,14 @@ class ELU(Module):
 
 
 class Softmax(Module):
-    """`ops.softmax` as a layer."""
+    """y = exp(x) / sum(exp(x)) over `axis`, for `x` of any shape.
+
+    Entries at which `where` is false are left out of the sum, and give 0.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(Softmax()(jnp.log(jnp.array([1.0, 3.0]))))
+    [0.25 0.75]
+    """
 
     def __init__(self, axis: int | Sequence[int] | None = -1) -> None:
         self.axis = tuple(axis) if isinstance(axis, Sequence) else axis
@@ -168,7 +265,14 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
-    """`ops.log_softmax` as a layer."""
+    """y = x - log(sum(exp(x))) over `axis`, for `x` of any shape.
+
+    Entries at which `where` is false are left out of the sum, and give -inf.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(LogSoftmax()(jnp.array([0.0, 1.0])))
+    [-1.313 -0.313]
+    """
 
     def __init__(self, axis: int | Sequence[int] | None = -1) -> None:
         self.axis = tuple(axis) if isinstance(axis, Sequence) else axis
@@ -178,10 +282,13 @@ class LogSoftmax(Module):
 
 
 class PReLU(Module, nnx.PReLU):
-    """`ops.prelu` with the learned slope `negative_slope`: the twin of `nnx.PReLU`.
+    """y = x if x > 0, else negative_slope * x, with a learned slope, for `x` of any shape.
 
-    An array for `negative_slope_init` gives each channel its own slope. At 0 the input's gradient
-    has that slope, where NNX's has 1.
+    It takes the arguments of `nnx.PReLU`. An array for `negative_slope_init` gives each channel its
+    own slope. At 0 the input's gradient is that slope, where NNX's is 1.
+
+    >>> print(PReLU(0.25)(jnp.array([-2.0, 3.0])))
+    [-0.5  3. ]
     """
 
     @functools.wraps(nnx.PReLU.__init__, assigned=())  # type: ignore[misc]
@@ -189,8 +296,8 @@ class PReLU(Module, nnx.PReLU):
         if args and isinstance(slope := args[0], int) and slope > 0:
             raise TypeError(
                 f"PReLU's first argument is the initial slope, and {slope} looks like PyTorch's "
-                f"num_parameters. For a slope a channel, pass jnp.full({slope}, 0.25). For one "
-                "slope, pass a float."
+                f"num_parameters. For one slope per channel, pass jnp.full({slope}, 0.25). For "
+                "a single slope, pass a float."
             )
         super().__init__(*args, **kwargs)
 

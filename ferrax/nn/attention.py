@@ -14,7 +14,7 @@ from jax import Array
 from ferrax import ops
 from ferrax._util.arguments import require_counts
 from ferrax.nn import _cache
-from ferrax.nn.dropout import _next_key
+from ferrax.nn.dropout import next_key
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
 from ferrax.nn.positions import RoPE
@@ -51,10 +51,14 @@ class _Projection(Module, nnx.LinearGeneral):
 
 
 class MultiHeadAttention(Module, nnx.MultiHeadAttention):
-    """Multi-head attention: the twin of `nnx.MultiHeadAttention`, on `ops.dot_product_attention`.
+    """Multi-head attention, with the arguments and parameters of `nnx.MultiHeadAttention`.
 
-    Inputs are `(batch..., length, features)`. `rope=RoPE()` adds rotary positions to the queries
-    and keys. `decode` is off unless set. `attention_fn=` and `*_dot_general=` are not supported.
+    Each head computes y = softmax(q @ k.T / sqrt(head_dim) + bias) @ v from its own projections of
+    the inputs, and `out` projects all the heads together. The inputs are
+    `(batch..., length, features)`, and the output is `(batch..., length, out_features)`.
+
+    `rope=RoPE()` adds rotary positions to the queries and keys. `decode` is off unless set.
+    `attention_fn=` and `*_dot_general=` are not supported.
 
     >>> layer = MultiHeadAttention(num_heads=2, in_features=8, rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((4, 5, 8)), is_causal=True).shape
@@ -71,7 +75,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         _validate_options(given.arguments, rope)
         super().__init__(*args, **kwargs)
         self.rope = rope
-        # Flax has made the parameters. These subclasses change only how they are applied.
+        # Flax has made the parameters. Swapping in these subclasses makes them run on Ferrax's ops.
         for layer in (self.query, self.key, self.value, self.out):
             object.__setattr__(layer, "__class__", _Projection)
         for norm in (self.query_ln, self.key_ln) if self.normalize_qk else ():
@@ -102,7 +106,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         qkv_sharding: Any = None,
         input_positions: Array | None = None,
     ) -> Array:
-        """Attend from `inputs_q` to `inputs_k` and `inputs_v`, each by default the one before.
+        """Attend from `inputs_q` to `inputs_k` and `inputs_v`, which default to `inputs_q` and
+        `inputs_k` in turn.
 
         Args:
             mask: True or 1 where a query sees a key. It broadcasts to
@@ -115,8 +120,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             sow_weights: Record the weights before dropout, as `attention_weights`.
             decode: Append the tokens to the cache, and attend causally to all that it holds.
             is_causal: Query i sees the keys up to i.
-            out_sharding: Of the result, on an explicit mesh.
-            qkv_sharding: Of the projected `(batch..., length, heads, features)`.
+            out_sharding: The sharding of the result, on an explicit mesh.
+            qkv_sharding: The sharding of the projected `(batch..., length, heads, features)`.
             input_positions: For `rope`, integers `(batch..., length)`. By default they count
                 from 0, or when decoding from the number of cached tokens.
         """
@@ -140,7 +145,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         offset = self._cached_tokens(q, k) if decode else None
         if self.rope is not None:
             start = offset if input_positions is None else None
-            q, k = (self.rope._each_head(x, input_positions, start) for x in (q, k))
+            q, k = (self.rope._rotate_heads(x, input_positions, start) for x in (q, k))
         length, keys = q.shape[-3], k.shape[-3]
         if offset is not None:
             k, v = _cache.written(self.cached_key, self.cached_value, k, v, offset)
@@ -240,7 +245,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             raise ValueError("MultiHeadAttention kept no random stream for dropout. Pass rngs=.")
         return {
             "dropout_rate": self.dropout_rate,
-            "dropout_rng": _next_key(stream, "dropout"),
+            "dropout_rng": next_key(stream, "dropout"),
             "broadcast_dropout": self.broadcast_dropout,
         }
 
@@ -251,7 +256,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             )
 
     def _cached_tokens(self, q: Array, k: Array) -> Array:
-        """How many tokens the cache holds, after checking that these keys fit behind them."""
+        """How many tokens the cache holds, after checking that it has room for these keys."""
         self._require_cache()
         assert self.cache_index is not None
         if not _cache.fits_batch(self.cached_key, k) or k.shape[-3] != q.shape[-3]:
@@ -300,7 +305,7 @@ def _boolean(mask: Any) -> tuple[Any, Any]:
     """A mask as booleans, and whether its values were valid for a mask.
 
     Flax's mask helpers give floats of 0 and 1. Any other float, or a negative integer, belongs to
-    an additive mask, in which 0 means the opposite.
+    an additive mask, in which 0 means attend and not ignore.
     """
     if mask is None or jnp.result_type(mask) == jnp.bool:
         return mask, True

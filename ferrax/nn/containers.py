@@ -10,10 +10,15 @@ from ferrax.nn.recurrent import GRU, LSTM, SimpleRNN
 
 
 class Sequential(Module, nnx.Sequential):
-    """Layers and plain functions applied in order: the twin of `nnx.Sequential`.
+    """Layers and plain functions applied in order, as in `nnx.Sequential`: y = h(g(f(x))).
 
-    They are in `layers`. A tuple that one returns, as a recurrent layer does, becomes the arguments
-    of the next.
+    Each takes the shape that the one before returns, and all are in `layers`. A tuple that one
+    returns, as a recurrent layer does, becomes the arguments of the next.
+
+    >>> import jax.numpy as jnp
+    >>> from ferrax import nn
+    >>> Sequential(nn.Linear(3, 8, rngs=nnx.Rngs(0)), nn.GLU())(jnp.ones((5, 3))).shape
+    (5, 4)
     """
 
     @functools.wraps(nnx.Sequential.__init__, assigned=())  # type: ignore[misc]
@@ -29,7 +34,7 @@ class Sequential(Module, nnx.Sequential):
                     f"Sequential's layer {i} is the class {fn.__name__}. "
                     f"Call it to make a layer: {fn.__name__}(...)."
                 )
-            if i and (recurrent := _recurrent_end(fns[i - 1])) and _misreads_a_state(fn):
+            if i and (recurrent := _final_recurrent_layer(fns[i - 1])) and _takes_one_array(fn):
                 raise TypeError(
                     f"{recurrent} returns (outputs, state), and Sequential's layer {i} takes one "
                     "array. Put a function between them, such as lambda outputs, state: outputs."
@@ -37,15 +42,16 @@ class Sequential(Module, nnx.Sequential):
         super().__init__(*fns)
 
 
-def _recurrent_end(fn: Any) -> str | None:
+def _final_recurrent_layer(fn: Any) -> str | None:
     """The name of the recurrent layer that `fn` is, or ends in."""
     if type(fn) is Sequential and len(fn.layers):
-        return _recurrent_end(fn.layers[-1])
+        return _final_recurrent_layer(fn.layers[-1])
     return type(fn).__name__ if type(fn) in (LSTM, GRU, SimpleRNN) else None
 
 
-def _misreads_a_state(fn: Any) -> bool:
-    """Ferrax's layers and ops would take it for an option, a slope or their own initial state."""
+def _takes_one_array(fn: Any) -> bool:
+    """Whether `fn` starts with a layer or op of Ferrax's. Given a recurrent layer's state as its
+    second argument, that would take it for an option, a slope or its own initial state."""
     if type(fn) is Sequential:
-        return len(fn.layers) > 0 and _misreads_a_state(fn.layers[0])
+        return len(fn.layers) > 0 and _takes_one_array(fn.layers[0])
     return str(getattr(fn, "__module__", "")).startswith(("ferrax.nn.", "ferrax.ops."))

@@ -48,7 +48,10 @@ def _operands(layer: Any, inputs: Array) -> tuple[Array, Array, Array | None]:
 
 
 class Conv(Module, nnx.Conv):
-    """`ops.conv` with a learned kernel and bias: the twin of `nnx.Conv`.
+    """A convolution, with the arguments and parameters of `nnx.Conv`.
+
+    y[p, o] = bias[o] + the sum over k and i of x[p * strides + k, i] * kernel[k, i, o], with x
+    padded. It maps `(batch, *spatial, in_features)` to `(batch, *new_spatial, out_features)`.
 
     >>> Conv(3, 16, (3, 3), strides=2, rngs=nnx.Rngs(0))(jnp.ones((8, 32, 32, 3))).shape
     (8, 16, 16, 16)
@@ -84,7 +87,7 @@ class Conv(Module, nnx.Conv):
 
 
 def _with_groups(init: Callable[..., None]) -> Callable[..., None]:
-    """Show `init` with the arguments of `nnx.ConvTranspose` and `feature_group_count`."""
+    """Give `init` the signature of `nnx.ConvTranspose`, plus `feature_group_count`."""
     signature = inspect.signature(nnx.ConvTranspose.__init__)
     extra = inspect.signature(init).parameters["feature_group_count"]
     init.__signature__ = signature.replace(  # type: ignore[attr-defined]
@@ -94,7 +97,11 @@ def _with_groups(init: Callable[..., None]) -> Callable[..., None]:
 
 
 class ConvTranspose(Module, nnx.ConvTranspose):
-    """`ops.conv_transpose` with a learned kernel and bias: the twin of `nnx.ConvTranspose`.
+    """A transposed convolution, with the arguments and parameters of `nnx.ConvTranspose`.
+
+    y = conv(z, kernel) + bias, where z is x with `strides - 1` zeros between its elements. It maps
+    `(batch, *spatial, in_features)` to `(batch, *new_spatial, out_features)`, and with the default
+    padding each spatial size is multiplied by its stride.
 
     >>> ConvTranspose(16, 3, (4, 4), strides=2, rngs=nnx.Rngs(0))(jnp.ones((8, 7, 7, 16))).shape
     (8, 14, 14, 3)

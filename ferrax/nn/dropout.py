@@ -13,9 +13,10 @@ from ferrax.ops.dropout import dropout, validate_rate
 
 
 class Dropout(Module, nnx.Dropout):
-    """Zeroes a share `rate` of its input in training: the twin of `nnx.Dropout`.
+    """In training, y = 0 with probability `rate`, else x / (1 - rate), for `x` of any shape.
 
-    It takes keys from its stream as NNX does, but makes another mask from each.
+    After `eval()` it returns `x`. It has the arguments of `nnx.Dropout` and draws the same keys
+    from its stream, but a key gives a different mask than in NNX.
 
     >>> layer = Dropout(0.5, rngs=nnx.Rngs(0))
     >>> print(jnp.unique(layer(jnp.ones(100))))
@@ -53,11 +54,11 @@ class Dropout(Module, nnx.Dropout):
                 "Dropout needs random keys in training. Pass rngs=nnx.Rngs(0) to its constructor "
                 "or to the call, or switch it off with model.eval()."
             )
-        key = _next_key(source, self.rng_collection)
+        key = next_key(source, self.rng_collection)
         return dropout(inputs, key, self.rate, self.broadcast_dims)
 
 
-def _next_key(source: Any, collection: str) -> Array:
+def next_key(source: Any, collection: str) -> Array:
     """The data of a key for dropout, from the `rngs=` of a layer or of a call."""
     if isinstance(source, nnx.Rngs):
         source = source[collection]

@@ -13,9 +13,10 @@ from ferrax.ops.linalg import matmul
 
 
 class Embed(Module, nnx.Embed):
-    """A table of `(num_embeddings, features)`, indexed by ids: the twin of `nnx.Embed`.
+    """y = embedding[ids], with the arguments and parameters of `nnx.Embed`.
 
-    An id out of range, a negative one included, is an error, and under `jit` a row of NaN.
+    The table is `(num_embeddings, features)`, and ids `(...)` become `(..., features)`. An id out
+    of range, a negative one included, is an error, and under `jit` gives a row of NaN.
 
     >>> layer = Embed(10, 4, rngs=nnx.Rngs(0))
     >>> vectors = layer(jnp.array([[1, 9, 1]]))
@@ -30,7 +31,7 @@ class Embed(Module, nnx.Embed):
                 ".astype(int). For one-hot or continuous inputs, use Linear."
             )
         table, dtype = self.embedding[...], self.dtype
-        # The usual promotion is a cast, which the op applies to the chosen rows alone.
+        # The default promote_dtype only casts, so the op does that for just the selected rows.
         if self.promote_dtype is not promote_dtype:
             (table,) = self.promote_dtype((table,), dtype=dtype, inexact=False)
             dtype = table.dtype

@@ -13,9 +13,13 @@ from ferrax.nn.module import Module
 
 
 class Linear(Module, nnx.Linear):
-    """x @ kernel + bias over the last axis: the twin of `nnx.Linear`.
+    """y = x @ kernel + bias, with the arguments and parameters of `nnx.Linear`.
 
-    The kernel has shape `(in_features, out_features)`. `dot_general=` is not supported.
+    It maps `(..., in_features)` to `(..., out_features)`, and the kernel is
+    `(in_features, out_features)`. `dot_general=` is not supported.
+
+    >>> Linear(3, 2, rngs=nnx.Rngs(0))(jnp.ones((5, 3))).shape
+    (5, 2)
     """
 
     @functools.wraps(nnx.Linear.__init__, assigned=())  # type: ignore[misc]

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.nodes import is_node
-from ferrax.nn._arguments import explain_mistakes
+from ferrax.nn._arguments import add_argument_checks
 
 
 @dataclasses.dataclass
@@ -50,7 +50,7 @@ class Module(nnx.Module):
             )
         super().__init_subclass__(**kwargs)
         if cls.__module__.startswith("ferrax.nn.") and not cls.__name__.startswith("_"):
-            explain_mistakes(cls)
+            add_argument_checks(cls)
 
     def forward(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call the module, and remember what `backward` needs.
@@ -61,7 +61,7 @@ class Module(nnx.Module):
         if not callable(self):
             raise TypeError(f"{type(self).__name__} has nothing to run. Define its __call__.")
         tape = self._tape()
-        tape.pullback = None  # a call that fails must not leave the one before to be used
+        tape.pullback = None  # so that `backward` cannot use an older pass if this one fails
         # Modules and random streams among the arguments have state to carry too.
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_node)
         stateful = {i: leaf for i, leaf in enumerate(leaves) if is_node(leaf)}

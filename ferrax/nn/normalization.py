@@ -34,7 +34,7 @@ def _check_groups(features: int, groups: int | None) -> None:
 
 
 def _feature_shape(layer: Any, x: Array, features: int, axis: Any) -> list[int]:
-    """The shape in which one value a feature broadcasts to `x`."""
+    """The shape in which one value per feature broadcasts to `x`."""
     axes, given = axes_of(x, axis), jnp.shape(x)
     shape = [size if i in axes else 1 for i, size in enumerate(given)]
     if math.prod(shape) != features:
@@ -60,9 +60,14 @@ def _along_features(layer: Any, x: Array, *params: nnx.Variable[Array] | None) -
 
 
 class LayerNorm(Module, nnx.LayerNorm):
-    """Normalizes each row to mean 0 and variance 1: the twin of `nnx.LayerNorm`.
+    """y = (x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias, by default over the last axis.
 
-    `axis_name=` and `axis_index_groups=` are not supported.
+    The input and the output are `(..., num_features)`. It has the arguments and parameters of
+    `nnx.LayerNorm`, but `axis_name=` and `axis_index_groups=` are not supported.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(LayerNorm(2, rngs=nnx.Rngs(0))(jnp.array([1.0, 5.0])))
+    [-1.  1.]
     """
 
     @functools.wraps(nnx.LayerNorm.__init__, assigned=())  # type: ignore[misc]
@@ -79,9 +84,14 @@ class LayerNorm(Module, nnx.LayerNorm):
 
 
 class RMSNorm(Module, nnx.RMSNorm):
-    """Divides each row by its root mean square: the twin of `nnx.RMSNorm`.
+    """y = x / sqrt(mean(x^2) + epsilon) * scale, by default over the last axis.
 
-    `axis_name=` and `axis_index_groups=` are not supported.
+    The input and the output are `(..., num_features)`. It has the arguments and parameters of
+    `nnx.RMSNorm`, but `axis_name=` and `axis_index_groups=` are not supported.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(RMSNorm(2, rngs=nnx.Rngs(0))(jnp.array([1.0, 7.0])))
+    [0.2 1.4]
     """
 
     @functools.wraps(nnx.RMSNorm.__init__, assigned=())  # type: ignore[misc]
@@ -96,9 +106,15 @@ class RMSNorm(Module, nnx.RMSNorm):
 
 
 class GroupNorm(Module, nnx.GroupNorm):
-    """Normalizes groups of channels in each example: the twin of `nnx.GroupNorm`.
+    """y = (x - mean) / sqrt(var + epsilon) * scale + bias, for each example and group of channels.
 
-    The input is `(batch, ..., channels)`. `axis_name=` and `axis_index_groups=` are not supported.
+    The input and the output are `(batch, ..., channels)`. It has the arguments and parameters of
+    `nnx.GroupNorm`, but `axis_name=` and `axis_index_groups=` are not supported.
+
+    >>> layer = GroupNorm(4, num_groups=2, rngs=nnx.Rngs(0))
+    >>> with jnp.printoptions(precision=3):
+    ...     print(layer(jnp.array([[1.0, 3.0, 50.0, 10.0]])))
+    [[-1.  1.  1. -1.]]
     """
 
     @functools.wraps(nnx.GroupNorm.__init__, assigned=())  # type: ignore[misc]
@@ -125,10 +141,11 @@ class GroupNorm(Module, nnx.GroupNorm):
 
 
 class BatchNorm(Module, nnx.BatchNorm):
-    """Normalizes each feature over the batch: the twin of `nnx.BatchNorm`.
+    """y = (x - mean) / sqrt(var + epsilon) * scale + bias, for each feature over the batch.
 
-    In training it uses the statistics of the batch, and moves `mean` and `var` towards them by
-    1 - momentum. After `eval()` it uses `mean` and `var`.
+    The input and the output are `(batch, ..., num_features)`, and the arguments and parameters are
+    those of `nnx.BatchNorm`. In training it uses the statistics of the batch, and moves the stored
+    `mean` and `var` towards them by 1 - momentum. After `eval()` it uses the stored ones.
 
     >>> layer = BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
     >>> y = layer(jnp.array([[1.0], [5.0]]))
@@ -166,7 +183,7 @@ class BatchNorm(Module, nnx.BatchNorm):
         return y
 
     def _has_data(self, x: Array, mask: Array | None) -> Array | bool:
-        """For each feature, whether the batch has any. If not, its statistics are NaN."""
+        """For each feature, whether it has an unmasked value. If not, its statistics are NaN."""
         if mask is None:
             return x.size != 0
         others = tuple(axis for axis in range(x.ndim) if axis != self.axis % x.ndim)

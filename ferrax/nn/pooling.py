@@ -30,7 +30,9 @@ class _WindowPool(Module):
 
 
 class MaxPool(_WindowPool):
-    """`ops.max_pool` as a layer. The stride is 1 unless given, as in Flax.
+    """y[p] = the maximum over k of x[p * strides + k], for k in `window_shape`.
+
+    The input is `(batch..., *spatial, channels)`. The stride is 1 unless given, as in Flax.
 
     >>> MaxPool((2, 2), strides=2)(jnp.ones((8, 28, 28, 3))).shape
     (8, 14, 14, 3)
@@ -42,7 +44,14 @@ class MaxPool(_WindowPool):
 
 
 class AvgPool(_WindowPool):
-    """`ops.avg_pool` as a layer. The stride is 1 unless given, as in Flax."""
+    """y[p] = the mean over k of x[p * strides + k], for k in `window_shape`.
+
+    The input is `(batch..., *spatial, channels)`. The stride is 1 unless given, as in Flax.
+    Padding counts as zeros, or with `count_include_pad=False` is left out of the mean.
+
+    >>> print(AvgPool((2,), strides=2)(jnp.array([[1.0], [3.0], [5.0], [9.0]]))[:, 0])
+    [2. 7.]
+    """
 
     def __init__(
         self,
@@ -67,14 +76,26 @@ class _AdaptivePool(Module):
 
 
 class AdaptiveMaxPool(_AdaptivePool):
-    """`ops.adaptive_max_pool` as a layer."""
+    """y[i] = max(x[floor(i n / m) : ceil((i + 1) n / m)]), to resize each axis from n to m.
+
+    It maps `(batch..., *spatial, channels)` to `(batch..., *output_shape, channels)`.
+
+    >>> print(AdaptiveMaxPool((2,))(jnp.arange(4.0)[:, None])[:, 0])
+    [1. 3.]
+    """
 
     def __call__(self, x: Array) -> Array:
         return pooling.adaptive_max_pool(x, self.output_shape)
 
 
 class AdaptiveAvgPool(_AdaptivePool):
-    """`ops.adaptive_avg_pool` as a layer."""
+    """y[i] = mean(x[floor(i n / m) : ceil((i + 1) n / m)]), to resize each axis from n to m.
+
+    It maps `(batch..., *spatial, channels)` to `(batch..., *output_shape, channels)`.
+
+    >>> print(AdaptiveAvgPool((2,))(jnp.arange(4.0)[:, None])[:, 0])
+    [0.5 2.5]
+    """
 
     def __call__(self, x: Array) -> Array:
         return pooling.adaptive_avg_pool(x, self.output_shape)
@@ -87,21 +108,33 @@ class _GlobalPool(Module):
 
 
 class GlobalMaxPool(_GlobalPool):
-    """`ops.global_max_pool` as a layer."""
+    """y = max(x) over the spatial axes: `(batch, *spatial, channels)` to `(batch, channels)`.
+
+    With no batch axis or several, `spatial_dims` says how many axes are spatial.
+
+    >>> GlobalMaxPool()(jnp.ones((8, 7, 7, 3))).shape
+    (8, 3)
+    """
 
     def __call__(self, x: Array) -> Array:
         return pooling.global_max_pool(x, spatial_dims=self.spatial_dims, keepdims=self.keepdims)
 
 
 class GlobalAvgPool(_GlobalPool):
-    """`ops.global_avg_pool` as a layer."""
+    """y = mean(x) over the spatial axes: `(batch, *spatial, channels)` to `(batch, channels)`.
+
+    With no batch axis or several, `spatial_dims` says how many axes are spatial.
+
+    >>> GlobalAvgPool()(jnp.ones((8, 7, 7, 3))).shape
+    (8, 3)
+    """
 
     def __call__(self, x: Array) -> Array:
         return pooling.global_avg_pool(x, spatial_dims=self.spatial_dims, keepdims=self.keepdims)
 
 
 class Flatten(Module):
-    """Join all axes but the first: `(batch, ...)` to `(batch, features)`.
+    """y = x.reshape(len(x), -1), which maps `(batch, ...)` to `(batch, features)`.
 
     >>> Flatten()(jnp.ones((8, 7, 7, 2))).shape
     (8, 98)

@@ -19,9 +19,13 @@ def _require_sequence(layer: Module, x: Array) -> None:
 
 
 class SinusoidalPositions(Module):
-    """Adds `ops.sinusoidal_positions` to `x` of shape `(batch..., length, features)`.
+    """y = x + a table of sin(a) and cos(a), for `x` of shape `(batch..., length, features)`.
 
-    >>> print(SinusoidalPositions()(jnp.zeros((1, 2)), offset=1).round(3))
+    Feature pair i has the angle a = position / theta^(2i / features). Sines and cosines alternate,
+    or with `interleaved=False` all the sines come first.
+
+    >>> with jnp.printoptions(precision=3):
+    ...     print(SinusoidalPositions()(jnp.zeros((1, 2)), offset=1))
     [[0.841 0.54 ]]
     """
 
@@ -62,10 +66,14 @@ class SinusoidalPositions(Module):
 class RoPE(Module):
     """Rotary positions for `x` of shape `(batch..., length, features)`, as `nnx.RoPE`.
 
+    Feature pair i is rotated by the angle a = position / theta^(2i / features). Feature i pairs
+    with i + features / 2, or with `interleaved=True` neighbouring features pair.
+
     Pass one to `MultiHeadAttention(rope=...)`, which applies it to each head. No table is stored,
     so `embedding_size` and `max_seq_len` only check the input. See `ops.rope`.
 
-    >>> print(RoPE()(jnp.array([[1.0, 0.0], [1.0, 0.0]])).round(3))
+    >>> with jnp.printoptions(precision=3):
+    ...     print(RoPE()(jnp.array([[1.0, 0.0], [1.0, 0.0]])))
     [[1.    0.   ]
      [0.54  0.841]]
     """
@@ -88,9 +96,9 @@ class RoPE(Module):
     ) -> Array:
         """The positions are `input_positions`, by default 0, 1, ..., plus `offset`."""
         _require_sequence(self, x)
-        return self._each_head(x[..., None, :], input_positions, offset)[..., 0, :]
+        return self._rotate_heads(x[..., None, :], input_positions, offset)[..., 0, :]
 
-    def _each_head(self, x: Array, positions: Array | None, offset: ArrayLike | None) -> Array:
+    def _rotate_heads(self, x: Array, positions: Array | None, offset: ArrayLike | None) -> Array:
         length, _, features = x.shape[-3:]
         if self.embedding_size not in (None, features):
             raise ValueError(

@@ -20,12 +20,16 @@ _SIGMOID, _TANH, _RELU = (jax.nn.sigmoid, sigmoid), (jnp.tanh, tanh), (jax.nn.re
 
 
 class _Recurrent(Module):
-    """Stacking, directions and dropout. The parameters are made by NNX's own cell."""
+    """What the recurrent layers share: stacking, directions and dropout. NNX's cell makes the
+    parameters."""
 
     _CELL: ClassVar[Callable[..., Any]]
     _STATE: ClassVar[tuple[str, ...]] = ("h",)
-    # The cell's arguments that a gradient rule fixes, and the values that each may have.
-    _FIXED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"gate_fn": _SIGMOID, "activation_fn": _TANH}
+    # The gradient rules cover only these values of these arguments of the cell.
+    _SUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "gate_fn": _SIGMOID,
+        "activation_fn": _TANH,
+    }
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class _Recurrent(Module):
         x = self._batch_first(inputs)
         directions = self._directions()
         cells: Any = [self] if self.num_layers * len(directions) == 1 else self.cells
-        states = self._split(initial_carry, len(cells), x.shape[:-2])
+        states = self._initial_states(initial_carry, len(cells), x.shape[:-2])
         finals = []
         for layer in range(self.num_layers):
             if layer and self.dropout is not None:
@@ -104,7 +108,7 @@ class _Recurrent(Module):
                 f"{name} applies dropout between its layers, and has only one. "
                 "Raise num_layers, or apply nn.Dropout to the outputs."
             )
-        for option, allowed in self._FIXED.items():
+        for option, allowed in self._SUPPORTED.items():
             if cell_options.get(option, allowed[0]) not in allowed:
                 names = " or ".join(dict.fromkeys(fn.__name__ for fn in allowed))
                 raise NotImplementedError(
@@ -129,7 +133,9 @@ class _Recurrent(Module):
             )
         return jnp.moveaxis(inputs, 0, -2) if self.time_major else jnp.asarray(inputs)
 
-    def _split(self, carry: Any, count: int, batch: tuple[int, ...]) -> list[Sequence[Any]]:
+    def _initial_states(
+        self, carry: Any, count: int, batch: tuple[int, ...]
+    ) -> list[Sequence[Any]]:
         """The initial state of each cell."""
         if carry is None:
             return [()] * count
@@ -148,11 +154,17 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
-    """An LSTM: `(batch, time, in_features)` to `(outputs, (c, h))`.
+    """An LSTM: `(batch, time, in_features)` to `(outputs, (c, h))`. At each step:
+
+        i, f, n, o = split(dense_i(x) + dense_h(h))
+        c = sigmoid(f) * c + sigmoid(i) * tanh(n)
+        h = sigmoid(o) * tanh(c)
+
+    `c` and `h` are `(batch, hidden_features)`, and `outputs` holds the `h` of every step.
 
     The parameters are those of `nnx.OptimizedLSTMCell`, which receives any further arguments,
     such as `dtype` and the initializers. With several layers or directions they are in `cells`,
-    and the state has a first axis to match: layer 0 forward, layer 0 backward, layer 1 forward...
+    and the state has a first axis in that order: layer 0 forward, layer 0 backward, and so on.
 
     Args:
         num_layers: How many are stacked, each reading the outputs of the one before.
@@ -178,9 +190,14 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """A GRU: `(batch, time, in_features)` to `(outputs, h)`.
+    """A GRU: `(batch, time, in_features)` to `(outputs, h)`. At each step:
 
-    The parameters are those of `nnx.GRUCell`. The arguments are as for `LSTM`.
+        xr, xz, xn = split(dense_i(x))
+        hr, hz, hn = split(dense_h(h))
+        z = sigmoid(xz + hz)
+        h = (1 - z) * tanh(xn + sigmoid(xr + hr) * hn) + z * h
+
+    The parameters are those of `nnx.GRUCell`. The arguments and shapes are as for `LSTM`.
 
     >>> outputs, h = GRU(3, 16, rngs=nnx.Rngs(0))(jnp.ones((2, 5, 3)))
     >>> outputs.shape, h.shape
@@ -196,12 +213,17 @@ class GRU(_Recurrent):
 class SimpleRNN(_Recurrent):
     """An Elman network: `(batch, time, in_features)` to `(outputs, h)`.
 
-    The parameters are those of `nnx.SimpleCell`. The arguments are as for `LSTM`, with `residual`
-    and an `activation_fn` of tanh or relu.
+    At each step, h = activation_fn(dense_i(x) + dense_h(h)), where `activation_fn` is tanh or
+    relu. `residual=True` adds h inside it. The parameters are those of `nnx.SimpleCell`, and the
+    other arguments and the shapes are as for `LSTM`.
+
+    >>> outputs, h = SimpleRNN(3, 16, rngs=nnx.Rngs(0))(jnp.ones((2, 5, 3)))
+    >>> outputs.shape, h.shape
+    ((2, 5, 16), (2, 16))
     """
 
     _CELL = _OPTIONS_FOR = nnx.SimpleCell
-    _FIXED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"activation_fn": _TANH + _RELU}
+    _SUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {"activation_fn": _TANH + _RELU}
 
     def _op(self) -> Callable[..., Any]:
         return simple_rnn

@@ -96,7 +96,9 @@ class _Block(Module):
         layer = self.attention
         layer.init_cache(input_shape, dtype or layer.dtype or layer.param_dtype)
 
-    def _branch(self, x: Array, norm: LayerNorm, f: _Function, deterministic: bool | None) -> Array:
+    def _residual(
+        self, x: Array, norm: LayerNorm, f: _Function, deterministic: bool | None
+    ) -> Array:
         y = self.dropout(f(norm(x) if self.norm_first else x), deterministic=deterministic)
         y = ops.add(x, y)
         return y if self.norm_first else norm(y)
@@ -113,7 +115,7 @@ class _Block(Module):
         attend = functools.partial(
             self.attention, is_causal=is_causal, deterministic=deterministic, **options
         )
-        return self._branch(x, self.attention_norm, attend, deterministic)
+        return self._residual(x, self.attention_norm, attend, deterministic)
 
     def _mlp(self, x: Array, deterministic: bool | None) -> Array:
         activation = self.activation if callable(self.activation) else _ACTIVATIONS[self.activation]
@@ -122,14 +124,15 @@ class _Block(Module):
             hidden = activation(self.mlp_in(x))
             return self.mlp_out(self.hidden_dropout(hidden, deterministic=deterministic))
 
-        return self._branch(x, self.mlp_norm, mlp, deterministic)
+        return self._residual(x, self.mlp_norm, mlp, deterministic)
 
 
 class TransformerEncoderBlock(_Block):
     """Self-attention, then a perceptron: PyTorch's `TransformerEncoderLayer`, batch first.
 
-    Each of the two is x + dropout(f(norm(x))), or with `norm_first=False` norm(x + dropout(f(x))).
-    With `is_causal=True` this is a GPT block.
+    Each of the two computes y = x + dropout(f(norm(x))), or with `norm_first=False`
+    y = norm(x + dropout(f(x))). The input and the output are `(batch..., length, features)`. With
+    `is_causal=True` this is a GPT block.
 
     >>> block = TransformerEncoderBlock(8, num_heads=2, is_causal=True, rngs=nnx.Rngs(0))
     >>> block(jnp.ones((4, 5, 8))).shape
@@ -137,18 +140,19 @@ class TransformerEncoderBlock(_Block):
 
     Args:
         features: The size of the last axis of the input and the output.
-        num_heads: The attention heads, which share the features.
+        num_heads: The number of attention heads, among which the features are split.
         mlp_features: The hidden width of the perceptron, by default 4 * features.
         is_causal: Each token sees only itself and those before it.
         activation: "gelu" (exact), "gelu_tanh", "relu", "silu", or any function or module.
         norm_first: Normalize at the start of each branch, and not after its sum.
-        dropout_rate: On the output of each branch.
-        attention_dropout_rate: On the attention weights, by default `dropout_rate`.
-        hidden_dropout_rate: After the activation, by default `dropout_rate`.
+        dropout_rate: The dropout on the output of each branch.
+        attention_dropout_rate: The dropout on the attention weights, by default `dropout_rate`.
+        hidden_dropout_rate: The dropout after the activation, by default `dropout_rate`.
         num_kv_heads: As in `MultiHeadAttention`, and so are `normalize_qk` and `rope`.
         use_bias: Whether the projections and the norms have biases.
-        epsilon: Of the norms.
-        dtype: Of the computation in the branches. The sums keep a wider input's dtype.
+        epsilon: Added to the variance in the norms.
+        dtype: The dtype that the branches compute in. The residual sums keep the input's dtype if
+            that is wider.
     """
 
     def __call__(
@@ -181,6 +185,9 @@ class TransformerDecoderBlock(_Block):
     """Causal self-attention, attention to a memory, then a perceptron: PyTorch's
     `TransformerDecoderLayer`, batch first.
 
+    Each of the three computes y = x + dropout(f(norm(x))) by default. The input and the output are
+    `(batch..., length, features)`, and the memory is `(batch..., keys, memory_features)`.
+
     It takes the arguments of `TransformerEncoderBlock`, and `memory_features` for a memory of
     another width. `rope` applies to the self-attention alone.
 
@@ -206,7 +213,7 @@ class TransformerDecoderBlock(_Block):
             features, num_heads, mlp_features, is_causal=is_causal, rngs=rngs, **options
         )
 
-        def like(layer: Module, *names: str) -> dict[str, Any]:
+        def options_of(layer: Module, *names: str) -> dict[str, Any]:
             shared = (*names, "use_bias", "dtype", "param_dtype")
             return {name: getattr(layer, name) for name in shared}
 
@@ -218,9 +225,11 @@ class TransformerDecoderBlock(_Block):
             deterministic=False,
             decode=False,
             rngs=rngs,
-            **like(self.attention, "num_kv_heads", "normalize_qk", "dropout_rate"),
+            **options_of(self.attention, "num_kv_heads", "normalize_qk", "dropout_rate"),
         )
-        self.cross_attention_norm = LayerNorm(features, rngs=rngs, **like(self.mlp_norm, "epsilon"))
+        self.cross_attention_norm = LayerNorm(
+            features, rngs=rngs, **options_of(self.mlp_norm, "epsilon")
+        )
 
     def __call__(
         self,
@@ -271,5 +280,5 @@ class TransformerDecoderBlock(_Block):
             decode=False,  # even if decoding was switched on for the whole model
             deterministic=deterministic,
         )
-        x = self._branch(x, self.cross_attention_norm, attend, deterministic)
+        x = self._residual(x, self.cross_attention_norm, attend, deterministic)
         return self._mlp(x, deterministic)

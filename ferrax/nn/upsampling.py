@@ -10,7 +10,10 @@ from ferrax.ops.upsampling import Mode, upsample
 
 
 class Upsample(Module):
-    """`ops.upsample` as a layer. Give `scale_factor` or `size`, with one entry a spatial axis.
+    """Resizes the spatial axes of `(batch..., *spatial, channels)`, as `ops.upsample` does.
+
+    Give `scale_factor` or `size`, with one entry for each spatial axis. To go from n elements to m,
+    `"nearest"` computes y[i] = x[floor(i n / m)], and `"linear"` interpolates.
 
     >>> import jax.numpy as jnp
     >>> Upsample(scale_factor=(2, 2), mode="linear")(jnp.ones((8, 7, 7, 3))).shape

@@ -58,7 +58,7 @@ def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> 
     """Read prompts that are padded on the left, and leave the model with room for `steps` steps."""
     length, room = ids.shape[1], beams * steps
     # The caches grow only afterwards, so that the prompts do not attend over the empty slots.
-    logits = model.prefill(ids, prompts.positions(real, length), real)
+    logits = model.prefill(ids, prompts.token_positions(real, length), real)
     for _, layer in nnx.iter_graph(model):
         if isinstance(layer, nn.MultiHeadAttention) and layer.cached_key is not None:
             layer.extend_cache(room)

@@ -13,7 +13,7 @@ from ferrax._util.arguments import require_counts
 from ferrax.models.generation import _decoding
 from ferrax.models.generation._decoding import Decoder
 from ferrax.models.generation._search import Greedy, Progress, Strategy
-from ferrax.models.generation.prompts import rows, stop_tokens
+from ferrax.models.generation.prompts import stop_tokens, unpadded
 
 
 def generate(
@@ -26,7 +26,7 @@ def generate(
     search: Strategy | None = None,
 ) -> list[list[int]]:
     """Each prompt's new tokens. `search` is greedy by default, and the rest is as in `GPT`."""
-    prompts = rows(prompts, attention_mask, model.vocab_size)
+    prompts = unpadded(prompts, attention_mask, model.vocab_size)
     given = model.eos_token_id if eos_token_id is None else eos_token_id
     stops = np.array(stop_tokens(given, model.vocab_size), np.int32)
     require_counts(max_new_tokens=max_new_tokens)
@@ -57,7 +57,8 @@ def generate(
 
 
 def _rounded_up(n: int) -> int:
-    """16, 32, 48, 64, 96, 128, 192, ...: few shapes to compile, at most a third of it padding."""
+    """The next of 16, 32, 48, 64, 96, 128, 192, ... These are few shapes to compile, and from 32
+    on at most a third of each is padding."""
     step = max(16, 2 ** (n.bit_length() - 2))
     return -(-n // step) * step
 

@@ -1,7 +1,7 @@
 """Ways to choose the next token: the likeliest, a random draw, or a beam search.
 
-A strategy is a pytree, so a new value of one of its numbers compiles nothing. `start` gives its
-`Progress`, and `choose` advances that by one step, from logits `(batch, beams, vocabulary)`.
+A strategy is a pytree, so a new temperature or other number causes no recompilation. `start` gives
+its `Progress`, and `choose` advances that by one step, from logits `(batch, beams, vocabulary)`.
 """
 
 import dataclasses
@@ -16,11 +16,11 @@ from ferrax.kernels import decoding
 
 class Progress(NamedTuple):
     result: Array  # (batch, steps): the best sequence so far
-    length: Array  # (batch,): how much of it counts
+    length: Array  # (batch,): its length
     done: Array  # (batch,)
-    tokens: Array  # (batch, beams): the last choices
+    tokens: Array  # (batch, beams): the tokens that were chosen last
     parents: Array  # (batch, beams): the beams that they continue
-    search: Any = None
+    search: Any = None  # any further state of the strategy
 
 
 def _empty(batch: int, beams: int, steps: int) -> Progress:
@@ -64,17 +64,20 @@ class Sampling(Greedy):
         gaps = (logits.max(-1, keepdims=True) - logits).astype(jnp.float32)
         scaled = -gaps / self.temperature
         if self.top_k is not None:
-            scaled = jnp.where(_nearest(gaps, jnp.ones_like(gaps), self.top_k), scaled, -jnp.inf)
+            scaled = jnp.where(_likeliest(gaps, jnp.ones_like(gaps), self.top_k), scaled, -jnp.inf)
         if self.top_p is not None:
-            scaled = jnp.where(_nearest(gaps, jax.nn.softmax(scaled), self.top_p), scaled, -jnp.inf)
+            scaled = jnp.where(
+                _likeliest(gaps, jax.nn.softmax(scaled), self.top_p), scaled, -jnp.inf
+            )
         return jax.random.categorical(jax.random.fold_in(self.key, step), scaled)
 
 
-def _nearest(gaps: Array, weights: Array, needed: float) -> Array:
-    """Marks the fewest tokens nearest the top whose weights add up to `needed`, and their ties.
+def _likeliest(gaps: Array, weights: Array, needed: float) -> Array:
+    """Marks the fewest likeliest tokens whose weights add up to `needed`, and their ties.
 
-    It needs no sort of the vocabulary. Floats that are not negative are ordered as their bits
-    are, so it finds the widest gap to keep a bit at a time.
+    `gaps` are the distances below the top logit. This avoids sorting the vocabulary: floats that
+    are not negative are ordered as their bits are, so a binary search over 31 bits finds the widest
+    gap to keep.
     """
     bits = jax.lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
 
@@ -87,7 +90,7 @@ def _nearest(gaps: Array, weights: Array, needed: float) -> Array:
 
 
 class _Beams(NamedTuple):
-    sequences: Array  # (batch, beams, steps): those still open
+    sequences: Array  # (batch, beams, steps): those that have not ended
     totals: Array  # (batch, beams): their log probabilities, in falling order
     finished: Array  # (batch, beams): the best scores of those that ended, in falling order
 
@@ -112,7 +115,7 @@ class BeamSearch:
         batch, beams, vocabulary = len(logits), self.beams, logits.shape[-1]
         rows = jnp.arange(batch)[:, None]
         totals = old.search.totals[..., None] + jax.nn.log_softmax(logits).astype(jnp.float32)
-        # So many that every beam stays open, even if each could also end at each stop token.
+        # Enough candidates that `beams` of them go on, even if every beam's stop tokens rank first.
         count = beams * min(1 + len(stops), vocabulary)
         totals, index = decoding.top_k(totals.reshape(batch, -1), count)
         parents, tokens = jnp.divmod(index, vocabulary)

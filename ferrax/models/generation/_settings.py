@@ -25,7 +25,7 @@ def strategy(
     num_beams: int,
     length_penalty: Any,
 ) -> Strategy:
-    """What the arguments of `generate` ask for. One that would have no effect is an error."""
+    """The search that these arguments ask for. One that would have no effect is an error."""
     require_counts(num_beams=num_beams, **({} if top_k is None else {"top_k": top_k}))
     if not 0 < _number(temperature) < math.inf:
         raise ValueError(

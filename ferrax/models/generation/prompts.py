@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 
-def positions(real: Array | None, length: int) -> Array:
-    """Each token's place among the real ones."""
+def token_positions(real: Array | None, length: int) -> Array:
+    """Each token's position, not counting the padding, at which `real` is false."""
     return jnp.arange(length) if real is None else jnp.maximum(jnp.cumsum(real, -1) - 1, 0)
 
 
-def checked(token_ids: Any, mask: Any, context_length: int) -> tuple[Array, Array | None]:
-    """Ids with 0 for padding, whatever it held, and the mask as booleans."""
+def checked_inputs(token_ids: Any, mask: Any, context_length: int) -> tuple[Array, Array | None]:
+    """The ids with their padding set to 0, whatever it held, and the mask as booleans."""
     if any(isinstance(x, str) for x in (token_ids if isinstance(token_ids, list) else [token_ids])):
         raise TypeError("GPT takes token ids, not text. Encode it with the model's tokenizer.")
     ids = jnp.asarray(token_ids)
@@ -34,8 +34,8 @@ def checked(token_ids: Any, mask: Any, context_length: int) -> tuple[Array, Arra
     return jnp.where(real, ids, 0), real
 
 
-def rows(prompts: Any, mask: Any, vocab_size: int) -> list[np.ndarray]:
-    """The real tokens of each prompt."""
+def unpadded(prompts: Any, mask: Any, vocab_size: int) -> list[np.ndarray]:
+    """Each prompt as an array of checked ids, without its padding."""
     if any(isinstance(x, jax.core.Tracer) for x in (prompts, mask)):
         raise TypeError("generate compiles itself, and returns lists. Call it outside jit or vmap.")
     if isinstance(prompts, Mapping):

@@ -32,7 +32,7 @@ _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
     **{"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"},
 }
-_MOST_LAYERS = 1024  # each is built before any weight is read
+_MAX_LAYERS = 1024  # each is built before any weight is read
 _ARCHITECTURES = ("GPT2LMHeadModel", "GPT2Model")
 _UNSUPPORTED = ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map")
 _CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # older files store it
@@ -48,7 +48,7 @@ _BLOCK = {
 
 
 def options(found: Pretrained) -> dict[str, Any]:
-    """The arguments of `GPT` for a configuration that it can follow."""
+    """The arguments of `GPT` for this configuration. One that GPT cannot follow is an error."""
     config = found.config
     _require_gpt2(found)
     chosen = {}
@@ -60,9 +60,9 @@ def options(found: Pretrained) -> dict[str, Any]:
         _require(found, field, typed and (name != "epsilon" or 0 <= value < math.inf))
     for field in ("scale_attn_weights", "scale_attn_by_inverse_layer_idx"):
         _require(found, field, config.get(field) in (True, False, None))
-    if chosen["num_layers"] > _MOST_LAYERS:
+    if chosen["num_layers"] > _MAX_LAYERS:
         raise ValueError(
-            f"{found.name} has {chosen['num_layers']} layers, over the limit of {_MOST_LAYERS}. "
+            f"{found.name} has {chosen['num_layers']} layers, over the limit of {_MAX_LAYERS}. "
             "Correct its config.json."
         )
     if chosen["activation"] not in _ACTIVATIONS:
@@ -70,7 +70,7 @@ def options(found: Pretrained) -> dict[str, Any]:
             f"{found.name} has activation_function={chosen['activation']!r}, and GPT supports "
             f"only {', '.join(_ACTIVATIONS)}."
         )
-    # A small vocabulary often keeps the default stop token, which then can never come.
+    # A small vocabulary often keeps the default stop token, which it then can never generate.
     given = config.get("eos_token_id", 50256)
     stops = [] if given is None else given if isinstance(given, list) else [given]
     _require(found, "eos_token_id", all(type(i) is int for i in stops))

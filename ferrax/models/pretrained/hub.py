@@ -77,7 +77,7 @@ class Pretrained:
 
 
 def require_float(dtype: Any) -> None:
-    """Refuse before the download what would otherwise fail at the first call."""
+    """Check the dtype before the download. A bad one would otherwise fail at the first call."""
     with contextlib.suppress(TypeError):
         if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
             return
@@ -173,7 +173,7 @@ class _Repository:
                 f"The download of {file} from {self.name!r} failed ({type(error).__name__}). "
                 "Check the network, and try again."
             ) from error
-        # The cache names its folders by commit. A branch could move between two files.
+        # Pin the commit, which names the cache's folder: a branch could move between two downloads.
         self.revision = path.parent.name
         return path
 

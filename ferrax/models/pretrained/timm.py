@@ -16,8 +16,8 @@ from ferrax.weights.torch_layout import converted
 
 # These only regularize timm's own training.
 _NO_EFFECT = {"drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
-_OUTSIDE = {"conv1": "stem.conv", "bn1": "stem.norm", "fc": "head"}
-_INSIDE = {
+_TOP_LAYERS = {"conv1": "stem.conv", "bn1": "stem.norm", "fc": "head"}
+_BLOCK_LAYERS = {
     **{f"conv{i + 1}": f"branch.{i}.conv" for i in range(3)},
     **{f"bn{i + 1}": f"branch.{i}.norm" for i in range(3)},
     "downsample.0": "shortcut.conv",
@@ -35,7 +35,7 @@ class Config(NamedTuple):
 
 
 def read_config(pretrained: Pretrained, depths: Collection[int], *, needs_head: bool) -> Config:
-    """Refuses whatever would make timm compute another function of the same weights."""
+    """The settings in `config.json`. Any that changes timm's output and not ours is an error."""
     config, where = pretrained.config, f"config.json of {pretrained.name}"
     known = {f"resnet{depth}": depth for depth in depths}
     architecture = config.get("architecture")
@@ -96,9 +96,9 @@ def load(model: nnx.Module, pretrained: Pretrained, *, with_head: bool) -> None:
 def _own_name(name: str) -> str:
     """From `layer2.0.bn1.weight` to `stages.1.layers.0.branch.0.norm.weight`."""
     layer, _, weight = name.rpartition(".")
-    if (block := re.fullmatch(r"layer([1-4])\.(\d+)\.(.+)", layer)) and block[3] in _INSIDE:
-        return f"stages.{int(block[1]) - 1}.layers.{block[2]}.{_INSIDE[block[3]]}.{weight}"
-    return f"{_OUTSIDE[layer]}.{weight}" if layer in _OUTSIDE else name
+    if (block := re.fullmatch(r"layer([1-4])\.(\d+)\.(.+)", layer)) and block[3] in _BLOCK_LAYERS:
+        return f"stages.{int(block[1]) - 1}.layers.{block[2]}.{_BLOCK_LAYERS[block[3]]}.{weight}"
+    return f"{_TOP_LAYERS[layer]}.{weight}" if layer in _TOP_LAYERS else name
 
 
 def _numbers(data: dict[str, Any], name: str, where: str) -> tuple[Any, ...] | None:

@@ -44,4 +44,5 @@ def vocabulary_logits(x: Array, table: Array) -> Array:
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
     """The k largest values of each row in falling order, and their indices."""
-    return on_cpu(lambda x: cpu.top_k(x, k), lambda x: tuple(jax.lax.top_k(x, k)), x)
+    values, indices = on_cpu(lambda x: cpu.top_k(x, k), lambda x: tuple(jax.lax.top_k(x, k)), x)
+    return values, indices

@@ -153,8 +153,9 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         mask, valid = _combined_mask(mask, key_mask, q, keys)
         if offset is not None:
             valid &= offset + length <= keys
-        head_major = decode and isinstance(self.cached_key, _cache.HeadMajorCache)
+        head_major = offset is not None and isinstance(self.cached_key, _cache.HeadMajorCache)
         if head_major:
+            assert offset is not None
             attention = functools.partial(_cache.head_major_attention, query_offset=offset)
         else:
             attention = functools.partial(

@@ -159,6 +159,7 @@ def test_greedy_is_a_plain_loop(model, greedy, prompts, stop, data):
     assert got == [greedy(prompt, count, [stop]) for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_model_in_training_fills_its_context_from_a_masked_array_and_is_unchanged(model, greedy):
     training, count = nnx.clone(model), CONTEXT - 5
     training.train()
@@ -209,6 +210,7 @@ def test_beam_search_is_a_plain_loop(model, beam_loop, stop, penalty, count):
     assert got == [beam_loop(reference, prompt, count, 3, stop, penalty) for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 def test_enough_beams_find_the_best_of_all_sequences(model):
     stops, found = (0, 4), set()
 

@@ -82,6 +82,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TWINS)
 def test_the_loss_curve_is_that_of_the_flax_twin(name):
     x, tx, steps = INPUTS[name], optax.sgd(0.1, momentum=0.5), 20
@@ -102,6 +103,19 @@ def test_the_loss_curve_is_that_of_the_flax_twin(name):
     assert want[-1] < 0.95 * want[0]
 
 
+def filled(build):
+    """A model with made-up weights, as each of its initializers would compile a program."""
+    leaves, tree = jax.tree.flatten(nnx.eval_shape(build))
+    return jax.tree.unflatten(tree, [normal(*x.shape, seed=i) for i, x in enumerate(leaves)])
+
+
+def test_the_cnn_computes_what_its_flax_twin_does():
+    ours, twin = (filled(lambda x=x: TWINS["cnn"](x, nnx.Rngs(0))) for x in (nn, nnx))
+    nnx.update(ours, nnx.state(twin))
+    outputs = jax.jit(lambda *models: [model(INPUTS["cnn"]) for model in models])(ours, twin)
+    assert_close(*outputs, terms=18)  # the products in one output of the second convolution
+
+
 def test_the_mlp():
     model, x = MLP(4, [5, 6], 2, activation=ops.tanh, dropout=0.5, rngs=nnx.Rngs(0)), normal(3, 4)
     a, b, c = (np.array(layer.kernel[...], float) for layer in model.layers)
@@ -110,4 +124,4 @@ def test_the_mlp():
 
 def test_channels_first_is_explained():
     with pytest.raises(ValueError, match="moveaxis"):
-        CNN((8, 8, 3), 2, rngs=nnx.Rngs(0))(np.ones((1, 3, 8, 8)))
+        jax.eval_shape(lambda: CNN((8, 8, 3), 2, rngs=nnx.Rngs(0))(np.ones((1, 3, 8, 8))))

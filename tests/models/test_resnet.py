@@ -103,6 +103,7 @@ def forward_only(x):
 forward_only.defvjp(lambda x: (x, None), lambda _, g: pytest.fail("went back into frozen layers"))
 
 
+@pytest.mark.slow
 def test_fine_tuning_neither_changes_nor_goes_back_through_frozen_layers(stored):
     older = {"architecture": "resnet18", "num_classes": 0, **DATA}
     model = ResNet.from_pretrained(configured(stored, older), num_classes=2)
@@ -123,6 +124,7 @@ def test_computing_in_bfloat16(stored):
         assert nnx.eval_shape(method, model, IMAGES).dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_a_new_bottleneck_network_has_the_published_size():
     model = nnx.eval_shape(lambda: ResNet(50, 1000, rngs=nnx.Rngs(0)))
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == 25_557_032

@@ -73,8 +73,8 @@ def step(model: Decoder, state: State, tokens: Array, parents: Array) -> tuple[A
     own = jnp.arange(slots)[None, None] == state.filled + jnp.arange(beams)[None, :, None]
     visible = jnp.take_along_axis(state.visible, parents[..., None], 1) | own
     # A copy, because the body of a JAX loop may not change a module that was made outside it.
-    graph, _, constants = nnx.split(model, nnx.Cache, ...)
-    model = nnx.merge(graph, state.caches, constants, copy=True)
+    graph, _, *constants = nnx.split(model, nnx.Cache, ...)
+    model = nnx.merge(graph, state.caches, *constants, copy=True)
     positions = jnp.broadcast_to(state.position, tokens.shape)
     logits = model.decode_step(tokens, positions, visible[:, None])
     caches = nnx.state(model, nnx.Cache)

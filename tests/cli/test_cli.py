@@ -51,6 +51,7 @@ def python(*args):
     return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=env)
 
 
+@pytest.mark.slow
 def test_train_reaches_96_percent_outside_the_checkout(folder):
     done = python("-m", "ferrax", "train", "--json")
     result = json.loads(done.stdout)

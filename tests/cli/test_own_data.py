@@ -74,6 +74,7 @@ def test_a_table_in_another_encoding(capsys):
         assert "is not 'utf-8' text. Pass another --encoding" in line
 
 
+@pytest.mark.slow
 def test_regression_is_in_the_units_of_the_target(capsys):
     write("t.csv", a=A, color=COLOR, price=5e5 + 1e4 * SCORE)
     assert main(["train", "t.csv", "--target", "price", "--json"]) == 0

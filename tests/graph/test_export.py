@@ -36,6 +36,7 @@ def step(model, optimizer, x, y, reduction="mean"):
     return value
 
 
+@pytest.mark.slow
 def test_a_model_and_a_step_run_with_only_jax(tmp_path):
     model, optimizer = build()
     fx.export(step, model, optimizer, X, Y, "sum", symbolic_batch=True, path=tmp_path / "step")

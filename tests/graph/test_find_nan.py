@@ -121,6 +121,7 @@ def test_the_step_of_a_scan(step, reverse, backward):
     assert report.phase == ("backward" if backward else "forward")
 
 
+@pytest.mark.slow
 def test_a_whole_step_and_bad_data():
     model = nn.Linear(3, 2, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)

@@ -156,12 +156,11 @@ CHAINS = {
     ),
     "one activation of another": (W, lambda x, w: ((y := jnp.tanh(x)) * jnp.tanh(y)) @ w, None),
 }
-SLOW_CHAINS = ("group norm", "one activation of another")
 
 
 @at_any_size
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW_CHAINS)) for n in CHAINS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "gated")) for n in CHAINS]
 )
 def test_recomputed_activations_give_the_gradients_of_jax(name):
     weight, ours, plain = CHAINS[name]
@@ -175,6 +174,7 @@ def test_a_recomputed_batch_norm_still_gives_its_statistics():
     assert_fires_and_matches_jax(RECOMPUTE, ours, plain, (X, SCALE, BIAS, KERNEL))
 
 
+@pytest.mark.slow
 @at_any_size
 def test_layers_update_their_statistics_and_draw_one_key():
     rngs = nnx.Rngs(0)

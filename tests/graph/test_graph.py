@@ -30,7 +30,9 @@ def step(model, optimizer, x, y):
     return loss
 
 
-@pytest.mark.parametrize("options", [{}, {"donate": True}, {"backend": "cpu"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"donate": True}, pytest.param({"backend": "cpu"}, marks=pytest.mark.slow)]
+)
 def test_a_step_is_traced_once_and_follows_flax(options):
     traces = []
     ours = fx.compile(**options)(lambda *args: traces.append(1) or step(*args))

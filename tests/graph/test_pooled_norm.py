@@ -37,8 +37,10 @@ def plain_norm(x, scale, bias):
     return (x - mean) / jnp.sqrt(var + 1e-5) * scale + bias, mean, var
 
 
-@pytest.mark.parametrize("pool", POOLS, ids=str)
-@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize(
+    "pool", [*(pytest.param(p, marks=pytest.mark.slow) for p in POOLS[:2]), POOLS[2]], ids=str
+)
+@pytest.mark.parametrize("offset", [0, pytest.param(1e4, marks=pytest.mark.slow)])
 def test_with_ties_a_large_mean_and_scales_of_each_sign(pool, offset):
     arrays = np.round(2 * normal(3, 7, 6, 4)) / 2 + np.float32(offset), SCALE, BIAS
     ours = loss_with(our_norm, ops.relu, ops.max_pool, pool)
@@ -46,12 +48,14 @@ def test_with_ties_a_large_mean_and_scales_of_each_sign(pool, offset):
         ours = loss_with(lambda *a: (our_norm(*a)[0], 0.0, 0.0), ops.relu, ops.max_pool, pool)
     norm = (lambda *a: (plain_norm(*a)[0], 0.0, 0.0)) if offset else plain_norm
     want = in_float64(jax.value_and_grad(loss_with(norm, nnx.relu, nnx.max_pool, pool)), arrays)
-    assert is_joined(ours, arrays)
-    value, grads = quick_jit(fx.value_and_grad(ours))(arrays)
+    traced = quick_jit(fx.value_and_grad(ours)).trace(arrays)
+    assert "_pooled_batch_norm" in str(traced.jaxpr)
+    value, grads = traced.lower().compile()(arrays)
     for got, expected in zip((value, *grads), (want[0], *want[1]), strict=True):
         assert_close(got, expected, terms=12)  # the root of the 126 terms of a channel
 
 
+@pytest.mark.slow
 def test_second_derivatives():
     arrays = normal(2, 4, 4, 4), SCALE + 0.25, BIAS
 
@@ -68,12 +72,14 @@ def test_the_joined_op_passes_the_checker():
     assert fx.check(_pooled_batch_norm).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_sharded_batch(axis_type):
     def loss(x):
         return jnp.sum(jnp.sin(ops.max_pool(ops.relu(ops.batch_norm(x)), (2, 2), 2)))
 
-    x, mesh = normal(4, 4, 4, 2), jax.make_mesh((4,), ("batch",), (axis_type,))
+    x = normal(4, 4, 4, 2)
+    mesh = jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         got = quick_jit(fx.grad(loss))(jax.device_put(x, jax.P("batch")))
     assert_close(got, in_float64(jax.grad(loss), x), terms=8)
@@ -90,8 +96,8 @@ def test_it_lowers_for_accelerators_in_half_precision():
 def test_a_layer_still_updates_its_statistics():
     x = normal(3, 4, 4, 2) + 1
     ours, theirs = (m.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)) for m in (nn, nnx))
-    fx.grad(lambda m: ops.max_pool(ops.relu(m(x)), (2, 2), 2).sum())(ours)
-    theirs(x)
+    loss = lambda m: ops.max_pool(ops.relu(m(x)), (2, 2), 2).sum()  # noqa: E731
+    nnx.jit(lambda ours, theirs: (fx.grad(loss)(ours), theirs(x)))(ours, theirs)
     assert_close((ours.mean[...], ours.var[...]), (theirs.mean[...], theirs.var[...]), terms=7)
 
 

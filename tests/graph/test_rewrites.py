@@ -101,9 +101,16 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name):
-    functions = [lambda x, f=f: jnp.sum(jnp.sin(f(x))) for f in SPELLINGS[name]]
+def first_spelling_unless_slow():
+    for name, spellings in SPELLINGS.items():
+        yield pytest.param(name, spellings[:1], id=name)
+        if spellings[1:]:
+            yield pytest.param(name, spellings[1:], id=f"{name}, others", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "spellings"), list(first_spelling_unless_slow()))
+def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name, spellings):
+    functions = [lambda x, f=f: jnp.sum(jnp.sin(f(x))) for f in spellings]
     for i, fn in enumerate(functions):
         assert fired(fn, X) == {name}, i
         assert name not in fired(fn, X, rewrites={name: False})
@@ -183,7 +190,7 @@ def test_kinks_and_ties_keep_the_value_of_jax(fn):
     np.testing.assert_array_equal(*grads)
 
 
-MESH = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+MESH = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
 NESTINGS = {
     "jit": jax.jit,
     "checkpoint": jax.checkpoint,
@@ -326,7 +333,17 @@ def optax_loss(logits, y):
     return optax.softmax_cross_entropy_with_integer_labels(logits, y.ravel()).mean()
 
 
-@pytest.mark.parametrize(("library", "loss"), [(nn, ferrax_loss), (nnx, optax_loss)])
+@pytest.fixture
+def _on_a_cpu():
+    """An accelerator takes larger chunks of the logits, and rounds them."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.usefixtures("_on_a_cpu")
+@pytest.mark.parametrize(
+    ("library", "loss"), [pytest.param(nn, ferrax_loss, marks=pytest.mark.slow), (nnx, optax_loss)]
+)
 def test_large_logits_are_never_all_held(library, loss):
     head, x = library.Linear(4, 4096, rngs=nnx.Rngs(0)), normal(2, 1024, 4)
     y, logits_bytes = np.arange(2048).reshape(2, -1), 2048 * 4096 * 4
@@ -346,11 +363,14 @@ def test_large_logits_are_never_all_held(library, loss):
         both = fx.value_and_grad(lambda m, x: loss(m(x), y), (0, 1), rewrites=rewrites)
         return jax.jit(both).lower(head, x).compile()
 
-    assert gradient(True).memory_analysis().temp_size_in_bytes < logits_bytes / 2
-    for got, want in zip(gradient(True)(head, x), gradient(False)(head, x), strict=True):
+    rewritten = gradient(True)
+    assert rewritten.memory_analysis().temp_size_in_bytes < logits_bytes / 2
+    for got, want in zip(rewritten(head, x), gradient(False)(head, x), strict=True):
         assert_close(got, want, terms=4096**0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_on_a_cpu")
 def test_logits_that_are_cast_up_fuse_and_keep_a_wide_loss():
     x, kernel, bias = (normal(*s).astype(jnp.bfloat16) for s in [(512, 4), (4, 4096), (4096,)])
 
@@ -397,6 +417,7 @@ INDEX = st.integers(0, 9)
 STEPS = st.tuples(st.sampled_from(PIECES), st.sampled_from(WRAPPERS), INDEX, INDEX)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(STEPS, min_size=3, max_size=6))
 def test_random_programs_agree_with_and_without_rewrites(steps):

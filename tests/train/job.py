@@ -56,6 +56,7 @@ if __name__ == "__main__":
     if "process" in options:
         process, address = options.pop("process"), options.pop("address")
         result = Path(options.pop("result"))  # Gloo writes to standard output too
+        jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
         jax.distributed.initialize(
             address,

@@ -17,6 +17,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from graph.program_cache import child_environment
 from train import job
 from train.job import X, Y, build, run
 
@@ -193,7 +194,8 @@ def test_what_does_not_belong_is_refused_and_left_untouched(folder, tmp_path):
 @pytest.mark.slow
 def test_a_failing_write_loses_nothing(folder):
     before, options = contents(folder), {"checkpoint_dir": str(folder), "largest_file": 600}
-    done = subprocess.run([sys.executable, job.__file__, json.dumps(options)], capture_output=True)
+    command = [sys.executable, job.__file__, json.dumps(options)]
+    done = subprocess.run(command, capture_output=True, env=child_environment())
     assert b"OSError: The checkpoint of step 9 was not written" in done.stderr
     assert before.items() <= contents(folder).items()
     assert run(build(), checkpoint_dir=folder) == unbroken()
@@ -213,7 +215,7 @@ def test_kill_9_at_random_moments_and_during_a_save(tmp_path):
         ("step-*", rng.uniform(0, 0.5)),
     ]:
         known = found(awaited)
-        with subprocess.Popen(command) as process:
+        with subprocess.Popen(command, env=child_environment()) as process:
             try:
                 while found(awaited) <= known:
                     assert process.poll() is None

@@ -16,6 +16,8 @@ from train.job import X, Y, build, run
 
 import ferrax as fx
 
+CPUS = jax.devices("cpu")
+
 
 def same(got, want):
     """Nine steps, each with sums over 16 rows."""
@@ -27,11 +29,13 @@ def alone():
     return run(build())
 
 
+@pytest.mark.slow
 def test_four_devices_with_split_state_and_a_restore_onto_two(alone, tmp_path):
-    model, mesh = build(), jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto))
+    model = build()
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto), devices=CPUS)
     run(model, mesh=mesh, shard_state=True, epochs=2, checkpoint_dir=tmp_path, validation=(X, Y))
     assert {s.data.shape for s in model.layers[0].kernel[...].addressable_shards} == {(2, 8)}
-    two = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
+    two = jax.make_mesh((2,), ("data",), devices=CPUS[:2])
     got = run(model := build(), mesh=two, checkpoint_dir=tmp_path)
     del got[1]  # the validation loss
     same(got, alone)
@@ -39,7 +43,7 @@ def test_four_devices_with_split_state_and_a_restore_onto_two(alone, tmp_path):
 
 
 def test_rows_are_spread_unless_they_do_not_divide():
-    mesh = jax.make_mesh((4,), ("data",))
+    mesh = jax.make_mesh((4,), ("data",), devices=CPUS)
     for rows, each in [(8, 2), (7, 7)]:
         x, _ = fx.train.shard_batch((X[:rows], Y[:rows]), mesh)
         assert [len(s.data) for s in x.addressable_shards] == [each] * 4
@@ -49,7 +53,8 @@ def test_embeddings_under_an_explicit_mesh_that_is_set():
     def embed():
         return nnx.Embed(2, 2, rngs=nnx.Rngs(0))
 
-    want, mesh = run(embed(), (Y, Y)), jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    want = run(embed(), (Y, Y))
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=CPUS)
     with jax.set_mesh(mesh):
         same(run(model := embed(), (Y, Y), mesh=mesh), want)
         assert (model.embedding[...] + 1).sharding.mesh == mesh

@@ -84,6 +84,7 @@ def test_frozen_parameters_escape_weight_decay_and_keep_their_statistics():
     assert jax.tree.leaves(changed) == [False] * 6 + [True]
 
 
+@pytest.mark.slow
 def test_an_optimizer_with_a_line_search():
     history = fit(linear(), (X, T), optimizer=optax.lbfgs(), epochs=12)
     assert_close(history["loss"][-1], np.linalg.lstsq(X, T)[1].sum() / T.size, terms=40)
@@ -152,6 +153,7 @@ def test_mixed_precision(precision):
     assert_close(model.layers[0].kernel[...], descent(BATCHES * 2)[-1], dtype=jnp.dtype(precision))
 
 
+@pytest.mark.slow
 def test_float16_skips_overflows_and_stops_when_no_scale_helps():
     model = linear()
     fit(model, (X, 100 * T), precision="float16", epochs=1)
@@ -212,7 +214,7 @@ def test_accuracy_leaves_out_ignored_labels():
     assert fx.evaluate(nn.Tanh(), data, metrics=["accuracy"]) == {"accuracy": 0.5}
 
 
-@pytest.mark.parametrize("padding", [0, -100])
+@pytest.mark.parametrize("padding", [pytest.param(0, marks=pytest.mark.slow), -100])
 def test_padded_batches_count_by_their_labels(padding):
     x = normal(5, 3, 4)
     labels = np.array([[1, 2, 1], [2, 1, 2], [0, 0, 0], [0, 0, 0], [1, 0, 0]])
@@ -232,6 +234,7 @@ def test_padded_batches_count_by_their_labels(padding):
     assert_close(model.kernel[...], w - 0.25 * x[kept].T @ (p - hot) / 7, terms=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft", [False, True])
 def test_batches_count_by_their_class_weights(soft):
     x, labels, weights = normal(5, 4), np.array([1, 1, 0, 2, 2]), [0.01, 0.02, 0.2]

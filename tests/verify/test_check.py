@@ -90,6 +90,7 @@ def test_the_one_bad_rule_in_a_model_is_named_and_can_be_reproduced(capsys):
     assert float(capsys.readouterr().out) == pytest.approx(report.findings[0].got, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_module_and_jax_settings_are_left_as_they_were():
     model = Net(sine())
     before, settings = nnx.clone(nnx.state(model)), dict(jax.config.values)
@@ -183,6 +184,7 @@ def test_a_rule_that_needs_concrete_values_is_inconclusive():
     assert "without jit" in str(report)
 
 
+@pytest.mark.slow
 def test_a_callback_may_refuse_inputs():
     def log(x):
         if (x <= 0).any():
@@ -192,6 +194,7 @@ def test_a_callback_may_refuse_inputs():
     assert fx.check(custom(on_host(log), lambda g, y, x: g / x), jnp.exp(V)).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_rule_under_shard_map_is_still_tested():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
     for factor, verdict in [(1, "pass"), (1.01, "wrong")]:
@@ -213,6 +216,7 @@ def test_saved_bytes():
     assert report.plain_saved_bytes >= 800
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.integers(-20, 20), st.sampled_from([(), (1,), (2, 3)]), st.integers(0, 99))
 def test_a_thousandth_decides_at_any_size(exponent, shape, seed):

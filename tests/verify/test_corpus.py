@@ -19,11 +19,11 @@ from ferrax.rules.signatures import supply
 from ferrax.verify.inputs.samples import calls
 
 
-def every_fourth_unless_slow(names):
-    return [pytest.param(n, marks=[pytest.mark.slow] * bool(i % 4)) for i, n in enumerate(names)]
+def every_eighth_unless_slow(names):
+    return [pytest.param(n, marks=[pytest.mark.slow] * bool(i % 8)) for i, n in enumerate(names)]
 
 
-@pytest.mark.parametrize("name", every_fourth_unless_slow(FAULTY))
+@pytest.mark.parametrize("name", every_eighth_unless_slow(FAULTY))
 def test_faulty(name):
     fn, args, phrase = FAULTY[name]
     report = fx.check(fn, *args)
@@ -31,7 +31,7 @@ def test_faulty(name):
     assert phrase in str(report)
 
 
-@pytest.mark.parametrize("name", every_fourth_unless_slow(CORRECT))
+@pytest.mark.parametrize("name", every_eighth_unless_slow(CORRECT))
 def test_correct(name):
     fn, args, verdict = CORRECT[name]
     report = fx.check(fn, *args)
@@ -109,7 +109,9 @@ GRADIENTS = [(n, a) for n, op in OPS.items() for a in op.rule.grads if (n, a) no
 
 
 def marks(name):
-    return [] if name in ("tanh", "div", "softmax", "max_pool") else [pytest.mark.exhaustive]
+    if name == "tanh":
+        return []
+    return [pytest.mark.slow if name in ("div", "softmax", "max_pool") else pytest.mark.exhaustive]
 
 
 @pytest.mark.parametrize("change", ["sign", "scale", "term"])

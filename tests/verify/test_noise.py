@@ -41,7 +41,9 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(EXACT)]
+)
 def test_a_comparison_with_an_exact_copy_is_not_noise(name):
     assert fx.check(floored_square(EXACT[name], 1), X, quick=True).verdict == "pass"
     assert fx.check(floored_square(EXACT[name], -1), X, quick=True).verdict == "wrong"
@@ -85,6 +87,7 @@ def test_noise_does_not_hide_a_fault_away_from_the_example():
     assert not fx.check(with_gradient(jnp.sin, gradient), X / 4).ok()
 
 
+@pytest.mark.slow
 def test_noise_in_the_function_does_not_hide_a_fault():
     def fn(x):
         return jnp.where(through_a_matrix(x) == x, jnp.maximum(x, FLOOR), FLOOR)

@@ -51,7 +51,8 @@ def test_a_round_trip_keeps_ties_and_stores_them_once(path):
 def test_dtypes_and_devices_are_the_models(path):
     fx.save(Net(2.0, dtype=jnp.bfloat16), path)
     model = Net(1.0, width=3)
-    fx.train.shard(model, jax.make_mesh((2,), ("data",), devices=jax.devices()[:2]), split=True)
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    fx.train.shard(model, mesh, split=True)
     before = model.layers[0].kernel[...].sharding
     fx.load(model, path)
     kernel = model.layers[0].kernel[...]

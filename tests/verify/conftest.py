@@ -1,0 +1,1 @@
+from graph.program_cache import share_compiled_programs  # noqa: F401

@@ -102,6 +102,7 @@ def test_check_one(folder, capsys, arguments, status, text):
     assert text in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_check_a_whole_file_as_json(folder, capsys):
     assert main(["check", "my_rules.py", "--json"]) == 1
     reports = json.loads(capsys.readouterr().out)["reports"]

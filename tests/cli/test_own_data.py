@@ -59,6 +59,7 @@ def test_a_small_table_trains_to_convergence_and_predicts_by_name(capsys):
     assert np.mean(json.loads(capsys.readouterr().out)["predictions"] == labels) > 0.95
 
 
+@pytest.mark.slow
 def test_a_table_in_another_encoding(capsys):
     labels = np.where(A > 0, "высокий", "низкий")
     rows = "".join(f"{a},{label}\n" for a, label in zip(A, labels, strict=True))

@@ -30,9 +30,7 @@ def step(model, optimizer, x, y):
     return loss
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"donate": True}, pytest.param({"backend": "cpu"}, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("options", [{}, {"donate": True}, {"backend": "cpu"}])
 def test_a_step_is_traced_once_and_follows_flax(options):
     traces = []
     ours = fx.compile(**options)(lambda *args: traces.append(1) or step(*args))
@@ -104,6 +102,7 @@ def test_lower_gives_one_program_and_runs_nothing():
     assert optimizer.step[...] == 0
 
 
+@pytest.mark.slow
 def test_backend_moves_the_model_and_the_data():
     here, there = jax.devices("cpu")[:2]
     model, optimizer = build(nn, nn.ReLU())

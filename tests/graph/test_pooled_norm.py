@@ -85,6 +85,7 @@ def test_a_sharded_batch(axis_type):
     assert_close(got, in_float64(jax.grad(loss), x), terms=8)
 
 
+@pytest.mark.slow
 def test_it_lowers_for_accelerators_in_half_precision():
     arrays = [x.astype(jnp.bfloat16) for x in (normal(2, 4, 4, 4), SCALE, BIAS)]
     loss = loss_with(our_norm, ops.relu, ops.max_pool, POOLS[1])

@@ -308,6 +308,7 @@ def test_an_eager_gradient_compiles_once(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_modules_change_as_without_rewrites():
     def loss(model):
         y = model(X)
@@ -340,10 +341,9 @@ def _on_a_cpu():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_on_a_cpu")
-@pytest.mark.parametrize(
-    ("library", "loss"), [pytest.param(nn, ferrax_loss, marks=pytest.mark.slow), (nnx, optax_loss)]
-)
+@pytest.mark.parametrize(("library", "loss"), [(nn, ferrax_loss), (nnx, optax_loss)])
 def test_large_logits_are_never_all_held(library, loss):
     head, x = library.Linear(4, 4096, rngs=nnx.Rngs(0)), normal(2, 1024, 4)
     y, logits_bytes = np.arange(2048).reshape(2, -1), 2048 * 4096 * 4

@@ -66,7 +66,9 @@ def test_ctrl_c_in_the_middle_of_everything(tmp_path, request):
         return {
             "accumulate": 2,
             "average": 0.8,
-            "validation": (X, Y),
+            "data": (X[:24], Y[:24]),  # batches of one shape, so there is less to compile
+            "validation": (X[:8], Y[:8]),
+            "batch_size": 8,
             "callbacks": [stopping, *callbacks],
         }
 

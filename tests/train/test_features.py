@@ -74,6 +74,7 @@ def test_clipping_and_the_moving_average():
     assert_close(history["val_loss"][-1], np.mean((X @ want - T) ** 2), terms=20)
 
 
+@pytest.mark.slow
 def test_frozen_parameters_escape_weight_decay_and_keep_their_statistics():
     rngs = nnx.Rngs(0)
     model = nn.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), linear())
@@ -214,7 +215,8 @@ def test_accuracy_leaves_out_ignored_labels():
     assert fx.evaluate(nn.Tanh(), data, metrics=["accuracy"]) == {"accuracy": 0.5}
 
 
-@pytest.mark.parametrize("padding", [pytest.param(0, marks=pytest.mark.slow), -100])
+@pytest.mark.slow
+@pytest.mark.parametrize("padding", [0, -100])
 def test_padded_batches_count_by_their_labels(padding):
     x = normal(5, 3, 4)
     labels = np.array([[1, 2, 1], [2, 1, 2], [0, 0, 0], [0, 0, 0], [1, 0, 0]])

@@ -81,6 +81,7 @@ def test_the_report_gives_the_place_the_numbers_and_code_that_reproduces_them(ca
     assert float(capsys.readouterr().out) == pytest.approx(found.got, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_one_bad_rule_in_a_model_is_named_and_can_be_reproduced(capsys):
     rngs = nnx.Rngs(0)
     model = nn.Sequential(nn.Linear(4, 4, rngs=rngs), sine(), bad_tanh, nn.Linear(4, 2, rngs=rngs))

@@ -19,11 +19,11 @@ from ferrax.rules.signatures import supply
 from ferrax.verify.inputs.samples import calls
 
 
-def every_eighth_unless_slow(names):
-    return [pytest.param(n, marks=[pytest.mark.slow] * bool(i % 8)) for i, n in enumerate(names)]
+def every_sixteenth_unless_slow(names):
+    return [pytest.param(n, marks=[pytest.mark.slow] * bool(i % 16)) for i, n in enumerate(names)]
 
 
-@pytest.mark.parametrize("name", every_eighth_unless_slow(FAULTY))
+@pytest.mark.parametrize("name", every_sixteenth_unless_slow(FAULTY))
 def test_faulty(name):
     fn, args, phrase = FAULTY[name]
     report = fx.check(fn, *args)
@@ -31,7 +31,7 @@ def test_faulty(name):
     assert phrase in str(report)
 
 
-@pytest.mark.parametrize("name", every_eighth_unless_slow(CORRECT))
+@pytest.mark.parametrize("name", every_sixteenth_unless_slow(CORRECT))
 def test_correct(name):
     fn, args, verdict = CORRECT[name]
     report = fx.check(fn, *args)

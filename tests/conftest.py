@@ -6,12 +6,18 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is mos
 import jax
 import pytest
 from hypothesis import settings
+from program_cache import keep_programs_in
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU rounds operands to TF32
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_compiled_programs(tmp_path_factory):
+    keep_programs_in(tmp_path_factory.mktemp("programs"))
 
 
 @pytest.fixture(autouse=True, scope="module")

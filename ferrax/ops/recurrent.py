@@ -244,7 +244,9 @@ def lstm(
     seq_lengths: ArrayLike | None = None,
     reverse: bool = False,
 ) -> Any:
-    """An LSTM over `x` of `(*batch, time, in)`. Returns `(outputs, (c, h))`. At each step:
+    """An LSTM over `x` of `(*batch, time, in)`. Returns `(outputs, (c, h))`.
+
+    At each step:
 
     - `i, f, n, o = split(x @ input_kernel + bias + h @ hidden_kernel)`
     - `c = sigmoid(f) * c + sigmoid(i) * tanh(n)`
@@ -321,7 +323,9 @@ def gru(
     seq_lengths: ArrayLike | None = None,
     reverse: bool = False,
 ) -> Any:
-    """A GRU. Returns `(outputs, h)`. At each step:
+    """A GRU over `x` of `(*batch, time, in)`. Returns `(outputs, h)`.
+
+    At each step:
 
     - `xr, xz, xn = split(x @ input_kernel + bias)`
     - `hr, hz, hn = split(h @ hidden_kernel)`

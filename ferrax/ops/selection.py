@@ -90,7 +90,7 @@ def _where_clipped(x: Array, min: Array | None, max: Array | None) -> tuple[Arra
     samples=[{"x": [-2.0, -1.0, 0.0, 1.0, 2.0], "min": -1.0, "max": 1.0}, {"x": (6,), "max": 0.5}],
 )
 def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
-    """x held between `min` and `max`. The slope is 1 on the bounds.
+    """x limited to the range from `min` to `max`. The slope is 1 on the bounds.
 
     y = minimum(maximum(x, min), max). A bound of None is not applied.
 

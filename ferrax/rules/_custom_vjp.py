@@ -24,7 +24,7 @@ from ferrax.rules.arrays import (
 )
 from ferrax.rules.contexts import inside_a_rule
 from ferrax.rules.declaration import Rule
-from ferrax.rules.implementations import choose
+from ferrax.rules.implementations import Choice, choose
 from ferrax.rules.selection import PORTABLE, current
 
 
@@ -44,7 +44,10 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
     if implementation:
         portable = _Differentiable(rule.label, call, passes.save, name=PORTABLE)
         dispatch = Dispatch(rule.name, implementation, call.using(implementation), portable)
-        passes = _Differentiable(rule.label, dispatch, None)
+        if dispatch.reduces_over_a_vmap_axis(*arrays.values()):
+            passes, choice = portable, Choice(PORTABLE, "it reduces over an axis of vmap")
+        else:
+            passes = _Differentiable(rule.label, dispatch, None)
     with jax.named_scope(choice.scope()):
         return _attached(rule, call, passes)(*arrays.values())
 

@@ -73,6 +73,16 @@ class Dispatch:
         # If both save arrays of the same types, the portable passes can use those places too.
         self._saves_alike = False
 
+    def reduces_over_a_vmap_axis(self, *xs: Array) -> bool:
+        """Whether the call has a collective, such as `psum`, over an axis that `vmap` named.
+
+        JAX traces a backward pass after `vmap` has returned. A branch in it cannot see the name.
+        """
+        with inside_a_rule(True):  # as in `forward`, which then reuses this trace
+            effects = jax.make_jaxpr(self._portable.forward)(xs).effects
+        names = {effect.name for effect in effects if hasattr(effect, "name")}
+        return bool(names - set(jax.sharding.get_abstract_mesh().axis_names))
+
     def forward(self, *xs: Array) -> tuple[Any, Any]:
         (y_type, new_types), (portable_y_type, portable_types) = (
             branch.types(xs) for branch in (self._chosen, self._portable)

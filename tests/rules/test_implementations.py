@@ -166,3 +166,24 @@ def test_a_target_without_its_extra_says_what_to_install(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with fx.target("a100-40gb"), pytest.raises(ImportError, match=r'pip install "\.\[target\]"'):
         fx.explain(jnp.sin, X)
+
+
+@pytest.mark.parametrize("plain_jax", [True, False])
+def test_an_op_that_sums_over_an_axis_of_vmap_has_its_gradient(plain_jax):
+    def total(x):
+        return jax.lax.psum(x, "rows")
+
+    passes = {
+        "forward": lambda x: (x * total(x), x),
+        "backward": lambda g, saved: {"x": g * total(saved) + total(g * saved)},
+    }
+    other = Implementation("host", platform="cpu", plain_jax=plain_jax, **passes)
+
+    @fx.rule(grads=["x"], **passes, implementations=[other])
+    def energy(x):
+        return x * total(x)
+
+    def loss(op):
+        return lambda x: jnp.sum(X * jax.vmap(op, axis_name="rows")(x))
+
+    assert_close(jax.grad(loss(energy))(X), jax.grad(loss(energy.rule.body))(X), terms=4)

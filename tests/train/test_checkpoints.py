@@ -17,7 +17,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from graph.program_cache import child_environment
+from program_cache import child_environment
 from train import job
 from train.job import X, Y, build, run
 

@@ -1,30 +1,22 @@
 """Lets tests share compiled programs, through JAX's compilation cache in a temporary folder.
 
-Each call of `fit`, `check` or `find_nan` traces new functions, so `jit` would compile the same
-programs again and again. The folder starts empty in every run.
+Each call of `fit` or `check` traces new functions, and each test module starts with empty caches,
+so the same programs would be compiled again and again. The folder starts empty in every run. Each
+worker has its own, because JAX does not write an entry atomically.
 """
 
 import os
 
 import jax
-import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 _FOLDER, _MIN_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
 
 
-def _configure(settings):
-    for name, value in settings.items():
-        jax.config.update(name, value)
+def keep_programs_in(folder):
+    jax.config.update(_FOLDER, str(folder))
+    jax.config.update(_MIN_SECONDS, 0)
     compilation_cache.reset_cache()
-
-
-@pytest.fixture(autouse=True, scope="module")
-def share_compiled_programs(tmp_path_factory):
-    before = {name: jax.config.values[name] for name in (_FOLDER, _MIN_SECONDS)}
-    _configure({_FOLDER: str(tmp_path_factory.getbasetemp() / "programs"), _MIN_SECONDS: 0})
-    yield
-    _configure(before)
 
 
 def child_environment():

@@ -117,6 +117,8 @@ def cases() -> Iterator[Case]:
     soft = np.random.default_rng(0).dirichlet(np.ones(1000), 512).astype(np.float32)
     make = function(ours, optax.softmax_cross_entropy, soft)
     yield "cross_entropy, soft labels", soft.shape, make
+    confident = [lambda x, y, f=f: f(5 * x, y) for f in (ours, optax.softmax_cross_entropy)]
+    yield "cross_entropy, soft labels, confident rows", soft.shape, function(*confident, soft)
 
 
 def both_passes(module: Any, x: jax.Array) -> Callable[[], Any]:

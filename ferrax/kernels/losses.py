@@ -1,5 +1,6 @@
 """The sums of the losses."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.cpu import losses as cpu
+from ferrax.kernels.cpu import soft_labels
+from ferrax.kernels.cpu.memory import is_large
 from ferrax.kernels.gpu.sums import peak_and_sum
 from ferrax.kernels.portable.numerics import with_tangents_of
 from ferrax.kernels.portable.softmax import exp_below
@@ -35,6 +38,44 @@ def peak_and_others(logits: Array, labels: Array, is_label: Array) -> tuple[Arra
         return in_two_passes(logits, labels, is_label)
     in_one_pass: Any = with_tangents_of(in_two_passes, lambda x, _, hit: peak_and_sum(x, ~hit))
     return on_platform("cuda", in_one_pass, in_two_passes, logits, labels, is_label)
+
+
+def soft_losses(
+    general: Callable[[Array, Array], Array], logits: Array, targets: Array
+) -> tuple[Array, Any]:
+    """`general(logits, targets)`, a cross-entropy for each row, and what `soft_gradient` needs."""
+    if not is_large(logits) or not jax.typeof(logits).sharding.mesh.empty:
+        return general(logits, targets), None
+
+    def portable(logits: Array, targets: Array) -> tuple[Array, Any]:
+        losses = general(logits, targets)
+        return losses, soft_labels.Sums(*[jnp.zeros_like(losses)[..., None]] * 4)
+
+    def tuned(logits: Array, targets: Array) -> tuple[Array, Any]:
+        return soft_labels.losses(logits, targets, lambda: general(logits, targets))
+
+    return on_cpu(with_tangents_of(portable, tuned), portable, logits, targets)
+
+
+def soft_gradient(
+    general: Callable[[Array, Array, Array], Array],
+    g: Array,
+    logits: Array,
+    targets: Array,
+    sums: Any,
+) -> Array:
+    """`general(g, logits, targets)`, the gradient of the logits in `soft_losses`."""
+    if sums is None:
+        return general(g, logits, targets)
+
+    def portable(g: Array, logits: Array, targets: Array, sums: Any) -> Array:
+        return general(g, logits, targets)
+
+    def tuned(g: Array, logits: Array, targets: Array, sums: Any) -> Array:
+        otherwise = functools.partial(general, g, logits, targets)
+        return soft_labels.gradient(g[..., None], logits, targets, sums, otherwise)
+
+    return on_cpu(with_tangents_of(portable, tuned), portable, g, logits, targets, sums)
 
 
 def finite_or(value: Array, other: Callable[[], Array], terms: int) -> Array:

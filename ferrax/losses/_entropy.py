@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.losses import peak_and_others
+from ferrax.kernels.losses import peak_and_others, soft_gradient, soft_losses
 from ferrax.kernels.portable.numerics import times
 from ferrax.kernels.portable.softmax import exp_below, log_softmax_grad, softmax_grad
 from ferrax.losses._labels import (
@@ -63,14 +63,14 @@ def _log_total(summary: Summary) -> Array:
 
 def row_losses(
     logits: Array, labels: Array, class_weights: Array | None, smoothing: float, stored: Array
-) -> tuple[Array, Summary | None]:
+) -> tuple[Array, Any]:
     """The loss of each row, class weights included, and what `row_grads` needs.
 
     `stored` is the logits as they lie in memory: maybe in half precision, and with more columns.
     """
     if is_float(labels):
         targets = _soft_targets(spread(labels, jax.typeof(logits)), class_weights, smoothing)
-        return jnp.sum(times(targets, -log_softmax(logits)), -1), None
+        return soft_losses(_soft_losses, logits, targets)
 
     peak, others = peak_and_others(logits, labels, is_label(logits, labels))
     chosen = widen(pick(stored, labels))
@@ -89,6 +89,10 @@ def row_losses(
         smoothed = jnp.sum(times(_per_class(floor, logits), _gap(logits, peak[..., None])), -1)
     smoothed += jnp.sum(floor) * _log_total(summary)
     return smoothed if smoothing == 1 else (1 - smoothing) * losses + smoothed, summary
+
+
+def _soft_losses(logits: Array, targets: Array) -> Array:
+    return jnp.sum(times(targets, -log_softmax(logits)), -1)
 
 
 def _label_losses(chosen: Array, summary: Summary) -> Array:
@@ -126,13 +130,16 @@ def row_grads(
     g: Array,
     logits: Array,
     labels: Array,
-    summary: Summary | None,
+    summary: Any,
     class_weights: Array | None,
     smoothing: float,
 ) -> dict[str, Array]:
     """The gradients of `row_losses`. A row whose `g` is 0 gives 0, whatever it holds."""
-    if summary is None:
-        return _soft_grads(g, logits, spread(labels, jax.typeof(logits)), class_weights, smoothing)
+    if is_float(labels):
+        labels = spread(labels, jax.typeof(logits))
+        targets = _soft_targets(labels, class_weights, smoothing)
+        grad = soft_gradient(_soft_gradient, g, logits, targets, summary)
+        return {"logits": grad, **_target_grads(g, logits, labels, class_weights, smoothing)}
 
     dead = (g == 0) & jnp.isnan(summary.own + summary.others)
     p, hit, missed = _probabilities(logits, labels, summary, dead)
@@ -158,17 +165,25 @@ def row_grads(
     return grads
 
 
-def _soft_grads(
+def _weighted_and_log_p(g: Array, logits: Array, targets: Array) -> tuple[Array, Array]:
+    """g * targets, and log_softmax(logits) with no NaN where that is 0."""
+    weighted, log_p = times(spread(g[..., None], jax.typeof(logits)), targets), log_softmax(logits)
+    return weighted, jnp.where((weighted == 0) & jnp.isnan(log_p), 0, log_p)
+
+
+def _soft_gradient(g: Array, logits: Array, targets: Array) -> Array:
+    weighted, log_p = _weighted_and_log_p(g, logits, targets)
+    return log_softmax_grad(-weighted, log_p, -1)
+
+
+def _target_grads(
     g: Array, logits: Array, labels: Array, class_weights: Array | None, smoothing: float
 ) -> dict[str, Array]:
-    g, log_p = spread(g[..., None], jax.typeof(logits)), log_softmax(logits)
-    weighted = times(g, _soft_targets(labels, class_weights, smoothing))
-    log_p = jnp.where((weighted == 0) & jnp.isnan(log_p), 0, log_p)
+    """The gradients of soft labels and of their class weights."""
+    _, log_p = _weighted_and_log_p(g, logits, _soft_targets(labels, class_weights, smoothing))
+    g = spread(g[..., None], jax.typeof(logits))
     scale = g if class_weights is None else g * _per_class(class_weights, logits)
-    grads = {
-        "logits": log_softmax_grad(-weighted, log_p, -1),
-        "labels": times(scale * (1 - smoothing), -log_p),
-    }
+    grads = {"labels": times(scale * (1 - smoothing), -log_p)}
     if class_weights is not None:
         smoothed = times(g, _soft_targets(labels, None, smoothing))
         grads["class_weights"] = over_rows(times(smoothed, -log_p))

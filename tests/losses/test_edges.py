@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from devices import as_on_a_gpu
+from devices import as_on_a_gpu, running
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_each_close, quick_jit
+from support import assert_close, assert_each_close, normal, quick_jit
 
 from ferrax import losses
 
@@ -30,6 +30,9 @@ EDGES = {
     "ce-soft-minus-inf": (ce, [-INF, 0, 0], [[0.0, 1, 0]], LN2, [0, -0.5, 0.5]),
     "ce-soft-tail": (ce, [20, 0, -INF], [[1.0, 0, 0]], TAIL, [-TAIL, TAIL, 0]),
     "ce-soft-row-of-zeros": (ce, [NAN, 0, 0], [[0.0, 0, 0]], 0, [0, 0, 0]),
+    "ce-soft-at-minus-inf": (ce, [-INF, 0, 0], [[0.5, 0.5, 0]], INF, [-0.5, 0, 0.5]),
+    "ce-soft-at-inf": (ce, [INF, 0, 0], [[0.5, 0.5, 0]], INF, [0.5, -0.5, 0]),
+    "ce-soft-tie": (ce, [7, 7, -INF], [[0.75, 0.25, 0]], LN2, [-0.25, 0.25, 0]),
     "ce-minus-inf": (ce, [-INF, 0, 0], [1], LN2, [0, -0.5, 0.5]),
     "ce-label-at-minus-inf": (ce, [-INF, 0, 0], [0], INF, [-1, 0.5, 0.5]),
     "ce-all-minus-inf": (ce, [-INF, -INF, -INF], [0], INF, [-1, 0, 0]),
@@ -119,6 +122,28 @@ def test_under_jit(name):
 def test_with_the_one_pass_softmax_of_a_gpu(name):
     with as_on_a_gpu():
         assert_edge(compiled, name)
+
+
+@pytest.mark.parametrize("name", [name for name in EDGES if name.startswith("ce-soft")])
+def test_with_the_soft_label_sums_of_a_cpu(name):
+    with running("cpu"):
+        assert_edge(compiled, name)
+
+
+@pytest.mark.parametrize("spread", [1, 30])
+def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
+    logits, direction = spread * normal(40, 900), normal(40, 900, seed=1)
+    labels = np.random.default_rng(0).dirichlet(np.ones(900), 40).astype(np.float32)
+
+    def derivatives(loss, *arrays):
+        both = jax.value_and_grad(lambda x, t: loss(x, t, label_smoothing=0.1), (0, 1))
+        return quick_jit(lambda x, t, v: jax.jvp(lambda x: both(x, t), [x], [v]))(*arrays)
+
+    got = derivatives(ce, logits, labels, direction)
+    with jax.enable_x64():
+        want = derivatives(ce.rule.body, *map(np.float64, (logits, labels, direction)))
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert_close(a, b, terms=30)  # the root of the number of classes
 
 
 @pytest.mark.parametrize("name", ["ce-minus-inf", "ce-all-ignored", "bce-zero", "triplet-equal"])

@@ -186,13 +186,13 @@ def test_a_symbolic_batch_takes_the_native_form_as_accelerators_do(name):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_three_convolutions_of_half_precision_operands(platform):
+def test_accelerators_get_three_convolutions_in_half_precision(platform):
     shapes = (2, 5, 5, 3), (2, 5, 5, 3), (3, 3, 1, 3), (3,)
     step = jax.jit(functools.partial(both, conv, {"feature_group_count": 3}))
     args = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
     text = jax.export.export(step, platforms=[platform])(*args).mlir_module()
     lines = [line for line in text.splitlines() if "stablehlo.convolution" in line]
-    assert [line.count("xbf16>") for line in lines] == [2, 2, 2]
+    assert [line.count("xbf16>") for line in lines] == [3, 3, 3]
     assert "while" not in text
 
 

@@ -1,11 +1,13 @@
 """Arithmetic that keeps its range: products that respect zero, and exact powers of two."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from ferrax.rules.contexts import inside_a_rule
 
 T = TypeVar("T")
 
@@ -50,6 +52,11 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 def with_tangents_of(plain: Callable[..., T], fast: Callable[..., T]) -> Callable[..., T]:
     """`fast`, differentiated as `plain`, which computes the same from the same arrays."""
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        with inside_a_rule(True):  # JAX may trace this after the pass has returned
+            return jax.jvp(plain, primals, tangents)
+
     fn = jax.custom_jvp(fast)
-    fn.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    fn.defjvp(jvp)
     return fn

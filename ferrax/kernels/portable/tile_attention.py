@@ -140,6 +140,8 @@ def _scores_gradient(dp: Array, p: Array, tile: Arrays, dtype: Any) -> Array:
     ds = jax.lax.optimization_barrier(ds.astype(dtype))  # or XLA also stores it in float32
     # At a weight near 1, dp - mean would cancel. A row sums to 0, so the others give that entry.
     rest = jnp.sum(widen(ds), -1, keepdims=True).astype(dtype)
+    if not all(isinstance(n, int) for n in ds.shape):  # put_along_axis takes no symbolic size
+        return jnp.where(_columns(p) == tile["top"], -rest, ds)
     return jnp.put_along_axis(ds, tile["top"], -rest, -1, inplace=False)
 
 

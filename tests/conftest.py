@@ -15,6 +15,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# These test files, text and messages. What they compute with JAX, other tests compute too.
+SAME_ON_ANY_JAX = {"cli", "data", "test_hub.py", "test_imports.py", "test_mistakes.py"}
+
+
+def pytest_itemcollected(item):
+    if SAME_ON_ANY_JAX & {item.path.name, item.path.parent.name}:
+        item.add_marker(pytest.mark.same_on_any_jax)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _share_compiled_programs(tmp_path_factory):
     keep_programs_in(tmp_path_factory.mktemp("programs"))

@@ -12,7 +12,17 @@ from ferrax import losses, ops, rules  # noqa: F401  (importing them fills the r
 OPS = {op.rule.name: op for op in rules.registry("ferrax").values()}
 
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-eager_and_jit = pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+# An eager gradient compiles each of its primitives on its own, which takes several times as long.
+_EAGER = pytest.param(lambda f: f, marks=pytest.mark.slow)
+eager_and_jit = pytest.mark.parametrize("run", [_EAGER, jax.jit], ids=["eager", "jit"])
+
+
+def sampled(values, every):
+    """Parameters of which a plain run takes one in `every`, and the slow tier the others."""
+    return [
+        pytest.param(v, marks=[pytest.mark.slow] * bool(i % every)) for i, v in enumerate(values)
+    ]
 
 
 def normal(*shape, seed=0, dtype=np.float32):

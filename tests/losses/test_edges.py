@@ -11,7 +11,7 @@ import pytest
 from devices import as_on_a_gpu, running
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, assert_each_close, normal, quick_jit
+from support import assert_close, assert_each_close, normal, quick_jit, sampled
 
 from ferrax import losses
 
@@ -146,7 +146,9 @@ def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
         assert_close(a, b, terms=30)  # the root of the number of classes
 
 
-@pytest.mark.parametrize("name", ["ce-minus-inf", "ce-all-ignored", "bce-zero", "triplet-equal"])
+@pytest.mark.parametrize(
+    "name", sampled(["bce-zero", "ce-minus-inf", "ce-all-ignored", "triplet-equal"], 4)
+)
 def test_eagerly(name):
     assert_edge(jax.value_and_grad, name)
 

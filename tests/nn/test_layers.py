@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support import assert_close, normal
+from support import assert_close, both_passes, normal
 
 import ferrax as fx
 from ferrax import nn, ops
@@ -18,9 +18,11 @@ MASK = np.array([True, False, True, True])[None, None]
 
 
 def outputs_and_gradients(layer, x, **kwargs):
-    y = layer(x, **kwargs)
-    g = normal(*y.shape, seed=1)
-    return y, nnx.grad(lambda m, x: (m(x, **kwargs) * g).sum(), argnums=(0, 1))(layer, x)
+    def loss(layer, x):
+        y = layer(x, **kwargs)
+        return jnp.sum(y * normal(*y.shape, seed=1)), y
+
+    return nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(layer, x)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +93,9 @@ def test_twins_show_the_same_arguments(name):
     ],
 )
 def test_activation(layer, plain):
-    y, pullback = jax.vjp(plain, X)
-    g = normal(*y.shape, seed=1)
-    assert_close((layer.forward(X), layer.backward(g)), (y, *pullback(g)), terms=6)
+    g = normal(*jax.eval_shape(plain, X).shape, seed=1)
+    want = jax.jit(both_passes(plain))(g, X)
+    assert_close((layer.forward(X), layer.backward(g)), want, terms=6)
     assert not layer.grads
 
 

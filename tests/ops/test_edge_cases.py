@@ -170,8 +170,9 @@ def test_kink(name, x, value, slope):
 @pytest.mark.parametrize("name", LIMITS)
 def test_infinities_give_the_limit(name):
     op, x = FUNCTIONS[name].op, jnp.array([-INF, INF])
-    assert_each_close(jnp.stack(jax.vmap(jax.value_and_grad(op))(x), 1).ravel(), LIMITS[name])
-    assert_each_close(jax.jit(jax.vmap(jax.hessian(op)))(x), [0, 0])
+    first, second = jax.jit(jax.vmap(lambda x: (jax.value_and_grad(op)(x), jax.hessian(op)(x))))(x)
+    assert_each_close(np.stack(first, 1).ravel(), LIMITS[name])
+    assert_each_close(second, [0, 0])
 
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"neg"}))
@@ -187,7 +188,7 @@ REDUCTIONS = ["max", "min", "norm", "std", "var", "logsumexp", "prod", "cumprod"
 @pytest.mark.parametrize("name", [*REDUCTIONS, "softmax", "log_softmax"])
 def test_nan_spreads_through_its_row_and_no_further(name):
     x = jnp.array([[1, NAN, 2], [1, 3, 2]])
-    dx = grad(lambda x: jnp.square(OPS[name](x, axis=1)).sum())(x)
+    dx = jax.jit(grad(lambda x: jnp.square(OPS[name](x, axis=1)).sum()))(x)
     assert np.isnan(dx[0, ::2]).all()
     assert np.isfinite(dx[1]).all()
 
@@ -195,7 +196,8 @@ def test_nan_spreads_through_its_row_and_no_further(name):
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_a_row_with_a_zero_cotangent_gets_zero_whatever_it_holds(name):
     x = jnp.array([[1, NAN, 2], [INF, 0, -INF], [1, 3, 2]])
-    np.testing.assert_array_equal(grad(lambda x: OPS[name](x, axis=1)[2].sum())(x)[:2], 0)
+    dx = jax.jit(grad(lambda x: OPS[name](x, axis=1)[2].sum()))(x)
+    np.testing.assert_array_equal(np.asarray(dx)[:2], 0)
 
 
 @eager_and_jit
@@ -241,4 +243,5 @@ def test_half_precision_rounds_once(fn, x, dtype, want, run):
 def test_a_long_product_keeps_its_range():
     x = jnp.repeat(jnp.array([0.75, 4 / 3]), 2000)
     want = (0.75 * float(x[-1])) ** 2000 / np.asarray(x, float)
-    np.testing.assert_allclose(grad(ops.prod)(x), want, rtol=x.size * np.finfo(np.float32).eps)
+    got = jax.jit(grad(ops.prod))(x)
+    np.testing.assert_allclose(got, want, rtol=x.size * np.finfo(np.float32).eps)

@@ -83,17 +83,21 @@ def test_running_reductions(name, axis):
     assert_same_as(lambda x: OPS[name](x, axis), lambda x: plain(x, axis), normal(2, 3, 2))
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (2, 0), (0, 2)])
 @pytest.mark.parametrize("name", sorted(set(WITH_AXIS) - {"glu", "max", "min"}))
-def test_rank_zero_and_empty(name, shape):
-    op, x = OPS[name], jnp.full(shape, 2.0)
-    for axis in [None, *range(len(shape))]:
-        y, pullback = jax.vjp(lambda x, axis=axis: op(x, axis=axis), x)
-        assert pullback(jnp.ones_like(y))[0].shape == shape
-        if x.size or "softmax" not in name:
-            np.testing.assert_allclose(y, op.rule.body(x, axis=axis), rtol=1e-6)
-        else:
-            assert y.shape == shape
+def test_rank_zero_and_empty(name):
+    op, shapes = OPS[name], [(), (0,), (2, 0), (0, 2)]
+    axes = [axis for shape in shapes for axis in [None, *range(len(shape))]]
+    xs = [np.full(shape, 2, np.float32) for shape in shapes for _ in range(len(shape) + 1)]
+
+    def results(x, axis):
+        y, pullback = jax.vjp(lambda x: op(x, axis=axis), x)
+        want = op.rule.body(x, axis=axis) if x.size or "softmax" not in name else x
+        return y, want, *pullback(jnp.ones_like(y))
+
+    every = jax.jit(lambda xs: list(map(results, xs, axes)))(xs)
+    for x, (y, want, dx) in zip(xs, every, strict=True):
+        assert (y.shape, dx.shape) == (want.shape, x.shape)
+        np.testing.assert_allclose(y, want, rtol=1e-6)
 
 
 VALUES = [True, 2, 2.0, np.float32(2), *(np.ones(2, t) for t in (bool, "i1", "i4", "f2", "f4"))]

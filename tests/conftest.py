@@ -1,3 +1,5 @@
+import collections
+import itertools
 import os
 
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
@@ -19,9 +21,16 @@ settings.load_profile("seeded")
 SAME_ON_ANY_JAX = {"cli", "data", "test_hub.py", "test_imports.py", "test_mistakes.py"}
 
 
-def pytest_itemcollected(item):
-    if SAME_ON_ANY_JAX & {item.path.name, item.path.parent.name}:
-        item.add_marker(pytest.mark.same_on_any_jax)
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    places = collections.defaultdict(itertools.count)
+    for item in items:
+        if SAME_ON_ANY_JAX & {item.path.name, item.path.parent.name}:
+            item.add_marker(pytest.mark.same_on_any_jax)
+        marks = {mark.name for mark in item.iter_markers()}
+        sampled = marks & {"sampled", "slow", "exhaustive"} == {"sampled"}
+        if sampled and next(places[item.path, item.originalname]) % 3:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")

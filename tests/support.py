@@ -18,13 +18,6 @@ _EAGER = pytest.param(lambda f: f, marks=pytest.mark.slow)
 eager_and_jit = pytest.mark.parametrize("run", [_EAGER, jax.jit], ids=["eager", "jit"])
 
 
-def sampled(values, every):
-    """Parameters of which a plain run takes one in `every`, and the slow tier the others."""
-    return [
-        pytest.param(v, marks=[pytest.mark.slow] * bool(i % every)) for i, v in enumerate(values)
-    ]
-
-
 def normal(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape)).astype(dtype)
 

@@ -56,6 +56,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_the_op_and_the_pass_are_named(name):
     fn, op, phase = CASES[name]
@@ -64,6 +65,7 @@ def test_the_op_and_the_pass_are_named(name):
     assert report.location.startswith(__file__)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fn",
     [

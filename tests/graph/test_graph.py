@@ -30,6 +30,7 @@ def step(model, optimizer, x, y):
     return loss
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"donate": True}, {"backend": "cpu"}])
 def test_a_step_is_traced_once_and_follows_flax(options):
     traces = []

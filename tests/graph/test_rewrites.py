@@ -108,6 +108,7 @@ def first_spelling_unless_slow():
             yield pytest.param(name, spellings[1:], id=f"{name}, others", marks=pytest.mark.slow)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "spellings"), list(first_spelling_unless_slow()))
 def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name, spellings):
     functions = [lambda x, f=f: jnp.sum(jnp.sin(f(x))) for f in spellings]
@@ -202,6 +203,7 @@ NESTINGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_rewrites_reach_inside(nesting):
     def inner(x):

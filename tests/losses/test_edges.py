@@ -11,7 +11,7 @@ import pytest
 from devices import as_on_a_gpu, running
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, assert_each_close, normal, quick_jit, sampled
+from support import assert_close, assert_each_close, normal, quick_jit
 
 from ferrax import losses
 
@@ -118,6 +118,7 @@ def test_under_jit(name):
     assert_edge(compiled, name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [n for n in EDGES if n.startswith("ce-") and "soft" not in n])
 def test_with_the_one_pass_softmax_of_a_gpu(name):
     with as_on_a_gpu():
@@ -146,9 +147,8 @@ def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
         assert_close(a, b, terms=30)  # the root of the number of classes
 
 
-@pytest.mark.parametrize(
-    "name", sampled(["bce-zero", "ce-minus-inf", "ce-all-ignored", "triplet-equal"], 4)
-)
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["bce-zero", "ce-minus-inf", "ce-all-ignored", "triplet-equal"])
 def test_eagerly(name):
     assert_edge(jax.value_and_grad, name)
 

@@ -219,12 +219,14 @@ def test_every_loss_has_a_case():
     assert {name.split("-")[0] for name in CASES} == set(losses.__all__)
 
 
+@pytest.mark.sampled
 @each_loss
 def test_weighted_mean_and_all_its_gradients(name):
     case = CASES[name]
     assert_all_close(case.ours(case.arrays, case.weights), case.expected, terms=TERMS)
 
 
+@pytest.mark.sampled
 @each_loss
 def test_an_entry_of_weight_zero_contributes_nothing_whatever_it_holds(name):
     case = CASES[name]
@@ -242,20 +244,23 @@ def test_an_entry_of_weight_zero_contributes_nothing_whatever_it_holds(name):
             assert np.isfinite(of_weights).all()
 
 
+@pytest.mark.sampled
 @each_loss
 def test_all_weights_zero_gives_zero(name):
     case = CASES[name]
     assert not any(np.any(x) for x in jax.tree.leaves(case.ours(case.arrays, 0 * case.weights)))
 
 
+@pytest.mark.sampled
 @each_loss
-@pytest.mark.parametrize("scale", [2.0**-100, 2.0**126])
-def test_the_mean_does_not_depend_on_the_scale_of_the_weights(name, scale):
+def test_the_mean_does_not_depend_on_the_scale_of_the_weights(name):
     case = CASES[name]
-    got = case.ours(case.arrays, case.weights * np.float32(scale))
-    assert_all_close(got[:2], case.expected[:2], terms=TERMS)
+    for scale in (2.0**-100, 2.0**126):
+        got = case.ours(case.arrays, case.weights * np.float32(scale))
+        assert_all_close(got[:2], case.expected[:2], terms=TERMS)
 
 
+@pytest.mark.sampled
 @each_loss
 def test_a_nan_that_counts_comes_through(name):
     case = CASES[name]

@@ -179,6 +179,7 @@ def chances(prompt, temperature, top_k, top_p):
     return p / p.sum()
 
 
+@pytest.mark.slow
 def test_samples_have_the_right_distribution_from_one_program(model, monkeypatch):
     draws, traces = 2000, mock.Mock(wraps=_decoding.prefill)
     monkeypatch.setattr(_decoding, "prefill", traces)
@@ -202,6 +203,7 @@ def test_samples_have_the_right_distribution_from_one_program(model, monkeypatch
     assert traces.call_count == 1
 
 
+@pytest.mark.slow
 @given(ids, st.sampled_from([-1.0, 0.0, 1.0, 2.5]), st.integers(1, 12))
 def test_beam_search_is_a_plain_loop(model, beam_loop, stop, penalty, count):
     got = model.generate(

@@ -40,6 +40,7 @@ def outputs_and_gradients(layer, *xs, **call):
     return run(nnx.grad(loss, argnums=(0, 1), has_aux=True), layer, xs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "inputs", "call"),
     [

@@ -38,6 +38,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "shape", "kernel_size", "options"),
     [

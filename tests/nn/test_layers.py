@@ -25,6 +25,7 @@ def outputs_and_gradients(layer, x, **kwargs):
     return nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(layer, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "args", "options", "call"),
     [
@@ -64,6 +65,7 @@ def test_twins_show_the_same_arguments(name):
     assert ours == theirs
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("layer", "plain"),
     [

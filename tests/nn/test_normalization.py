@@ -73,6 +73,7 @@ def step(layer, x, call):
     return quick_jit(jax.grad(loss, (0, 1), has_aux=True))(params, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "options", "call"),
     [

@@ -49,6 +49,7 @@ def test_parameters_are_those_of_the_cell(kind):
     assert_close(nnx.state(ours), nnx.state(cell), terms=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "cell_options", "options", "lengths"),
     [
@@ -74,6 +75,7 @@ def test_twin(kind, cell_options, options, lengths):
     assert_close(got, quick_jit(with_gradients(theirs))(params, *args), terms=TERMS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("op", "gates", "states", "reverse"),
     [(lstm, 4, 2, True), (gru, 3, 1, False), pytest.param(simple_rnn, 1, 1, True, marks=slow)],

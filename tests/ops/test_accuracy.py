@@ -6,7 +6,6 @@ import mpmath as mp
 import numpy as np
 import pytest
 from exact import FUNCTIONS, allowance, evaluate, inputs, ulps
-from support import sampled
 
 from ferrax import ops
 
@@ -36,6 +35,7 @@ def test_float32_is_within_8_ulp(name):
         assert ulps(got, want, np.float32, allowed).max() <= 8
 
 
+@pytest.mark.sampled
 @every_function
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.exhaustive)])
@@ -45,7 +45,8 @@ def test_half_precision_is_within_1_ulp(name, dtype, stride):
     assert ulps(slopes(exact.op, x), evaluate(exact.slope, x), dtype).max() <= 1
 
 
-@pytest.mark.parametrize("name", sampled(FUNCTIONS, 4))
+@pytest.mark.sampled
+@every_function
 def test_second_derivatives_at_zero_and_in_the_tails(name):
     exact = FUNCTIONS[name]
     x = np.array([-40, -20, -9, -4, -0.25, -1e-10, 0, 1e-10, 0.25, 4, 9, 20, 40], np.float32)

@@ -61,6 +61,7 @@ def assert_matches(op, reference, arrays, **options):
         assert_close(ours, theirs, terms=max(arrays[2].shape[-3], 4))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -82,6 +83,7 @@ each_budget = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sampled
 @each_budget
 @pytest.mark.parametrize(
     ("tiles", "sizes", "options"),
@@ -156,6 +158,7 @@ def test_any_small_shape_in_tiles(length, keys, key_heads, is_causal, window, li
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("way", "tiling"),
     [

@@ -89,6 +89,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form(name):
     check(*FORMS[name])

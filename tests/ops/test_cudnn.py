@@ -67,6 +67,7 @@ CALLS = {
 ALWAYS = ("odd", "window", "lengths", "mask for each head")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kernel", [strict_attention, pytest.param(xla_attention, marks=slow)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n not in ALWAYS)) for n in CALLS])
 def test_agrees_with_the_declared_body(name, kernel):

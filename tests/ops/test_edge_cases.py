@@ -167,6 +167,7 @@ def test_kink(name, x, value, slope):
     assert_each_close(jax.value_and_grad(OPS[name])(float(x)), (value, slope))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LIMITS)
 def test_infinities_give_the_limit(name):
     op, x = FUNCTIONS[name].op, jnp.array([-INF, INF])
@@ -175,6 +176,7 @@ def test_infinities_give_the_limit(name):
     assert_each_close(second, [0, 0])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"neg"}))
 def test_nan_goes_in_and_comes_out(name):
     op = FUNCTIONS[name].op
@@ -185,6 +187,7 @@ def test_nan_goes_in_and_comes_out(name):
 REDUCTIONS = ["max", "min", "norm", "std", "var", "logsumexp", "prod", "cumprod", "layer_norm"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*REDUCTIONS, "softmax", "log_softmax"])
 def test_nan_spreads_through_its_row_and_no_further(name):
     x = jnp.array([[1, NAN, 2], [1, 3, 2]])
@@ -193,6 +196,7 @@ def test_nan_spreads_through_its_row_and_no_further(name):
     assert np.isfinite(dx[1]).all()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_a_row_with_a_zero_cotangent_gets_zero_whatever_it_holds(name):
     x = jnp.array([[1, NAN, 2], [INF, 0, -INF], [1, 3, 2]])

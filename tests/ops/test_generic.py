@@ -166,6 +166,7 @@ def test_is_a_custom_vjp_with_a_scope_for_each_pass(case):
     assert f"{case.rule.label}.backward" in text
 
 
+@pytest.mark.sampled
 def test_vmap_scan_cond_and_checkpoint(case):
     def scanned(xs):
         def step(total, x):
@@ -183,6 +184,7 @@ def test_vmap_scan_cond_and_checkpoint(case):
         assert_close(got, case.batch_gradient, terms=TERMS)
 
 
+@pytest.mark.sampled
 def test_hessian_inside_scan_and_forward_mode(case):
     if case.rule.surrogate:
         pytest.skip("its gradient is not a derivative")
@@ -200,6 +202,7 @@ def test_hessian_inside_scan_and_forward_mode(case):
         assert_close(ours, plain, terms=TERMS)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["shard_map", "explicit", "auto"])
 def test_a_sharded_batch_with_replicated_weights(case, kind):
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
@@ -234,6 +237,7 @@ def test_explicit_sharding_of_any_axis_that_plain_jax_allows(case):
             assert traced.out_avals[0].sharding == jax.typeof(xs[0]).sharding
 
 
+@pytest.mark.sampled
 def test_each_float_dtype(case):
     dtypes = [jnp.float16, jnp.bfloat16, jnp.float64]
 

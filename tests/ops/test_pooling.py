@@ -75,6 +75,7 @@ def check_geometry(extent, window, strides, padding):
     assert_close(got, (y, dx), terms=terms)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("extent", "window", "strides", "padding"),
     [

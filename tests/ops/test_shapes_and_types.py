@@ -69,6 +69,7 @@ def test_any_axes(name, keepdims, data):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis", [0, 1, -1, (0, 2), None, ()])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax_on_any_axis(name, axis):
@@ -76,6 +77,7 @@ def test_softmax_on_any_axis(name, axis):
     assert_same_as(lambda x: OPS[name](x, axis) + x, lambda x: plain(x, axis) + x, normal(3, 3, 3))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis", [None, 0, -2])
 @pytest.mark.parametrize("name", ["cumsum", "cumprod"])
 def test_running_reductions(name, axis):
@@ -83,6 +85,7 @@ def test_running_reductions(name, axis):
     assert_same_as(lambda x: OPS[name](x, axis), lambda x: plain(x, axis), normal(2, 3, 2))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(set(WITH_AXIS) - {"glu", "max", "min"}))
 def test_rank_zero_and_empty(name):
     op, shapes = OPS[name], [(), (0,), (2, 0), (0, 2)]
@@ -109,6 +112,7 @@ def kind(fn, *args):
     return result.dtype, result.weak_type
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", ["add", "mul", "div", "maximum"])
 def test_two_operands_promote_as_in_jax(name, x64):
@@ -125,6 +129,7 @@ def test_one_operand_promotes_as_in_jax(name, x64):
             assert kind(OPS[name], x)[0] == kind(getattr(jnp, name), x)[0], x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.rule.elementwise])
 def test_python_scalars_and_empty_arrays(name):
     op, half = OPS[name], jnp.ones((2, 0), jnp.bfloat16)

@@ -137,6 +137,7 @@ def test_forward_mode_through_any_custom_vjp_with_static_and_integer_arguments()
     assert jax.jvp(y, (1.0,), (1.0,)) == (3, 6)
 
 
+@pytest.mark.slow
 def test_a_physics_informed_loss_reaches_closed_over_parameters():
     def loss(params, tanh, forward_mode):
         u = forward_mode(lambda t: tanh(t * params["a"]) @ params["b"])
@@ -157,6 +158,7 @@ def test_forward_mode_sees_a_change_to_a_closed_over_module():
         assert slope(jnp.ones(1)) == weight
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["ff", "fr", "rf", "rr", "frr", "rfr", "fff", "frf"])
 def test_mixed_partial_derivatives_in_any_order_of_modes(order):
     def derivative(fn):

@@ -56,6 +56,7 @@ def folder(two_epochs, tmp_path):
     return shutil.copytree(two_epochs, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_middle_of_everything(tmp_path, request):
     # A job in the background starts with Ctrl-C ignored.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

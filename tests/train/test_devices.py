@@ -49,6 +49,7 @@ def test_rows_are_spread_unless_they_do_not_divide():
         assert [len(s.data) for s in x.addressable_shards] == [each] * 4
 
 
+@pytest.mark.slow
 def test_embeddings_under_an_explicit_mesh_that_is_set():
     def embed():
         return nnx.Embed(2, 2, rngs=nnx.Rngs(0))

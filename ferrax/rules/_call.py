@@ -40,6 +40,7 @@ class Call:
         self.rule = rule
         self._apply = apply
         self._forward, self._backward = rule.forward, rule.backward
+        self._name = rule.name  # for errors
         self.options = options
         self.types = {name: jax.typeof(x) for name, x in arrays.items()}
         self.differentiable = [name for name, x in arrays.items() if is_float(x)]
@@ -66,6 +67,7 @@ class Call:
         """The same call with the passes of an implementation."""
         other = copy.copy(self)
         other._forward, other._backward = implementation.forward, implementation.backward
+        other._name = f"{self.rule.name} (implementation {implementation.name!r})"
         return other
 
     def abstract_arguments(self) -> dict[str, Any]:
@@ -97,7 +99,10 @@ class Call:
     def forward(self, *xs: Array) -> tuple[Any, Any]:
         arrays = self.prepared(dict(zip(self.types, xs, strict=True)))
         if self._forward:
-            y, saved = supply(self._forward, {"like": self.types, **arrays, **self.options})
+            result = supply(self._forward, {"like": self.types, **arrays, **self.options})
+            if isinstance(result, Array):  # one of two rows would unpack without an error
+                raise TypeError(f"{self._name}: forward= must return (output, saved values).")
+            y, saved = result
         else:
             y, saved = self.value(arrays), None
         return self.rounded(y), saved
@@ -126,7 +131,7 @@ class Call:
         grads = form(saved, g)
 
         def finish(name: str) -> Array:
-            what = f"{self.rule.name}: the gradient of {name}"
+            what = f"{self._name}: the gradient of {name}"
             grad = as_cotangent(grads[name], self.types[name], what)
             return vary_with(grad, [self.types[name]])
 
@@ -166,7 +171,7 @@ class Call:
         for name in self.differentiable:
             if not isinstance(grads, Mapping) or grads.get(name) is None:
                 raise TypeError(
-                    f"{self.rule.name}: backward= must return a dict with a gradient for {name!r}."
+                    f"{self._name}: backward= must return a dict with a gradient for {name!r}."
                 )
         return grads
 

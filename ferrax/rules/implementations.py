@@ -51,6 +51,9 @@ class Implementation:
             raise ValueError(
                 f"platform must be one of {', '.join(PLATFORMS)}, not {self.platform!r}."
             )
+        for field in ("forward", "backward", "why_unsupported", "why_slower"):
+            if not callable(value := getattr(self, field)):
+                raise TypeError(f"{field}= of {self.name!r} must be a function, not {value!r}.")
         declared_names.add(self.name)
 
 
@@ -80,7 +83,11 @@ def choose(
         return None, Choice(PORTABLE, "selected by name")
     reasons: list[str] = []
     for candidate in candidates:
-        if candidate.platform != device.platform or wanted not in (None, candidate.name):
+        if wanted not in (None, candidate.name):
+            continue
+        if candidate.platform != device.platform:
+            if wanted:
+                reasons.append(f"{wanted}: it is for {candidate.platform}, not {device.platform}")
             continue
         tests = [candidate.why_unsupported] + [candidate.why_slower] * (wanted is None)
         answers = (supply(test, {"device": device, **arguments}) for test in tests)

@@ -187,3 +187,32 @@ def test_an_op_that_sums_over_an_axis_of_vmap_has_its_gradient(plain_jax):
         return lambda x: jnp.sum(X * jax.vmap(op, axis_name="rows")(x))
 
     assert_close(jax.grad(loss(energy))(X), jax.grad(loss(energy.rule.body))(X), terms=4)
+
+
+@pytest.mark.parametrize("fault", [lambda y: 0 * y, lambda y: y + 5, lambda y: jnp.nan * y])
+def test_the_checker_compares_the_value_of_an_implementation_with_the_body(fault):
+    faulty = Implementation(
+        "host",
+        platform="cpu",
+        forward=lambda x: (fault(jnp.sin(x)), x),
+        backward=lambda g, saved: {"x": g * jnp.cos(saved)},
+    )
+    op = declared(faulty)
+    for fn in (op, lambda x: op(x) + x):
+        (finding,) = (f for f in fx.check(fn, X, quick=True).findings if f.verdict == "wrong")
+        assert finding.message == "the forward rule gives another value than the function"
+
+
+def test_the_checker_says_when_the_selected_implementation_did_not_run():
+    op = declared(kernel("elsewhere", platform="tpu", gain=2))
+    with fx.implementation("elsewhere"):
+        (warning,) = fx.check(op, X, quick=True).warnings
+    assert warning.endswith("tested in place of elsewhere: it is for tpu, not cpu")
+
+
+def test_mistakes_in_an_implementation_name_it():
+    with pytest.raises(TypeError, match="why_slower= of 'host' must be a function, not 'no'"):
+        kernel(why_slower="no")
+    forgetful = Implementation("host", platform="cpu", forward=lambda x: x, backward=lambda g: g)
+    with pytest.raises(TypeError, match=r"'host'\): forward= must return \(output, saved"):
+        declared(forgetful)(X[:2])

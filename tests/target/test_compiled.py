@@ -1,7 +1,10 @@
 """Small versions of the GPU workloads, compiled for GPUs and not run. They need the extra."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -159,7 +162,8 @@ def test_the_figures_of_one_product_are_those_counted_by_hand():
     assert fx.explain(jnp.negative, array(2)).device is None
 
 
-def test_the_example_in_the_manual_runs(capsys):
+def test_the_example_in_the_manual_runs_with_no_setting():
     (code,) = [code for kind, code in blocks("docs/gpu.md") if kind == "python3"]
-    exec(code, {"__name__": "example"})
-    assert "dot_product_attention x2: cudnn" in capsys.readouterr().out
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert "dot_product_attention x2: cudnn" in printed

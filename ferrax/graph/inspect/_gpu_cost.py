@@ -24,7 +24,7 @@ _NO_KERNEL = {
     *("partition-id", "replica-id"),
 }
 _SLICES = ("slice", "dynamic-slice", "gather")
-_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # with the place of the new values
+_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds the new values
 
 
 @dataclasses.dataclass(frozen=True)

@@ -248,8 +248,8 @@ class Tape(Interpreter):
         mask_values = np.unique(np.concatenate([[], *masks]))
         labels = [np.full(bad.shape, FINITE) for bad in non_finite]
 
-        # First run with only the masks left infinite, which finds the elements that this step
-        # itself causes. Then run with each earlier origin in turn.
+        # First run with finite inputs, except for infinities that the code uses as masks. What is
+        # still not finite began at this step. Then put back the inputs of one origin at a time.
         for suspect in [None, *suspects]:
             probes = fn(*(_isolate_origin(arg, suspect) for arg in args))
             for y, probe, bad, label in zip(outputs, probes, non_finite, labels, strict=True):

@@ -3,9 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -145,7 +148,20 @@ def _devices(gpu: Gpu, count: int) -> list[Any]:
     with explaining_failures():
         jax.devices()  # loads the plugin
         options = {"topology": f"1x1x{count}", "target_config": gpu.description()}
-        return list(topologies.get_topology_desc(gpu.name, "cuda", **options).devices)
+        describe = functools.partial(topologies.get_topology_desc, gpu.name, "cuda", **options)
+        try:
+            return list(describe().devices)
+        except (RuntimeError, NotImplementedError):
+            _load_plugin_unchecked()
+            return list(describe().devices)
+
+
+def _load_plugin_unchecked() -> None:
+    """The plugin refuses to load without a driver and all of CUDA. Compiling needs neither."""
+    with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+        for plugin in importlib.metadata.entry_points(group="jax_plugins"):
+            if "cuda" in plugin.name:
+                plugin.load().initialize()
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def _steps_to(node: Node, product: Node) -> list[Node]:
         return [node]
     if name in _SAVE_NO_INPUT:
         before = _steps_to(_operand(node), product)
-    elif name == "mul" and all(factor.active for factor in node.args):  # it then saves both
+    elif name == "mul" and all(factor.active for factor in node.args):  # mul saves both factors
         before = [step for factor in node.args for step in _steps_to(factor, product)]
     else:
         return []

@@ -221,7 +221,7 @@ def _optax_loss(logits: jax.Array, labels: jax.Array, reduction: str) -> jax.Arr
 
 
 def _wrap_negative(labels: jax.Array, classes: int) -> jax.Array:
-    """Labels from 0 up. optax counts a negative label from the end, and code that masks
+    """Add `classes` to negative labels. optax counts those from the end, and code that masks
     padding relies on that."""
     labels = labels.astype(int)
     return jnp.where(labels < 0, labels + classes, labels)

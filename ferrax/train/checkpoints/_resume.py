@@ -166,7 +166,8 @@ class RunCheckpoints:
     def _named_arrays(self, kept_weights: Any) -> dict[str, Any]:
         carry = self._trainer.last_good
         names = jax.tree.leaves(self._trainer.steps.array_names(carry))
-        # The model's arrays come first in the carry, so the first names fit the kept weights too.
+        # `kept_weights` is a copy of the model's arrays. Those come first in the carry, so they
+        # take the first names.
         kept = zip(names, jax.tree.leaves(kept_weights), strict=False)
         return dict(zip(names, jax.tree.leaves(carry), strict=True)) | {
             f"kept.{name}": x for name, x in kept

@@ -78,7 +78,8 @@ class Trainer:
             return
         params, state = self.steps.read()
         if average := self.last_good.average:
-            # The model holds the averages, so only one that was changed replaces its parameter.
+            # The model holds the averages, so a parameter is replaced only where the caller
+            # has changed its average.
             pairs = zip(params, self.weights()[0], strict=True)
             same = [bool((a == b).all()) for a, b in pairs]
             average = [

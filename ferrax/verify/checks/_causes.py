@@ -62,8 +62,8 @@ def _cotangent_cause(traced: TracedFunction, probe: Probe, i: int, got: np.ndarr
         return "not linear in the cotangent: it is clipped, squared or used twice"
     if max(g.size for g in probe.gs) > 1:
         first = [np.where(np.arange(g.size).reshape(g.shape) == 0, g, 0) for g in probe.gs]
-        # Compare each element relative to its own size. The other elements may only be small, as in
-        # a tail, and would then look unchanged beside the first.
+        # Compare each element relative to its own size. Relative to the largest, a change to a
+        # small element, as in a tail, would go unnoticed.
         unchanged = np.allclose(_gradient(traced, probe, i, gs=first), got, _RTOL, 0)
         if got.size >= probe.gs[0].size and unchanged and got.ravel()[1:].any():
             return "only the first element of the cotangent is read"

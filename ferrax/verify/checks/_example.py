@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.graph.ir.jaxprs import CustomRule, equations, scope
 from ferrax.rules import Op
+from ferrax.rules.implementations import Choice
+from ferrax.rules.selection import current
 from ferrax.verify.checks._runner import Runner
 from ferrax.verify.checks._transforms import brief
 from ferrax.verify.inputs import samples
@@ -32,7 +34,7 @@ from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._measurements import curves, saved_bytes
 from ferrax.verify.report.results import Report
 
-# With more input elements than this, only every fourth probe unlike the example is run.
+# Inputs with more elements than this get all probes near the example, and a quarter of the rest.
 _LARGE_INPUT = 100_000
 
 
@@ -200,7 +202,11 @@ class ExampleCheck:
         report = Report(
             self.name,
             tuple(findings),
-            warnings=(*main.warnings, *(self._warnings(main, surrogate) if thorough else ())),
+            warnings=(
+                *main.warnings,
+                *self._fallbacks(),
+                *(self._warnings(main, surrogate) if thorough else ()),
+            ),
             rules=tuple(dict.fromkeys(rule.name for rule in self._targets)),
             probes=main.probes,
         )
@@ -218,6 +224,14 @@ class ExampleCheck:
             return finding
         message = "the rule is the function's derivative, but reference= has another gradient"
         return dataclasses.replace(finding, verdict="inconclusive", message=message)
+
+    def _fallbacks(self) -> Iterator[str]:
+        """A warning for each op that did not get the implementation that was selected by name."""
+        wanted = current.value.name
+        choices = (Choice.in_scope(scope(e)) for e in equations(self.traced.forward))
+        for choice in dict.fromkeys(choices) if wanted else ():
+            if choice and choice.name != wanted and choice.reason.startswith(f"{wanted}:"):
+                yield f"the {choice.name} implementation was tested in place of {choice.reason}"
 
     def _warnings(self, main: Runner, surrogate: bool) -> Iterator[str]:
         forward = self.traced.forward

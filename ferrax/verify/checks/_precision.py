@@ -7,7 +7,8 @@ import numpy as np
 from ferrax.verify.numerics._comparison import Comparison, Mismatch
 from ferrax.verify.numerics._traced import Evaluation, finfo, max_abs
 
-# Up to this input magnitude, a non-finite gradient counts even if the function's value is lost too.
+# For inputs up to this size, a gradient that is not finite is reported as fragile even where the
+# function's value is inaccurate too.
 _MODERATE = 1e4
 
 

@@ -160,7 +160,7 @@ class Runner:
     def _comparisons(
         self, comparison: DerivativeComparison, all_sites: bool, *skip_verdicts: str
     ) -> Iterator[tuple[UnitUnderTest, DerivativeComparison]]:
-        """A comparison for each rule at the current probe, unless it has one of these verdicts."""
+        """A comparison at the current probe for each rule that has none of `skip_verdicts` yet."""
         for unit, probe in self._units_at(all_sites):
             if not self._has(unit, *skip_verdicts):
                 whole = unit is self.whole
@@ -197,9 +197,12 @@ class Runner:
             self.confirmed |= kind == "generic" and comparison.informative
             return
         decided = True
-        if kind != "extreme" and _transforms.forward_pass(self.whole, comparison):
+        # At other probes a plain body may overflow, or take another side of a jump.
+        against_body = kind in ("example", "generic") and not self.user_reference
+        forward_pass = functools.partial(_transforms.forward_pass, against_body=against_body)
+        if kind != "extreme" and forward_pass(self.whole, comparison):
             for unit, inner in self._comparisons(comparison, True, "wrong"):
-                self._add(_transforms.forward_pass(unit, inner))
+                self._add(forward_pass(unit, inner))
         if comparison.differs_from_reference:
             all_sites = comparison.probe.like_example
             for unit, inner in self._comparisons(comparison, all_sites, "wrong"):

@@ -1,5 +1,6 @@
 """Checks beyond the first derivative: the forward pass, dtypes, jit, vmap and second order."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,19 +31,28 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:400]}"
 
 
-def forward_pass(unit: UnitUnderTest, comparison: DerivativeComparison) -> Finding | None:
-    """The forward rule must give the function's value, or the value changes under `grad`."""
-    for k, (got, want) in enumerate(
-        zip(comparison.exact.rule.ys, comparison.exact.ys, strict=True)
-    ):
+def forward_pass(
+    unit: UnitUnderTest, comparison: DerivativeComparison, *, against_body: bool
+) -> Finding | None:
+    """The forward rule must give the function's value, or the value changes under `grad`.
+
+    A declared op computes its value with its forward pass even outside `grad`. `against_body`
+    therefore takes the expected value from the reference, in which each op is its plain body.
+    """
+    source: Any = (
+        operator.attrgetter("reference.ys")
+        if against_body and comparison.exact.reference
+        else operator.attrgetter("ys")
+    )
+    pairs = zip(comparison.exact.rule.ys, source(comparison.exact), strict=True)
+    for k, (got, want) in enumerate(pairs):
         slack = (
             comparison.traced.tolerance * (np.abs(want) + max_abs(want) / 100) + ABSOLUTE_TOLERANCE
         )
         gap = np.where(np.isfinite(want), np.abs(got - want), 0)
         if not np.all(gap <= slack, where=np.isfinite(want)):
-            bad = np.isfinite(want) & (
-                gap > slack + NOISE_MARGIN * (comparison.noise.ys[k] + comparison.noise.rule.ys[k])
-            )
+            noise = source(comparison.noise)[k] + comparison.noise.rule.ys[k]
+            bad = np.isfinite(want) & (np.isnan(got) | (gap > slack + NOISE_MARGIN * noise))
             if bad.any():
                 return unit.finding(
                     "wrong",
@@ -118,7 +128,7 @@ def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding
         return
     used = {equation.primitive.name for equation in equations(traced.rule)}
     if not used & {"pure_callback", "ffi_call", "custom_vmap_call"}:
-        return  # only these can have a batching rule that the user wrote
+        return  # JAX's own primitives batch correctly, and the user wrote no batching rule
     xs, gs = (
         [np.stack(c) for c in zip(*(getattr(p, f) for p in probes), strict=True)]
         for f in ("xs", "gs")

@@ -20,7 +20,7 @@ _EXTREMES = (1e-30, 1e-25, 1e-12, 1e-6, 1e6, 1e12, 1e25, 1e30)
 # A constant operand of one of these is a possible kink. "jit" is listed because a jitted function,
 # such as jnp.clip, receives its bounds as operands of the call.
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "jit")
-_MAX_THRESHOLDS = 12  # each adds three probes for either sign
+_MAX_THRESHOLDS = 12  # each threshold c adds three probes around c, and three around -c
 
 
 def cotangents(traced: TracedFunction, rng: np.random.Generator, size: float = 1) -> Arrays:

@@ -206,7 +206,9 @@ class TracedFunction:
             return [np.where(np.isnan(gap), np.inf, gap) for gap in widest]
 
         rule = Result(spread(lambda e: e.rule.ys), spread(lambda e: e.rule.grads))
-        reference = exact.reference and Result([], spread(lambda e: e.reference.grads))
+        reference = exact.reference and Result(
+            spread(lambda e: e.reference.ys), spread(lambda e: e.reference.grads)
+        )
         return Evaluation(spread(lambda e: e.ys), rule, reference)
 
     @functools.cached_property

@@ -55,10 +55,12 @@ def deviation_sums(x: Array, pivot: Array, axes: tuple[int, ...], small: float) 
     # Where XLA sees both factors, it takes a constant one out of a difference or a square.
     one = jnp.where(jnp.isnan(pivot), jnp.nan, 1)
     shrunk = x * (one * _MEAN_UNIT) - pivot * (one * _MEAN_UNIT)
+    large_squares = jnp.square(shrunk * (one * (small / _MEAN_UNIT)))
+    # The two tests agree. If they were one, XLA would write its result to memory.
+    deviations = jnp.where(jnp.abs(x - pivot) > _LARGE, shrunk, x - pivot)
     is_large = jnp.abs(shrunk) > _LARGE * _MEAN_UNIT
-    deviations = jnp.where(is_large, shrunk, x - pivot)
-    squares = jnp.square(deviations * jnp.where(is_large, small / _MEAN_UNIT, 1))
-    first, second = _reduce_pair([deviations, jnp.where(is_large, -squares, squares)], axes, add)
+    squares = jnp.where(is_large, -large_squares, jnp.square(x - pivot))
+    first, second = _reduce_pair([deviations, squares], axes, add)
     small_first, small_second = scaled_down(first, second)
     return [
         jnp.where(second < 0, jnp.inf, second),

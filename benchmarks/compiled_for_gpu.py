@@ -36,6 +36,8 @@ def explained(workload: Workload, ours: bool) -> fx.graph.Explanation:
 
 
 def row(name: str, workload: Workload, target: str) -> list[str]:
+    if target == "t4" and workload.dtype == jnp.bfloat16:  # which a T4 does not have
+        workload = workload.but(dtype=jnp.float16)
     has_cudnn = jnp.dtype(workload.dtype).itemsize == 2 and target != "t4"
     ours, flax = (
         explained(workload, True),

@@ -170,6 +170,8 @@ def explaining_failures() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, NotImplementedError) as error:
+        if "on the current device" in str(error):  # the real GPU would refuse the program too
+            raise
         raise RuntimeError(
             f"jax {jax.__version__}, as installed, could not compile this without a device: "
             f"{error}\n{_HOW_TO_INSTALL}"

@@ -70,8 +70,8 @@ def _tuned(x: Array, kernel: Array, geometry: Geometry) -> Array:
     elif math.prod(x.shape[1:-1]) < taps:
         form = _padded_first
     elif is_large(x) and inputs >= 8 and outputs >= (32 if OLD_XLA else 40):
-        # From jax 0.11, Eigen is a quarter faster on 7x7 images, and a fifth slower on 56x56.
-        form = through_eigen if OLD_XLA or math.prod(x.shape[1:-1]) < 64 else native
+        # From jax 0.11, Eigen is faster on images up to 15x15, and a fifth slower on 56x56.
+        form = through_eigen if OLD_XLA or math.prod(x.shape[1:-1]) <= 256 else native
     return form(x, kernel, geometry)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ferrax.rules._call import Call
@@ -132,4 +133,10 @@ class _Differentiable:
 
 
 def _as_array(x: Any) -> Any:
-    return x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)
+    if getattr(x, "dtype", None) == jax.dtypes.float0:
+        return x
+    # Under jit, jax 0.10 fails when a NumPy array that vmap maps over reaches a custom_jvp.
+    mapped = x
+    while isinstance(mapped, jax.core.Tracer) and hasattr(mapped, "batch_dim"):
+        mapped = mapped.val
+    return jnp.copy(x) if mapped is not x and isinstance(mapped, np.ndarray) else jnp.asarray(x)

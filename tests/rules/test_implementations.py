@@ -216,3 +216,9 @@ def test_mistakes_in_an_implementation_name_it():
     forgetful = Implementation("host", platform="cpu", forward=lambda x: x, backward=lambda g: g)
     with pytest.raises(TypeError, match=r"'host'\): forward= must return \(output, saved"):
         declared(forgetful)(X[:2])
+
+
+def test_a_pullback_inside_vmap_over_a_numpy_constant():
+    for op in (declared(), declared(kernel())):
+        slopes = jax.jit(lambda op=op: jax.vmap(lambda x: jax.vjp(op, x)[1](x)[0])(X))()
+        assert_close(slopes, X * np.cos(X))

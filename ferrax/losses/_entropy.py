@@ -139,7 +139,8 @@ def row_grads(
         labels = spread(labels, jax.typeof(logits))
         targets = _soft_targets(labels, class_weights, smoothing)
         grad = soft_gradient(_soft_gradient, g, logits, targets, summary)
-        return {"logits": grad, **_target_grads(g, logits, labels, class_weights, smoothing)}
+        _, log_p = _weighted_and_log_p(g, logits, targets)
+        return {"logits": grad, **_target_grads(g, log_p, labels, class_weights, smoothing)}
 
     dead = (g == 0) & jnp.isnan(summary.own + summary.others)
     p, hit, missed = _probabilities(logits, labels, summary, dead)
@@ -177,12 +178,11 @@ def _soft_gradient(g: Array, logits: Array, targets: Array) -> Array:
 
 
 def _target_grads(
-    g: Array, logits: Array, labels: Array, class_weights: Array | None, smoothing: float
+    g: Array, log_p: Array, labels: Array, class_weights: Array | None, smoothing: float
 ) -> dict[str, Array]:
     """The gradients of soft labels and of their class weights."""
-    _, log_p = _weighted_and_log_p(g, logits, _soft_targets(labels, class_weights, smoothing))
-    g = spread(g[..., None], jax.typeof(logits))
-    scale = g if class_weights is None else g * _per_class(class_weights, logits)
+    g = spread(g[..., None], jax.typeof(log_p))
+    scale = g if class_weights is None else g * _per_class(class_weights, log_p)
     grads = {"labels": times(scale * (1 - smoothing), -log_p)}
     if class_weights is not None:
         smoothed = times(g, _soft_targets(labels, None, smoothing))

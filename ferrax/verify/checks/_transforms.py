@@ -1,6 +1,5 @@
 """Checks beyond the first derivative: the forward pass, dtypes, jit, vmap and second order."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ferrax.verify.numerics._derivative import DerivativeComparison
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program
 from ferrax.verify.numerics._traced import (
     Arrays,
+    Evaluation,
     Probe,
     TracedFunction,
     finfo,
@@ -39,19 +39,18 @@ def forward_pass(
     A declared op computes its value with its forward pass even outside `grad`. `against_body`
     therefore takes the expected value from the reference, in which each op is its plain body.
     """
-    source: Any = (
-        operator.attrgetter("reference.ys")
-        if against_body and comparison.exact.reference
-        else operator.attrgetter("ys")
-    )
-    pairs = zip(comparison.exact.rule.ys, source(comparison.exact), strict=True)
+
+    def expected(run: Evaluation) -> Arrays:
+        return run.reference.ys if against_body and run.reference else run.ys
+
+    pairs = zip(comparison.exact.rule.ys, expected(comparison.exact), strict=True)
     for k, (got, want) in enumerate(pairs):
         slack = (
             comparison.traced.tolerance * (np.abs(want) + max_abs(want) / 100) + ABSOLUTE_TOLERANCE
         )
         gap = np.where(np.isfinite(want), np.abs(got - want), 0)
         if not np.all(gap <= slack, where=np.isfinite(want)):
-            noise = source(comparison.noise)[k] + comparison.noise.rule.ys[k]
+            noise = expected(comparison.noise)[k] + comparison.noise.rule.ys[k]
             bad = np.isfinite(want) & (np.isnan(got) | (gap > slack + NOISE_MARGIN * noise))
             if bad.any():
                 return unit.finding(

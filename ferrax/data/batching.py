@@ -26,6 +26,7 @@ def batches(data: Any, batch_size: int, *, seed: Any = None) -> Iterator[Any]:
     """Yield the batches of one pass over a pytree of arrays. The last batch may be short.
 
     With a `seed`, the rows are shuffled. It may be anything that `np.random.default_rng` takes.
+    A pandas DataFrame or Series gives its rows by position, whatever its index.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -40,7 +41,7 @@ def split(
     """Split at random into `(x_train, y_train), (x_test, y_test)`.
 
     With `stratify`, `y` holds class labels, and the same share of each class is held out, to within
-    one row.
+    one row. A pandas DataFrame or Series is split by position, and its parts keep their index.
     """
     rows = count_rows((x, y))
     taken = round(rows * held_out)
@@ -54,11 +55,18 @@ def split(
     if stratify:
         if np.ndim(y) != 1:
             raise ValueError(f"stratify needs one label a row, but y has shape {np.shape(y)}.")
-        order = order[np.argsort(np.asarray(y)[order], kind="stable")]
+        try:
+            order = order[np.argsort(np.asarray(y)[order], kind="stable")]
+        except TypeError:
+            raise ValueError(
+                "stratify needs labels of one type, and y mixes several or has missing ones. "
+                "Remove the rows with no label."
+            ) from None
     test = np.zeros(rows, bool)
     test[order[(2 * np.arange(taken) + 1) * rows // (2 * taken)]] = True  # evenly spaced
     return _take((x, y), np.flatnonzero(~test)), _take((x, y), np.flatnonzero(test))
 
 
 def _take(data: Any, rows: np.ndarray) -> Any:
-    return jax.tree.map(lambda x: x[rows], data)
+    # On a pandas object, plain indexing goes by label or by column, and `iloc` by position.
+    return jax.tree.map(lambda x: getattr(x, "iloc", x)[rows], data)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,6 +34,23 @@ def test_a_stratified_split_is_a_partition_with_equal_shares(labels, seed):
         ).max()
         <= 1
     )
+
+
+@given(st.permutations(range(20)), st.sampled_from([lambda i: i, lambda i: i // 3, str]))
+def test_pandas_rows_keep_their_labels_whatever_the_index(order, label):
+    frame = pd.DataFrame({0: order, "b": 1.5, "y": [-i for i in order]}, map(label, order))
+    for x in (frame[[0, "b"]], frame[[0, "b"]].to_numpy()):
+        for parts in (data.split(x, frame["y"]), list(data.batches((x, frame["y"]), 6, seed=1))):
+            ids = np.concatenate([np.asarray(inputs)[:, 0] for inputs, _ in parts])
+            assert np.concatenate([y for _, y in parts]).tolist() == (-ids).tolist()
+            assert sorted(ids) == list(range(20))
+
+
+def test_a_series_of_text_stratifies():
+    y = pd.Series(["a"] * 5 + ["b"] * 10, range(15, 0, -1))
+    assert data.split(y, y, stratify=True)[1][1].tolist() == ["a", "b", "b"]
+    with pytest.raises(ValueError, match="Remove the rows with no label"):
+        data.split(y, y.where(y == "b"), stratify=True)
 
 
 def test_mistakes_are_explained():

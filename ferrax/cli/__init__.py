@@ -54,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
 
     train = command("train", "train a model on your data, or on the bundled digits")
     train.add_argument(
-        "data", nargs="?", metavar="DATA", help="a CSV, TSV or NPZ file, or a folder of IDX files"
+        "data",
+        nargs="?",
+        metavar="DATA",
+        help="a CSV, TSV, Parquet or NPZ file, or a folder of IDX files",
     )
     train.add_argument(
         "--target", metavar="COLUMN", help="what to predict: a name, or a number from 0"
@@ -67,7 +70,11 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--task", choices=["classification", "regression"], help="by default, by the target"
     )
-    for option, purpose in (("--text", "read as categories"), ("--ignore", "leave out")):
+    for option, purpose in {
+        "--text": "read as categories",
+        "--ignore": "leave out",
+        "--keep": "use though it seems to number the rows",
+    }.items():
         train.add_argument(
             option, action="append", default=[], metavar="COLUMN", help=f"a column to {purpose}"
         )

@@ -14,7 +14,7 @@ from ferrax.cli._output import BadInput
 from ferrax.data.preprocessing import Encoder, Target
 from ferrax.weights.storage import read
 
-_FILE, _KEY, _VERSION = "model.safetensors", "ferrax_predictor", 1
+_FILE, _KEY, _VERSION = "model.safetensors", "ferrax_predictor", 2
 _MOST_LAYERS = 16
 
 
@@ -77,7 +77,7 @@ def load(folder: Path) -> tuple[Bundle, nnx.Module]:
         )
     try:
         stored = json.loads(header[_KEY])
-        if stored["version"] != _VERSION:
+        if stored["version"] > _VERSION:  # format 1 only lacks the bounds, which are optional
             raise BadInput(f"{path} is in a newer format than {_VERSION}. Upgrade Ferrax.")
         bundle = Bundle(Encoder(**stored["encoder"]), Target(**stored["target"]), stored["layers"])
         if any(isinstance(x, list) and len(x) > _MOST_LAYERS for x in bundle.layers.values()):

@@ -26,8 +26,7 @@ def run(args: argparse.Namespace) -> int:
     except DataError as error:
         raise BadInput(str(error)) from None
     missing, more = bundle.encoder.notes(inputs)
-    for note in [*notes, *more]:
-        print(f"note: {one_line(note)}", file=sys.stderr)
+    notes += more
 
     outputs, classes = predict(model, features), bundle.target.classes
     if classes:
@@ -37,7 +36,14 @@ def run(args: argparse.Namespace) -> int:
             "probabilities": chance.round(4).tolist(),
         }
     else:
-        columns = {"predictions": bundle.target.numbers(outputs).tolist()}
+        numbers = bundle.target.numbers(outputs)
+        columns = {"predictions": numbers.tolist()}
+        if clipped := sum(np.sum(numbers == x) for x in (bundle.target.low, bundle.target.high)):
+            notes.append(
+                f"clipped {clipped:,} of the predictions, far outside the training targets"
+            )
+    for note in notes:
+        print(f"note: {one_line(note)}", file=sys.stderr)
 
     if args.json:
         print(json.dumps({"rows": len(outputs), "missing_cells": missing, **columns}))

@@ -109,7 +109,12 @@ def _run(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace) -> Dataset:
     options = TableOptions(
-        args.header, args.decimal, tuple(args.text), tuple(args.ignore), args.encoding
+        args.header,
+        args.decimal,
+        tuple(args.text),
+        tuple(args.ignore),
+        args.encoding,
+        tuple(args.keep),
     )
     if args.data is not None:
         dataset = read_dataset(Path(args.data), args.target, options)

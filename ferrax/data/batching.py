@@ -69,4 +69,4 @@ def split(
 
 def _take(data: Any, rows: np.ndarray) -> Any:
     # On a pandas object, plain indexing goes by label or by column, and `iloc` by position.
-    return jax.tree.map(lambda x: getattr(x, "iloc", x)[rows], data)
+    return jax.tree.map(lambda x: x.iloc[rows] if hasattr(x, "iloc") else x[rows], data)

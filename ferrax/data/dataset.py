@@ -23,6 +23,7 @@ class Dataset:
     Attributes:
         test_rows: How many rows at the end are the file's own test set.
         numbered: The table had no header, so its columns are named by number.
+        target_cells: The targets as a table spells them.
     """
 
     inputs: Inputs
@@ -33,6 +34,7 @@ class Dataset:
     numbered: bool = False
     decimal: str | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
+    target_cells: np.ndarray | None = None
 
 
 def rows_of(inputs: Inputs, rows: np.ndarray) -> Any:
@@ -44,7 +46,8 @@ def _kind(path: Path) -> str:
         return "folder"
     if not path.exists():
         raise DataError(
-            f"{path} does not exist. Give a CSV, TSV or NPZ file, or a folder of IDX files."
+            f"{path} does not exist. Give a CSV, TSV, Parquet or NPZ file, or a folder of IDX "
+            "files."
         )
     if path.suffix.casefold() == ".npz":
         return "npz"
@@ -56,9 +59,9 @@ def _kind(path: Path) -> str:
 def read_dataset(path: Path, target: str | None, options: TableOptions) -> Dataset:
     kind = _kind(path)
     if kind == "table":
-        table, inputs, targets, name, notes = read_examples(path, target, options)
+        table, inputs, targets, name, cells, notes = read_examples(path, target, options)
         return Dataset(
-            inputs, targets, name, notes, 0, not table.has_header, table.decimal, table.units
+            inputs, targets, name, notes, 0, not table.has_header, table.decimal, table.units, cells
         )
     if options != TableOptions() or (target and kind != "npz"):
         raise DataError(
@@ -103,7 +106,8 @@ def from_arrays(path: Any, parts: Sequence[Pair], notes: Sequence[str] = ()) -> 
     column: np.ndarray = y.ravel()
     if column.dtype.kind == "S":
         column = np.char.decode(column, "utf-8", "replace")
-    targets = categories(column.tolist()) if column.dtype.kind == "U" else column.astype(float)
+    is_text = column.dtype.kind == "U"  # astype(str) writes a missing value as nan or <NA>
+    targets = categories(column.tolist(), ("", "nan", "<na>")) if is_text else column.astype(float)
     if (
         bad := missing(targets) if isinstance(targets, Categories) else ~(abs(targets) <= LARGEST)
     ).any():
@@ -148,5 +152,7 @@ def read_inputs(path: Path, encoder: Any, options: TableOptions) -> tuple[Inputs
                 f"{path} has rows of shape {x.shape[1:]}, "
                 f"and the model needs {tuple(encoder.shape)}."
             )
+        if options != TableOptions():
+            notes.append(f"--header, --decimal and --encoding have no effect: {path} is no table")
         return x, notes
     return read_new_rows(path, encoder, options)

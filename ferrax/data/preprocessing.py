@@ -3,51 +3,22 @@
 import collections
 import dataclasses
 import math
+import re
 from typing import Any
 
 import numpy as np
 
+from ferrax.data._scaling import bounds, is_far, learn_feature, moments, scaled
 from ferrax.data.dataset import Dataset, Inputs
 from ferrax.data.files import DataError, shown
 from ferrax.data.tabular._cells import folded
-from ferrax.data.tabular._columns import Categories, Column, missing
+from ferrax.data.tabular._columns import Categories, Column, categories, missing
 
 MOST_CATEGORIES = 100  # of one column
 MOST_CLASSES = 1000
 MOST_NUMBERS = 10**9  # in all rows, once encoded
 _CLASSES_OF_NUMBERS = 20
-_BLOCK = 2**22
-_MOST_DEVIATIONS = 1e6  # scaled values are clipped here, so an outlier cannot overflow the model
-
-
-def _moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation for each index of the last axis, in float64, ignoring NaN.
-
-    The deviation of a constant is exactly 0, even if its mean was rounded.
-    """
-    blocks = np.array_split(x, math.ceil(x.size / _BLOCK) or 1)
-
-    def total(fn: Any) -> Any:
-        return sum(
-            np.nansum(fn(block.reshape(-1, x.shape[-1]).astype(float)), 0) for block in blocks
-        )
-
-    count = np.maximum(total(lambda b: ~np.isnan(b)), 1)
-    mean = total(lambda b: b) / count
-    spread = np.sqrt(total(lambda b: (b - mean) ** 2) / count)
-    return mean, np.where(spread > 1e-12 * np.abs(mean), spread, 0)
-
-
-def _scaled(x: np.ndarray, mean: Any, scale: Any) -> np.ndarray:
-    """Standardize `x`. A scale of 0 gives 0, as the model saw only one value of that feature."""
-    scale = np.where(scale, scale, np.inf)
-    out, step = np.empty(x.shape, np.float32), max(_BLOCK * len(x) // x.size, 1)
-    for i in range(0, len(x), step):
-        block = np.clip(
-            (x[i : i + step] - np.asarray(mean)) / scale, -_MOST_DEVIATIONS, _MOST_DEVIATIONS
-        )
-        out[i : i + step] = np.nan_to_num(block)
-    return out
+_SCALING = ("mean", "scale", "low", "high")
 
 
 @dataclasses.dataclass
@@ -56,12 +27,14 @@ class Encoder:
 
     Attributes:
         shape: The shape of one row of features.
-        columns: For a table, each column's name, with its categories or its mean and scale.
+        columns: For a table, each column's name, with its categories or its mean, scale and bounds.
         mean: For arrays, the mean of each feature, or of each channel of images.
         scale: For arrays, the standard deviations that go with `mean`.
         numbered: The table had no header. `width` is then its number of columns.
         decimal: The table's decimal mark, for new rows that do not show their own.
         units: The % or currency of each column that had one.
+        low: For arrays, the values at which each feature or channel is clipped from below.
+        high: The same from above. Format 1 has no bounds.
     """
 
     shape: list[int]
@@ -72,12 +45,14 @@ class Encoder:
     width: int = 0
     decimal: str | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
+    low: list[float] | None = None
+    high: list[float] | None = None
 
     def __post_init__(self) -> None:
         """Check the fields, as they may come from a damaged file."""
         if self.columns is None:
             return
-        kinds = {"name", "categories"}, {"name", "mean", "scale"}
+        kinds = {"name", "categories"}, {"name", "mean", "scale"}, {"name", *_SCALING}
         whole = all(set(spec) in kinds for spec in self.columns)
         if not whole or self.shape != [_feature_count(self.columns)]:
             raise ValueError("The columns do not describe the features.")
@@ -90,8 +65,7 @@ class Encoder:
     @classmethod
     def learn(cls, inputs: Inputs, dataset: Dataset) -> "Encoder":
         if not isinstance(inputs, dict):
-            mean, scale = _moments(inputs)
-            return cls(list(inputs.shape[1:]), mean=mean.tolist(), scale=scale.tolist())
+            return cls(list(inputs.shape[1:]), **_learn_arrays(inputs))
         columns = [{"name": name, **_learn_column(column)} for name, column in inputs.items()]
         if not any(map(_has_effect, columns)):
             raise DataError(
@@ -116,7 +90,7 @@ class Encoder:
                 f"Encoded, the data has over {MOST_NUMBERS:,} numbers, the limit. Use part of it."
             )
         if not isinstance(inputs, dict):
-            return _scaled(inputs, self.mean, self.scale)
+            return scaled(inputs, self.mean, self.scale, self.low, self.high)
         out, start = np.zeros((rows, *self.shape), np.float32), 0
         for spec in self.columns or ():
             column = inputs[spec["name"]] if _has_effect(spec) else None
@@ -124,7 +98,7 @@ class Encoder:
                 indices = _category_indices(column, spec["categories"])
                 out[indices >= 0, start + indices[indices >= 0]] = 1
             elif column is not None:
-                out[:, start] = _scaled(column, spec["mean"], spec["scale"])
+                out[:, start] = scaled(column, *_scaling(spec))
             start += _feature_count([spec])
         return out
 
@@ -132,7 +106,13 @@ class Encoder:
         """Return the number of missing cells, and notes on how they and rare values are read."""
         if not isinstance(inputs, dict):
             count = int(np.isnan(inputs).sum()) if inputs.dtype.kind == "f" else 0
-            return count, [f"{count:,} missing numbers take the training mean"] * bool(count)
+            far = is_far(inputs, self.mean, self.scale, self.low, self.high)
+            far_rows = np.flatnonzero(far.reshape(len(far), -1).any(1))
+            notes = [f"{count:,} missing numbers take the training mean"] * bool(count)
+            if len(far_rows):
+                where = f"{len(far_rows):,} of the rows, the first at index {far_rows[0]}"
+                notes.append(_note_on_outliers(where, clipped=self.low is not None))
+            return count, notes
         lacking = {name: n for name, x in inputs.items() if (n := int(missing(x).sum()))}
         notes, count = [], sum(lacking.values())
         if count:
@@ -148,6 +128,7 @@ class Encoder:
                 f"no effect from {_short_list(unused)}: "
                 "in the training rows, numbers must vary and text must repeat"
             )
+        outliers = []
         for spec in self.used:
             column = inputs[spec["name"]]
             if isinstance(column, Categories):
@@ -156,7 +137,30 @@ class Encoder:
                 )
                 text = f"{other:,} cell{'s' * (other > 1)} of {shown(spec['name'])}"
                 notes += [f"{text} with a rare or new value: no category"] * bool(other)
+            elif len(far := column[is_far(column, *_scaling(spec))]):
+                outliers.append(f"{shown(spec['name'])} ({len(far):,}, such as {far[0]:g})")
+        if outliers:
+            where = ", ".join(outliers[:6]) + ", ..." * (len(outliers) > 6)
+            notes.append(_note_on_outliers(where, any("low" in spec for spec in self.used)))
         return count, notes
+
+
+def _note_on_outliers(where: str, clipped: bool) -> str:
+    outcome = "They were clipped" if clipped else "Do not trust the predictions for those rows"
+    return f"outliers far outside the range of the training rows in {where}. {outcome}"
+
+
+def _scaling(spec: dict[str, Any]) -> list[Any]:
+    return [spec.get(key) for key in _SCALING]
+
+
+def _learn_arrays(x: np.ndarray) -> dict[str, Any]:
+    if x.ndim == 2:
+        features = [learn_feature(column) for column in x.T]
+        return {key: [feature[key] for feature in features] for key in _SCALING}
+    low, high = zip(*(bounds(channel) for channel in np.moveaxis(x, -1, 0)), strict=True)
+    mean, scale = moments(x)
+    return {"mean": mean.tolist(), "scale": scale.tolist(), "low": [*low], "high": [*high]}
 
 
 def _short_list(names: list[Any]) -> str:
@@ -174,8 +178,7 @@ def _has_effect(spec: dict[str, Any]) -> bool:
 
 def _learn_column(column: Column) -> dict[str, Any]:
     if not isinstance(column, Categories):
-        (mean,), (scale,) = _moments(column[:, None])
-        return {"mean": float(mean), "scale": float(scale)}
+        return learn_feature(column)
     counts = np.bincount(column.codes + 1, minlength=len(column.names) + 1)[1:]
     common = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
     # A value that occurs once, such as a name, could only be memorised.
@@ -192,12 +195,17 @@ def _category_indices(column: Categories, names: list[str]) -> np.ndarray:
 
 @dataclasses.dataclass
 class Target:
-    """What is predicted: one of `classes`, or else a number that the model sees scaled."""
+    """What is predicted: one of `classes`, or else a number that the model sees scaled.
+
+    A predicted number is clipped to `low` and `high`, which format 1 lacks.
+    """
 
     name: str
     classes: list[Any] | None = None
     mean: float = 0.0
     scale: float = 1.0
+    low: float | None = None
+    high: float | None = None
 
     @classmethod
     def choose(cls, dataset: Dataset, task: str | None) -> tuple["Target", np.ndarray, str]:
@@ -228,6 +236,11 @@ class Target:
             )
             few = len(kinds) <= min(_CLASSES_OF_NUMBERS, len(column) / 3)
             guess = len(kinds) <= 2 or (whole and (few or even))
+            classes = [int(k) if whole else float(k) for k in kinds.tolist()]
+            if dataset.target_cells is not None and len(kinds) <= MOST_CLASSES:
+                classes, values = _as_spelled(kinds, values, dataset.target_cells)
+            if len(kinds) < len(classes) <= min(_CLASSES_OF_NUMBERS, len(column) / 3):
+                guess, reason = True, "has labels that differ only in spelling, as 3.1 and 3.10 do"
             if task == "regression" or not (task or guess):
                 return cls(name), column, reason
             if np.abs(kinds).max() >= 2**53:
@@ -235,7 +248,6 @@ class Target:
                     f"The labels in {shown(name)} have too many digits to be told apart as "
                     f"numbers. Store them as text, or in a table pass --text {shown(name)}."
                 )
-            classes = [int(k) if whole else float(k) for k in kinds]
         if not 2 <= len(classes) <= MOST_CLASSES:
             raise DataError(
                 f"The target {shown(name)} has {len(classes):,} distinct "
@@ -256,10 +268,35 @@ class Target:
 
     def learn(self, values: np.ndarray) -> None:
         if self.classes is None:
-            self.mean, self.scale = (float(x[0]) for x in _moments(values[:, None]))
+            self.mean, self.scale = (float(x[0]) for x in moments(values[:, None]))
+            self.low, self.high = bounds(values)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return values if self.classes else _scaled(values[:, None], self.mean, self.scale)
+        return values if self.classes else scaled(values[:, None], self.mean, self.scale)
 
     def numbers(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs[:, 0].astype(float) * self.scale + self.mean
+        numbers = outputs[:, 0].astype(float) * self.scale + self.mean
+        return numbers if self.low is None else np.clip(numbers, self.low, self.high)
+
+
+def _as_spelled(
+    numbers: np.ndarray, indices: np.ndarray, cells: np.ndarray
+) -> tuple[list[Any], np.ndarray]:
+    """The classes as the cells spell them, in the order of their numbers, and each row's class.
+
+    3.1 and 3.10 are two classes, and so are 7 and 007. 1 and 1.0 are one, under the commoner name.
+    The classes are numbers only if those print as the cells do.
+    """
+    text = categories(cells.tolist())
+    number_of = np.zeros(len(text.names), int)
+    number_of[text.codes] = indices
+    keys = [
+        (i, name if numbers[i] % 1 or re.match(r"[-+]?0\d", name) else "")
+        for i, name in zip(number_of.tolist(), text.names, strict=True)
+    ]
+    names = {keys[i]: text.names[i] for i in np.argsort(np.bincount(text.codes), kind="stable")}
+    order = {key: i for i, key in enumerate(sorted(names))}
+    labels = [names[key] for key in order]
+    plain = [float(numbers[i]) if "." in names[i, key] else int(numbers[i]) for i, key in order]
+    classes = plain if list(map(str, plain)) == labels else labels
+    return [*classes], np.array([order[key] for key in keys])[text.codes]

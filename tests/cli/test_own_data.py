@@ -78,10 +78,14 @@ def test_a_table_in_another_encoding(capsys):
 @pytest.mark.slow
 def test_regression_is_in_the_units_of_the_target(capsys):
     write("t.csv", a=A, color=COLOR, price=5e5 + 1e4 * SCORE)
-    assert main(["train", "t.csv", "--target", "price", "--json"]) == 0
+    assert main(["train", "t.csv", "--target", "price", "--out", "m", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["task"], result["classes"]) == ("regression", None)
     assert 1 < result["test_rmse"] < 1e3
+    write("new.csv", a=[1e9, -1e9], color=["red", "red"])
+    assert main(["predict", "m", "new.csv", "--json"]) == 0
+    scores = (np.array(json.loads(capsys.readouterr().out)["predictions"]) - 5e5) / 1e4
+    assert (abs(scores - [SCORE.max(), SCORE.min()]) < 0.51 * np.ptp(SCORE)).all()
 
 
 @pytest.mark.slow
@@ -97,11 +101,34 @@ def test_images_get_a_cnn(capsys):
     assert json.loads(capsys.readouterr().out)["predictions"] == (y * 7).tolist()
 
 
-def test_a_model_of_format_1_predicts(capsys):
-    """It was trained on the sign of a + (color == "red") - 0.5."""
-    write("new.csv", a=[0, 0, 2], color=["red", "green", "green"])
-    assert main(["predict", str(FIXTURES / "predictor-1"), "new.csv", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["predictions"] == ["high", "low", "high"]
+@pytest.mark.parametrize(("version", "note"), [(1, "Do not trust"), (2, "They were clipped")])
+def test_a_model_of_each_format_predicts(capsys, version, note):
+    """Both were trained on the sign of a + (color == "red") - 0.5."""
+    write("new.csv", a=[0, 0, 2, -1e9], color=["red", "green", "green", "red"])
+    assert main(["predict", str(FIXTURES / f"predictor-{version}"), "new.csv", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["predictions"] == ["high", "low", "high", "low"]
+    assert f"in 'a' (1, such as -1e+09). {note}" in err
+
+
+def test_a_row_of_empty_cells_gets_its_prediction(capsys):
+    Path("new.csv").write_text("a,color\n,\n2,red\n-2,red\n")
+    assert main(["predict", str(FIXTURES / "predictor-2"), "new.csv", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["predictions"][1:] == ["high", "low"]
+
+
+def test_a_far_prediction_is_clipped_and_unused_options_are_noted(capsys, monkeypatch):
+    target = Target("y")
+    target.learn(np.array([10.0, 20.0]))
+    bundle = _bundle.Bundle(Encoder([1], mean=[0], scale=[1]), target, {})
+    monkeypatch.setattr(_bundle, "load", Mock(return_value=(bundle, None)))
+    monkeypatch.setattr(_predict, "predict", lambda model, x: x)
+    np.savez("new.npz", x=[-40, 1, 3])
+    assert main(["predict", "m", "new.npz", "--no-header"]) == 0
+    out, err = capsys.readouterr()
+    assert out.split() == ["prediction", "5", "20", "25"]
+    assert "--header, --decimal and --encoding have no effect" in err
+    assert "clipped 2 of the predictions" in err
 
 
 @pytest.mark.parametrize(("old", "new"), [(b"categories", b"categorias"), (b"scale", b"scalf")])

@@ -3,7 +3,7 @@
 import gzip
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from ferrax.data.files import DataError
@@ -66,9 +66,11 @@ def test_the_only_accent_is_at_the_end_of_a_large_file(tmp_path, size, form):
     assert_reads_back(tmp_path, rows, form)
 
 
-CELLS = st.text("abXY0189.-%éüßÉñ€£°½™“", min_size=1, max_size=6)
+# Words and amounts. Cells of arbitrary signs can look like noise, which needs --encoding.
+CELLS = st.from_regex(r"[XYÉ]?[ab][abéüßñ]{1,4}™?|[-€£]?[0189]{1,3}(\.9)?[%°½]?", fullmatch=True)
 
 
+@example([[".", "0É€"], ["É", "0€0."]], "utf-8", ",", "\n")
 @settings(max_examples=300)
 @given(
     st.lists(st.lists(CELLS, min_size=2, max_size=2), min_size=1, max_size=4),
@@ -79,7 +81,7 @@ CELLS = st.text("abXY0189.-%éüßÉñ€£°½™“", min_size=1, max_size=6)
 def test_any_short_table(tmp_path_factory, rows, form, delimiter, newline):
     rows = [["a", "b"], *rows]
     text = as_text(rows, delimiter, newline)
-    if form == "cp1252":  # "É£" has the bytes of a UTF-8 character, so no reader could tell
+    if form == "cp1252":  # "ß™" has the bytes of a UTF-8 character, so no reader could tell
         assume(text.isascii() or "\ufffd" in text.encode(form).decode("utf-8", "replace"))
     assert_reads_back(tmp_path_factory.mktemp("t"), rows, form, text)
 

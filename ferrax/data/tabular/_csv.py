@@ -2,7 +2,6 @@
 
 import collections
 import csv
-import dataclasses
 import io
 import itertools
 import re
@@ -16,52 +15,15 @@ from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
 from ferrax.data.tabular._cells import TEXT, folded
 from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
+from ferrax.data.tabular._table import MOST_CELLS, MOST_COLUMNS, MOST_ROWS, Table
 
-MOST_CELLS, MOST_COLUMNS, MOST_LINES, LONGEST_LINE = 10**8, 10**5, 2 * 10**7, 2**22
+LONGEST_LINE = 2**22
 _SAMPLE_LINES = 200  # these decide the delimiter and the header
 _CHUNK_CELLS = 2**16  # the most that are held as Python strings at one time
 # The encodings that are detected, by preference. "utf_16" and "utf_32" need a byte-order mark.
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-_BINARY_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x93NUMPY")
+_BINARY_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x93NUMPY")
 _QUOTED = re.compile(r'(?<![^\s,;|])"(?:[^"]++|"")*+"')
-
-
-@dataclasses.dataclass
-class Table:
-    """Columns of text, without surrounding spaces.
-
-    Attributes:
-        columns: Cells by column name. Without a header, the names are "0", "1" and so on.
-        lines: The line of the file on which each row starts, from 1.
-        notes: What was assumed or skipped, for the user.
-        width: The number of cells in a row, including columns that are entirely empty.
-        decimal: The table's decimal mark, which `parse_columns` sets.
-        units: The % or currency sign of each column that has one, also set by `parse_columns`.
-    """
-
-    path: Path
-    columns: dict[str, np.ndarray]
-    lines: np.ndarray
-    delimiter: str
-    has_header: bool
-    notes: list[str]
-    width: int
-    decimal: str | None = None
-    units: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def find(self, name: str) -> str | None:
-        """The column of this name, in any letter case."""
-        if name in self.columns:
-            return name
-        alike = [column for column in self.columns if folded(column) == folded(name)]
-        if len(alike) > 1:
-            raise DataError(
-                f"{shown(name)} could be {' or '.join(map(shown, alike))}. Spell it as one."
-            )
-        return alike[0] if alike else None
-
-    def error(self, column: str, row: int, text: str) -> DataError:
-        return DataError(f"{self.path}, row {self.lines[row]}, column {shown(column)}: {text}")
 
 
 def read_table(
@@ -70,6 +32,7 @@ def read_table(
     header: bool | None = None,
     expected: Collection[str] = (),
     encoding: str | None = None,
+    every_row: bool = False,
 ) -> Table:
     """Read a CSV or TSV file, gzipped or not.
 
@@ -78,11 +41,12 @@ def read_table(
         header: Whether the first row holds names. By default that is worked out.
         expected: Column names that help to recognize the header.
         encoding: The name of a Python codec. By default it is detected.
+        every_row: Keep rows of empty cells, as each needs its prediction.
     """
     path = Path(path)
     with opened(path) as file:
         if file.peek().startswith(_BINARY_FORMATS):
-            raise DataError(f"{path} is not text. Save it as CSV or NPZ.")
+            raise DataError(f"{path} is not text. Save it as CSV, Parquet or NPZ.")
         codec = encoding or _detected_encoding(file.read())
     if codec is None:
         raise DataError(
@@ -92,7 +56,8 @@ def read_table(
     try:
         with opened(path) as file:
             text = io.TextIOWrapper(file, codec, newline="")
-            table = _table(path, _lines(path, text), header, set(map(folded, expected)))
+            names = set(map(folded, expected))
+            table = _table(path, _lines(path, text), header, names, every_row)
     except DataError as error:
         if encoding or codec not in ("utf_16_le", "utf_16_be"):  # almost any bytes decode as these
             raise
@@ -113,9 +78,9 @@ def read_table(
 
 def _detected_encoding(content: bytes) -> str | None:
     # The default threshold is for prose, and rejects a table that is dense with symbols. This one
-    # still rejects UTF-16 that is read as single bytes.
+    # still rejects UTF-16 that is read as single bytes, which scores 3 or more.
     matches = charset_normalizer.from_bytes(
-        content, cp_isolation=list(_ENCODINGS), threshold=2, preemptive_behaviour=False
+        content, cp_isolation=list(_ENCODINGS), threshold=2.9, preemptive_behaviour=False
     )
     names = (name for match in matches for name in match.could_be_from_charset)
     return min(
@@ -130,9 +95,9 @@ def _lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
                 f"{path} is not text, or is cut short: row {number} has a NUL. "
                 "Save it as CSV or NPZ, or name its encoding with --encoding."
             )
-        if len(line) == LONGEST_LINE or number > MOST_LINES:
+        if len(line) == LONGEST_LINE or number > MOST_ROWS:
             raise DataError(
-                f"{path}, row {number}: the limits are {MOST_LINES:,} rows of "
+                f"{path}, row {number}: the limits are {MOST_ROWS:,} rows of "
                 f"{LONGEST_LINE:,} characters. Use part of the file."
             )
         if line != "\x1a":  # the end of a file under DOS
@@ -140,11 +105,15 @@ def _lines(path: Path, text: io.TextIOWrapper) -> Iterator[str]:
 
 
 def _rows(path: Path, lines: Iterable[str], delimiter: str, blank: list[int]) -> Iterator[Row]:
-    """The rows that are not blank, each with its first line. Rows of empty cells go to `blank`."""
+    """The rows that are not blank, each with its first line. Rows of empty cells go to `blank`.
+
+    In a table of one column an empty line is such a row, unless no other row follows.
+    """
     if delimiter == " ":
         lines = (line.strip().replace("\t", " ") for line in lines)
-    ended, width = False, 0
+    ended, width, ending = False, 0, ""
     raw: list[str] = []
+    empty_lines: list[int] = []
 
     def recorded_lines() -> Iterator[str]:
         nonlocal ended
@@ -161,12 +130,15 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str, blank: list[int]) ->
             if len(raw) > 1:  # two stray quotes would swallow the rows between them
                 tight = re.sub(rf'" +(?=[{re.escape(delimiter)}\r\n]|$)', '"', "".join(raw))
                 list(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
-            raw.clear()
             if any(map(str.strip, row)):
-                width = len(row)
+                blank += empty_lines
+                empty_lines, width, ending = [], len(row), raw[-1][-1]
                 yield line, row
-            elif len(row) > 1 or width == 1:
+            elif len(row) > 1 or (width == 1 and '"' in raw[0]):
                 blank.append(line)
+            elif width == 1 and ending + raw[0] != "\r\r\n":  # Python's csv ends so on Windows
+                empty_lines.append(line)
+            raw.clear()
             line = reader.line_num + 1
     except csv.Error:
         raise DataError(
@@ -195,7 +167,9 @@ def _delimiter(sample: list[str]) -> str:
     return best if agreement(best) else ","
 
 
-def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[str]) -> Table:
+def _table(
+    path: Path, lines: Iterator[str], header: bool | None, expected: set[str], every_row: bool
+) -> Table:
     start, size = [], 0
     for line in lines:
         start.append(line)
@@ -216,7 +190,12 @@ def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[
     if len(sample[0][1]) > MOST_COLUMNS:
         raise DataError(f"{path} has over {MOST_COLUMNS:,} columns, the limit. Save it as NPZ.")
     skipped = first_table_row(sample, expected)
+    while every_row and header is False and skipped:  # a row with gaps looks like a title
+        if len(sample[skipped - 1][1]) != len(sample[skipped][1]):
+            break
+        skipped -= 1
     notes = [f"skipped {skipped} row{'s' * (skipped > 1)} above the table"] if skipped else []
+    last_above = sample[skipped - 1][0] if skipped else 0
     sample = sample[skipped:]
     if header is None:
         header = has_header(path, sample, expected)
@@ -226,6 +205,18 @@ def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[
         while width > len(sample[1][1]) and not first[width - 1]:
             width -= 1
     cells, numbers = _cells(path, itertools.chain(sample[header:], rows), width)
+    gaps = sorted(line for line in blank if line > (sample[0][0] if header else last_above))
+    if not (len(numbers) or (every_row and gaps)):
+        raise DataError(f"{path} has a header but no rows.")
+    if not every_row:
+        if inside := [line for line in gaps if numbers[0] < line < numbers[-1]]:
+            notes.append(f"skipped rows of empty cells: {len(inside):,}, the first row {inside[0]}")
+        gaps = []
+    elif gaps:
+        notes.append(f"predicted rows of empty cells too: {len(gaps):,}, the first row {gaps[0]}")
+    if (len(numbers) + len(gaps)) * width > MOST_CELLS:
+        raise _too_many_cells(path)
+    places = np.searchsorted(numbers, gaps)
 
     columns: dict[str, np.ndarray] = {}
     for i in range(width):
@@ -239,16 +230,15 @@ def _table(path: Path, lines: Iterator[str], header: bool | None, expected: set[
             raise DataError(
                 f"{path}, row {sample[0][0]}: two columns are named {shown(name)}. Rename one."
             )
-        columns[name] = column
-    if inside := [line for line in blank if numbers[0] < line < numbers[-1]]:
-        notes.append(f"skipped rows of empty cells: {len(inside):,}, the first row {inside[0]}")
+        columns[name] = np.insert(column, places, "") if gaps else column
     if not header:
         notes.append("no header, so columns are numbered from 0")
-    return Table(path, columns, numbers, delimiter, header, notes, width)
+    return Table(path, columns, np.insert(numbers, places, gaps), delimiter, header, notes, width)
 
 
 def _cells(path: Path, rows: Iterator[Row], width: int) -> tuple[list[np.ndarray], np.ndarray]:
-    chunks, lines, count = [], [], 0
+    chunks: list[np.ndarray] = [np.empty((0, width), TEXT)]
+    lines, count = [np.empty(0, int)], 0
     while block := list(itertools.islice(rows, max(_CHUNK_CELLS // width, 256))):
         for line, row in block:
             if len(row) != width:
@@ -260,9 +250,11 @@ def _cells(path: Path, rows: Iterator[Row], width: int) -> tuple[list[np.ndarray
                 del row[width:]
         count += len(block) * width
         if count > MOST_CELLS:
-            raise DataError(f"{path} has over {MOST_CELLS:,} cells, the limit. Use part of it.")
+            raise _too_many_cells(path)
         chunks.append(np.array([row for _, row in block], TEXT))
         lines.append(np.array([line for line, _ in block]))
-    if not chunks:
-        raise DataError(f"{path} has a header but no rows.")
     return chunks, np.concatenate(lines)
+
+
+def _too_many_cells(path: Path) -> DataError:
+    return DataError(f"{path} has over {MOST_CELLS:,} cells, the limit. Use part of it.")

@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrax.data.files import DataError, shown
-from ferrax.data.tabular._cells import folded
+from ferrax.data.files import DataError, opened, shown
+from ferrax.data.tabular._cells import MISSING, folded
 from ferrax.data.tabular._columns import Categories, Column, missing, parse_columns
-from ferrax.data.tabular._csv import Table, read_table
+from ferrax.data.tabular._csv import read_table
+from ferrax.data.tabular._parquet import read_parquet
+from ferrax.data.tabular._table import Table
 
 _TARGET_NAMES = ("label", "labels", "target", "class", "y")
-_IDENTIFIER = re.compile(r"(?i:unnamed: 0|index|row|(.*[ _.-])?id)|.*[a-z]I[Dd]")
+_IDENTIFIER = re.compile(
+    r"(?i:unnamed: 0|index|idx|#|№|n[°º]|(row|serial)[ _]?(num(ber)?)?|(.*[ _.-])?(id|n[or]\.?))"
+    r"|.*[a-z]I[Dd]"
+)
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
 # A total needs this many rows above it, as fewer could add up to the last row by chance.
 _FEWEST_TERMS = 8
@@ -29,6 +34,7 @@ class TableOptions:
     text: Sequence[str] = ()
     ignore: Sequence[str] = ()
     encoding: str | None = None
+    keep: Sequence[str] = ()
 
 
 class Examples(NamedTuple):
@@ -38,7 +44,19 @@ class Examples(NamedTuple):
     inputs: dict[str, Column]
     targets: Column
     target_name: str
+    target_cells: np.ndarray
     notes: list[str]
+
+
+def _read(path: Path, options: TableOptions, **csv_options: Any) -> Table:
+    with opened(path) as file:
+        is_parquet = file.read(5) == b"PAR1\x15" or path.suffix.casefold() == ".parquet"
+    if not is_parquet:
+        return read_table(path, encoding=options.encoding, **csv_options)
+    table = read_parquet(path)
+    if options.header is not None or options.encoding:
+        table.notes.append("--header and --encoding have no effect on a Parquet file")
+    return table
 
 
 def _find_column(table: Table, name: str, option: str) -> str:
@@ -58,55 +76,92 @@ def _list_columns(table: Table) -> str:
 
 
 def read_examples(path: Path, target: str | None, options: TableOptions) -> Examples:
-    expected = [target] if target else _TARGET_NAMES
-    table = read_table(path, header=options.header, expected=expected, encoding=options.encoding)
+    table = _read(
+        path, options, header=options.header, expected=[target] if target else _TARGET_NAMES
+    )
     name = target and _find_column(table, target, "--target")
     text = {_find_column(table, each, "--text") for each in options.text}
+    text |= {each for each, numeric in table.is_numeric.items() if not numeric}
     ignored = {_find_column(table, each, "--ignore") for each in options.ignore} - {name}
-    columns = parse_columns(
-        table, [n for n in table.columns if n not in ignored], text=text, decimal=options.decimal
-    )
-    notes = list(table.notes)
-    if len(table.lines) > 1 and _ends_in_totals(columns):
-        notes.append(f"left out row {table.lines[-1]}, which holds totals")
-        columns = {key: column[np.arange(len(table.lines) - 1)] for key, column in columns.items()}
+    kept = {_find_column(table, each, "--keep") for each in options.keep}
+    used = [each for each in table.columns if each not in ignored]
+    count, last_line = len(table.lines), table.lines[-1]
+    may_have_totals = count > 1 and not table.is_numeric
+    if may_have_totals and any(_is_labelled_total(table.columns[each]) for each in used):
+        table.columns = {each: cells[:-1] for each, cells in table.columns.items()}
+        table.lines, may_have_totals = table.lines[:-1], False
+    columns = parse_columns(table, used, text=dict.fromkeys(text, ("",)), decimal=options.decimal)
+    notes, rows = list(table.notes), np.arange(len(table.lines))
+    if may_have_totals and _ends_in_sums(columns):
+        rows = rows[:-1]
+        columns = {key: column[rows] for key, column in columns.items()}
+    if len(rows) < count:
+        notes.append(f"left out row {last_line}, which holds totals")
     if not name:
         name = _guess_target(table, columns)
+    if (lacking := missing(columns[name])).any():
+        notes.append(_note_on_missing_targets(table, name, rows[lacking]))
+        columns = {key: column[~lacking] for key, column in columns.items()}
+        rows = rows[~lacking]
     targets = columns.pop(name)
-    for each, column in list(columns.items()):
-        # Rows are often sorted by the target, so a row number would leak it to the model.
-        if _IDENTIFIER.fullmatch(each) and _is_row_identifier(column):
-            notes.append(f"left out {shown(each)}, which only numbers the rows")
-            del columns[each]
+    notes += _remove_row_numbers(columns, targets, rows, kept)
     if not columns:
         raise DataError(f"{table.path} has no column beside {shown(name)} to learn from.")
-    if (lacking := missing(targets)).any():
-        count = int(lacking.sum())
-        first = table.lines[np.argmax(lacking)]
-        notes.append(
-            f"left out {count:,} row{'s' * (count > 1)} with a missing target, first row {first}"
-        )
-        columns = {key: column[~lacking] for key, column in columns.items()}
-        targets = targets[~lacking]
-    return Examples(table, columns, targets, name, notes)
+    return Examples(table, columns, targets, name, table.columns[name][rows], notes)
 
 
-def _is_row_identifier(column: Column) -> bool:
-    if isinstance(column, Categories):
-        return False
-    return bool((column == np.round(column)).all()) and len(np.unique(column)) == len(column)
+def _note_on_missing_targets(table: Table, name: str, rows: np.ndarray) -> str:
+    word = next(filter(None, table.columns[name][rows].tolist()), None)
+    return (
+        f"left out {len(rows):,} row{'s' * (len(rows) > 1)} with a missing target, "
+        f"first row {table.lines[rows[0]]}"
+        + (f". If {shown(word)} is a class, pass --text {shown(name)}" if word else "")
+    )
 
 
-def _ends_in_totals(columns: dict[str, Column]) -> bool:
-    """Whether only the last row is labelled as a total, or most of its numbers are column sums."""
+def _remove_row_numbers(
+    columns: dict[str, Column], targets: Column, rows: np.ndarray, kept: set[str]
+) -> list[str]:
+    """Rows are often sorted by the target, so a row number would leak it to the model.
+
+    A column is removed if its name says that it numbers the rows, or if it counts them in a table
+    that is grouped by class. Another that rises with a sorted target only gets a note.
+    """
+    values = targets.codes if isinstance(targets, Categories) else targets
+    steps = np.diff(values)
+    runs = np.count_nonzero(steps) + 1
+    is_grouped = 1 < runs <= len(values) / 4 and runs == len(np.unique(values))
+    is_sorted = is_grouped or (len(values) > 8 and ((steps >= 0).all() or (steps <= 0).all()))
+    notes = []
+    for name, column in list(columns.items()):
+        if name in kept or isinstance(column, Categories):
+            continue
+        filled = ~np.isnan(column)
+        numbers = column[filled]
+        if len(numbers) <= len(column) / 2 or (numbers != np.round(numbers)).any():
+            continue
+        is_named = _IDENTIFIER.fullmatch(name) and len(np.unique(numbers)) == len(numbers)
+        counts_rows = any((numbers == rows[filled] + first).all() for first in (0, 1))
+        if is_named or (counts_rows and is_grouped and len(columns) > 1):
+            notes.append(f"left out {shown(name)}, which only numbers the rows. --keep keeps it")
+            del columns[name]
+        elif is_sorted and abs(np.sign(np.diff(numbers)).sum()) == len(numbers) - 1:
+            notes.append(
+                f"the rows are sorted by both {shown(name)} and the target. If it only numbers "
+                f"them, the test score is too good: pass --ignore {shown(name)}"
+            )
+    return notes
+
+
+def _is_labelled_total(cells: np.ndarray) -> bool:
+    return bool(_TOTAL.fullmatch(folded(cells[-1]))) and cells[-1] not in cells[:-1]
+
+
+def _ends_in_sums(columns: dict[str, Column]) -> bool:
+    """Whether most numbers of the last row are the sums of their columns."""
     sums = []
     for column in columns.values():
-        if isinstance(column, Categories):
-            last = column.codes[-1]
-            named = last >= 0 and _TOTAL.fullmatch(folded(column.names[last]))
-            if named and last not in column.codes[:-1]:
-                return True
-        elif not np.isnan(column[-1]):
+        if not isinstance(column, Categories) and not np.isnan(column[-1]):
             above = np.nan_to_num(column[:-1])
             # The tolerance is for cells that were rounded when the file was saved.
             close = abs(above.sum() - column[-1]) < 1e-3 * abs(column[-1])
@@ -139,7 +194,7 @@ def read_new_rows(
     """Read the columns that a trained model's encoder needs. Returns them with any notes."""
     wanted = [column["name"] for column in encoder.columns]
     header = not encoder.numbered if options.header is None else options.header
-    table = read_table(path, header=header, expected=wanted, encoding=options.encoding)
+    table = _read(path, options, header=header, expected=wanted, every_row=True)
     if encoder.numbered and len(table.columns) == len(wanted):  # there is no target column
         if table.width == encoder.width > len(wanted) and wanted != list(table.columns):
             raise DataError(
@@ -159,13 +214,18 @@ def read_new_rows(
         raise DataError(
             f"{path} lacks the column {', '.join(map(shown, lacking[:8]))}. {_list_columns(table)}"
         )
-    text = {found[column["name"]] for column in encoder.used if "categories" in column}
+    # A word such as NA is a missing cell unless it was a category in training.
+    text = {
+        found[spec["name"]]: MISSING - set(map(folded, spec["categories"]))
+        for spec in encoder.used
+        if "categories" in spec
+    }
     names = list(found.values())
     columns = parse_columns(
         table,
         names,
         text=text,
-        numbers=set(names) - text,
+        numbers=set(names) - set(text),
         decimal=options.decimal,
         default_mark=encoder.decimal,
     )

@@ -1,6 +1,7 @@
 """Code that runs between the steps and epochs of `fit`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from ferrax._util.arguments import require_whole
@@ -18,6 +19,12 @@ class Callback:
 
     def on_step(self, run: Run) -> None:
         """Called after each batch. Reading `run.model` or `run.scores` waits for the device."""
+
+    def on_scores(self, run: Run, step: int, scores: dict[str, float]) -> None:
+        """Called with the loss and metrics of each step, in order, without waiting for the device.
+
+        It lags a few steps behind `run.step`, and catches up before the epoch or the run ends.
+        """
 
     def on_epoch(self, run: Run) -> None:
         """Called after each epoch and its validation."""
@@ -41,6 +48,12 @@ def as_callbacks(callbacks: Any) -> list[Callback]:
                 f"A callback is a Callback object or a function of the run, not {item!r}."
             )
     return [item if isinstance(item, Callback) else _Function(item) for item in given]
+
+
+def overriding(callbacks: Sequence[Callback], hook: str) -> list[Callback]:
+    """The callbacks that have a `hook` of their own, on their class or on the instance."""
+    default = getattr(Callback, hook)
+    return [c for c in callbacks if getattr(getattr(c, hook), "__func__", None) is not default]
 
 
 class EarlyStopping(Callback):

@@ -14,10 +14,12 @@ from flax import nnx
 
 from ferrax import graph
 from ferrax._util.arguments import require_model, require_whole
+from ferrax.train.loop._batches import is_list_of_numbers, rows_in_batch
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Means, Objective, call_model
-from ferrax.train.loop._sharding import mesh_context, on_host, shard, shard_batch, with_auto_axes
-from ferrax.train.loop._source import Source, is_list_of_numbers, rows_in_batch
+from ferrax.train.loop._prefetch import placer
+from ferrax.train.loop._sharding import Axes, Layout, layout_for, mesh_context, on_host
+from ferrax.train.loop._source import Source
 
 _MAX_QUEUED_BATCHES = 16
 
@@ -35,23 +37,21 @@ def _run_eagerly(fn: Callable[..., Any], model: nnx.Module, batch: Any) -> None:
 
 
 def _results(
-    compiled: Callable[..., Any], model: nnx.Module, source: Source, mesh: Any
-) -> Iterator[tuple[Any, int, Any]]:
-    """Yield each batch with its number of rows and its result.
+    compiled: Callable[..., Any], model: nnx.Module, source: Source, layout: Layout | None
+) -> Iterator[tuple[Any, Any]]:
+    """Yield each batch with its result.
 
     Results are yielded several batches late, so that reading one does not leave the device idle.
     """
     model = _in_eval_mode(model)
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(nnx.state(model)))
-    if mesh is not None and any(getattr(s, "mesh", None) != mesh for s in shardings):
-        shard(model, mesh)
-    queue: collections.deque[tuple[Any, int, Any]] = collections.deque()
-    for batch in source.epoch():
-        if mesh is not None:
-            batch = shard_batch(batch, mesh, local=source.arrays is None)
-        with mesh_context(mesh), warnings.catch_warnings():
+    if layout is not None:
+        layout.place(model)
+    queue: collections.deque[tuple[Any, Any]] = collections.deque()
+    for batch in map(placer(source, layout), source.epoch()):
+        rows_in_batch(batch)  # raises for what is not a batch
+        with mesh_context(layout.mesh if layout else None), warnings.catch_warnings():
             warnings.simplefilter("ignore", graph.RecompileWarning)
-            queue.append((batch, rows_in_batch(batch), compiled(model, batch)))
+            queue.append((batch, compiled(model, batch)))
         if len(queue) > _MAX_QUEUED_BATCHES:
             yield queue.popleft()
     yield from queue
@@ -60,8 +60,8 @@ def _results(
 class Scorer:
     """Computes mean scores over a data set, and reuses its compiled function across calls."""
 
-    def __init__(self, objective: Objective, mesh: Any) -> None:
-        self._objective, self._mesh = objective, mesh
+    def __init__(self, objective: Objective, layout: Layout | None) -> None:
+        self._objective, self._layout = objective, layout
         self._names: list[Any] = []
 
         def score(model: Any, batch: Any) -> jax.Array:
@@ -73,12 +73,12 @@ class Scorer:
 
     def __call__(self, model: nnx.Module, source: Source) -> dict[str, float]:
         means, ran_eagerly = Means(), False
-        for batch, rows, result in _results(self._compiled, model, source, self._mesh):
+        for batch, result in _results(self._compiled, model, source, self._layout):
             scores = dict(zip(self._names, on_host(result).tolist(), strict=True))
             if not (ran_eagerly or all(map(math.isfinite, scores.values()))):
                 _run_eagerly(self._objective, model, batch)
                 ran_eagerly = True
-            means.add(scores, rows)
+            means.add(scores, self._objective.rows(batch))
         return means.result()
 
 
@@ -90,7 +90,9 @@ def evaluate(
     objective: Callable[[Any, Any], Any] | None = None,
     metrics: Metrics = (),
     batch_size: int = 256,
+    batch_weight: Callable[[Any], Any] | None = None,
     mesh: jax.sharding.Mesh | None = None,
+    data_axes: Axes = None,
 ) -> dict[str, float]:
     """Return the loss and each metric, averaged over all rows.
 
@@ -98,7 +100,8 @@ def evaluate(
     """
     require_model(model)
     require_whole(batch_size=batch_size)
-    scorer = Scorer(Objective.of(loss, objective, metrics, needed=False), with_auto_axes(mesh))
+    score_fn = Objective.of(loss, objective, metrics, batch_weight, training=False)
+    scorer = Scorer(score_fn, layout_for(model, mesh, data_axes))
     return scorer(model, Source("data", data, batch_size))
 
 
@@ -112,8 +115,10 @@ def _outputs(model: nnx.Module, inputs: Any) -> Any:
             error.add_note("The model was given a pair. If that has targets, leave them out.")
         raise
     rows = rows_in_batch(inputs)
+    # Where inputs differ in length, as nodes and edges do, an output may have any length.
+    is_ragged = len({jnp.shape(x)[:1] for x in jax.tree.leaves(inputs)} - {()}) > 1
     for shape in map(jnp.shape, jax.tree.leaves(outputs)):
-        if shape[:1] != (rows,):
+        if not (shape and (is_ragged or shape[0] == rows)):
             raise ValueError(
                 f"predict needs a row of each output for each row of inputs, but a batch of {rows} "
                 f"gave the shape {shape}. Pass examples in one array, np.stack(examples) or "
@@ -141,7 +146,12 @@ def _concatenate(*parts: np.ndarray) -> np.ndarray:
 
 
 def predict(
-    model: nnx.Module, inputs: Any, *, batch_size: int = 256, mesh: jax.sharding.Mesh | None = None
+    model: nnx.Module,
+    inputs: Any,
+    *,
+    batch_size: int = 256,
+    mesh: jax.sharding.Mesh | None = None,
+    data_axes: Axes = None,
 ) -> Any:
     """Return the model's outputs for all rows, as NumPy arrays. It runs in `eval()` mode.
 
@@ -155,7 +165,7 @@ def predict(
     if isinstance(inputs, list) and not is_list_of_numbers(inputs):
         inputs = iter(inputs)  # or Source would take two batches for an (x, y) pair
     source, parts, warned = Source("inputs", inputs, batch_size), [], False
-    for batch, _, result in _results(_forward(), model, source, with_auto_axes(mesh)):
+    for batch, result in _results(_forward(), model, source, layout_for(model, mesh, data_axes)):
         parts.append(jax.tree.map(on_host, result))
         if not warned and _has_nan(parts[-1]) and not _has_nan(batch):
             _run_eagerly(_outputs, model, batch)

@@ -13,7 +13,6 @@ from jax.experimental import multihost_utils
 
 from ferrax._util.arguments import require_between, require_model, require_optimizer, require_whole
 from ferrax._util.files import PathLike
-from ferrax.data.batching import count_rows
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
 from ferrax.train._evaluate import Scorer
@@ -26,8 +25,9 @@ from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._precision import half_dtype
+from ferrax.train.loop._prefetch import placer
 from ferrax.train.loop._progress import display_for
-from ferrax.train.loop._sharding import mesh_context, put, with_auto_axes
+from ferrax.train.loop._sharding import Axes, layout_for, mesh_context, put
 from ferrax.train.loop._source import Source, fingerprint
 from ferrax.train.loop._step import Settings, Steps
 from ferrax.train.loop._trainer import Trainer
@@ -42,6 +42,8 @@ def fit(
     optimizer: optax.GradientTransformation,
     epochs: int = 10,
     batch_size: int = 64,
+    drop_last: bool = False,
+    batch_weight: Callable[[Any], Any] | None = None,
     steps_per_epoch: int | None = None,
     validation: Any = None,
     metrics: Metrics = (),
@@ -56,6 +58,7 @@ def fit(
     checkpoint_dir: PathLike | None = None,
     checkpoint_every: int | None = None,
     mesh: jax.sharding.Mesh | None = None,
+    data_axes: Axes = None,
     shard_state: bool = False,
     progress: bool = True,
 ) -> History:
@@ -69,20 +72,25 @@ def fit(
     Args:
         model: Any NNX module.
         data: Arrays with one row per example, as `(inputs, targets)` or, with `objective`, in any
-            tuple or dict. It may also be an iterable of such batches, or a function that returns
-            an iterable for each epoch. The function may take the epoch's index.
+            tuple or dict. It may also be a Hugging Face `Dataset`, an iterable of batches, or a
+            function that returns an iterable for each epoch, and may take the epoch's index.
         loss: A function of `(predictions, targets)` that gives the batch's mean loss. If
             `functools.partial` has set its `ignore_index` or `class_weights`, each batch is
             weighted by the total weight of its labels, and `"accuracy"` skips the ignored label.
-        objective: A function of `(model, batch)` to use in place of `loss` and `metrics`. It
-            returns the mean loss, or a pair of that and a dict of metrics.
+        objective: A function of `(model, batch)` to use in place of `loss`. It returns the mean
+            loss, or a pair of that and a dict of metrics.
         optimizer: An optax transformation, such as `optax.adamw(1e-3)`.
         epochs: The total number of epochs, including those finished before a resume.
-        batch_size: The number of rows in a batch, if the data is in arrays.
+        batch_size: The number of rows in a batch, unless the data comes in batches.
+        drop_last: Leave out the last batch of each pass over `data`, if it is short.
+        batch_weight: A function of a batch that gives what its mean loss was divided by, such as
+            its number of real tokens. It takes the place of the number of rows, in the scores and
+            in `accumulate`.
         steps_per_epoch: Cut the data into epochs of this many batches. Data that runs out is
             repeated.
         validation: Held-out data in any form that `data` has, scored after each epoch.
         metrics: `"accuracy"`, or functions of `(predictions, targets)`, in a list or a dict.
+            `"grad_norm"`, before clipping, and `"learning_rate"` also go with `objective`.
         seed: Sets the order of the rows in each epoch, for data in arrays.
         callbacks: `Callback`s such as `EarlyStopping`, or functions to call after each epoch.
         accumulate: The number of batches whose gradients go into one update. An epoch's last
@@ -100,8 +108,11 @@ def fit(
             it already holds one, the run resumes from there.
         checkpoint_every: The number of steps between checkpoints within an epoch. By default one
             is saved every ten minutes.
-        mesh: Spread each batch over all its devices.
-        shard_state: Split the parameters and the optimizer's state over the mesh too.
+        mesh: The devices to train on. A weight that is annotated or already split stays so, and
+            its optimizer state is split in the same way.
+        data_axes: The axes of the mesh to spread each batch over. By default these are the axes
+            that split no weight, and those named `data`, `batch`, `fsdp`, `dp` or `replica`.
+        shard_state: Split the weights and the optimizer's state over the data axes too.
         progress: Show progress on standard error, or in the notebook.
     """
     require_model(model)
@@ -113,43 +124,38 @@ def fit(
     require_between(0, 1, average=average)
     require_between(0, math.inf, clip_norm=clip_norm)
     Rewriter.of(rewrites)
-    if shard_state and mesh is None:
-        raise ValueError("shard_state= needs mesh=, the devices to split the state over.")
     if checkpoint_every and checkpoint_dir is None:
         raise ValueError("checkpoint_every= needs checkpoint_dir=, the folder to write to.")
 
-    score_fn, mesh = Objective.of(loss, objective, metrics), with_auto_axes(mesh)
-    source = Source("data", data, batch_size, seed, steps_per_epoch)
+    score_fn = Objective.of(loss, objective, metrics, batch_weight)
+    layout = layout_for(model, mesh, data_axes, shard_state)
+    mesh = layout.mesh if layout else None
+    source = Source("data", data, batch_size, seed, steps_per_epoch, drop_last)
     held_out = None if validation is None else Source("validation", validation, batch_size)
     for repeated in filter(None, [source, held_out] if epochs > 1 else []):
         repeated.require_repeatable()
     batch_order = {
         "accumulate": int(accumulate),
         "steps_per_epoch": steps_per_epoch and int(steps_per_epoch),
+        "drop_last": bool(drop_last) or None,  # as in checkpoints that do not record it
     }
-    if source.arrays is not None:
-        batch_order |= {
-            "rows": count_rows(source.arrays),
-            "batch_size": int(batch_size),
-            "seed": int(seed),
-        }
+    if source.rows is not None:
+        batch_order |= {"rows": source.rows, "batch_size": int(batch_size), "seed": int(seed)}
     if jax.process_count() > 1:
         _require_same_on_all_processes(mesh, model, source, batch_order)
     store = None if checkpoint_dir is None else Store(checkpoint_dir)
     plan = Plan(
         source=source,
         validation=held_out,
-        scorer=Scorer(score_fn, mesh),
+        scorer=Scorer(score_fn, layout),
         epochs=epochs,
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),
-        mesh=mesh,
+        layout=layout,
         checkpoints=CheckpointSettings(store, checkpoint_every, batch_order),
     )
-    if clip_norm is not None:
-        optimizer = optax.chain(optax.clip_by_global_norm(clip_norm), optimizer)
     trained = trained_paths(model, frozen)
-    settings = Settings(accumulate, average, half_dtype(precision), mesh, shard_state, rewrites)
+    settings = Settings(accumulate, clip_norm, average, half_dtype(precision), layout, rewrites)
 
     with contextlib.ExitStack() as stack:
         if mesh is not None:
@@ -159,7 +165,9 @@ def fit(
         stack.enter_context(mesh_context(mesh))
         if store:
             stack.enter_context(store.locked())
-        trainer = Trainer(model, Steps(model, score_fn, optimizer, trained, settings), rewrites)
+        steps = Steps(model, score_fn, optimizer, trained, settings)
+        trainer = Trainer(model, steps, placer(source, layout))
+        stack.callback(trainer.close)
         shown = progress and jax.process_index() == 0
         display = stack.enter_context(display_for(epochs, source.length, shown))
         return EpochLoop(model, trainer, plan).run(display)
@@ -187,7 +195,7 @@ def _require_same_on_all_processes(
         fingerprint(nnx.state(model, nnx.Param)),
         fingerprint(np.array([v or 0 for v in batch_order.values()])),
     ]
-    if source.arrays is not None:
+    if source.rows is not None:
         ours.append(source.sample_fingerprint())
     with jax.set_mesh(None):
         everyone = multihost_utils.process_allgather(np.array([*ours, 0][:3], np.uint32))

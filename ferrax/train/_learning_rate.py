@@ -15,6 +15,7 @@ from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._source import Source
 from ferrax.train.loop._step import Settings, Steps
+from ferrax.train.loop._trainer import copied
 
 _SMOOTHING = 0.8
 
@@ -78,8 +79,10 @@ def find_learning_rate(
     score_fn, trained = Objective.of(loss, objective, ()), trained_paths(model, frozen)
     compiled = Steps(model, score_fn, optimizer(schedule), trained, Settings())
     carry, total = compiled.start(), 0.0
+    carry = carry._replace(params=copied(carry.params))
     losses: list[float] = []
     for count, batch in enumerate(Source("data", data, batch_size, seed, steps).epoch(), 1):
+        score_fn.rows(batch)  # raises for what is not a batch
         carry, scores = compiled.train(carry, batch)
         total = _SMOOTHING * total + (1 - _SMOOTHING) * float(scores[0])
         if not math.isfinite(total):

@@ -1,14 +1,31 @@
 """The view of a training run that callbacks get."""
 
 import dataclasses
+import time
 from typing import Any
 
-import numpy as np
 from flax import nnx
 
 from ferrax.train._history import History
-from ferrax.train.loop._objective import Count
 from ferrax.train.loop._trainer import Trainer
+
+
+class Throughput:
+    """The rows trained on in a second, since the epoch began. Time spent compiling is left out."""
+
+    rate: float | None = None
+
+    def restart(self, trainer: Trainer) -> None:
+        self._rows, self._seconds = self._now(trainer)
+
+    def measure(self, trainer: Trainer) -> None:
+        rows, seconds = self._now(trainer)
+        if seconds > self._seconds:
+            self.rate = (rows - self._rows) / (seconds - self._seconds)
+
+    @staticmethod
+    def _now(trainer: Trainer) -> tuple[int, float]:
+        return trainer.finished_rows, time.perf_counter() - trainer.compile_seconds
 
 
 @dataclasses.dataclass
@@ -18,7 +35,7 @@ class LoopState:
     Attributes:
         batches_in_epoch: The number of batches finished in the current epoch.
         last_batch: The last of those batches.
-        scores: A device array after a step, and a dict after an epoch.
+        scores: `StepScores` after a step, and a dict after an epoch.
         stop_requested: A callback has called `run.stop()`.
         model_was_read: A callback may have assigned to the model, so the loop must look.
         current_callback: The class name of the callback that is being called.
@@ -34,6 +51,7 @@ class LoopState:
     current_callback: str = ""
     kept_weights: Any = None
     kept_by: str = ""
+    throughput: Throughput = dataclasses.field(default_factory=Throughput)
 
 
 class Run:
@@ -61,10 +79,12 @@ class Run:
     def scores(self) -> dict[str, float]:
         """The loss and metrics of the batch or the epoch that has just ended."""
         scores = self._state.scores
-        if isinstance(scores, dict):
-            return dict(scores)
-        pairs = zip(self._trainer.steps.names, np.asarray(scores).tolist(), strict=False)
-        return {name: value for name, value in pairs if not isinstance(name, Count)}
+        return dict(scores) if isinstance(scores, dict) else scores.values()
+
+    @property
+    def rows_per_second(self) -> float | None:
+        """The throughput of this epoch's finished steps. It is `None` until one has finished."""
+        return self._state.throughput.rate
 
     def stop(self) -> None:
         """End the run before its next step."""

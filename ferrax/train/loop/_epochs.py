@@ -9,14 +9,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ferrax.train._callbacks import Callback
+from ferrax.train._callbacks import Callback, overriding
 from ferrax.train._evaluate import Scorer
 from ferrax.train._history import History
 from ferrax.train._run import LoopState, Run
 from ferrax.train.checkpoints._resume import CheckpointSettings, RunCheckpoints
 from ferrax.train.loop._objective import Means
+from ferrax.train.loop._prefetch import Prefetcher, placer
 from ferrax.train.loop._progress import Display
-from ferrax.train.loop._sharding import shard_batch
+from ferrax.train.loop._sharding import Layout
 from ferrax.train.loop._signals import DeferredSignals
 from ferrax.train.loop._source import Source
 from ferrax.train.loop._trainer import Trainer
@@ -32,7 +33,7 @@ class Plan:
     epochs: int
     accumulate: int
     callbacks: Sequence[Callback]
-    mesh: Any
+    layout: Layout | None
     checkpoints: CheckpointSettings
 
 
@@ -47,6 +48,7 @@ class EpochLoop:
             plan.checkpoints, plan.source, model, trainer, self._run, self._state
         )
         self._signals = DeferredSignals()
+        self._score_callbacks: Sequence[Callback] = ()
         # This is None whenever the run is in a state from which it could not resume.
         self._save_on_error: Callable[[], None] | None = None
 
@@ -78,25 +80,27 @@ class EpochLoop:
     def _train_epoch(self, display: Display) -> bool:
         """Returns False if a callback or a signal ended the epoch early."""
         plan, trainer, run, state = self._plan, self._trainer, self._run, self._state
-        step_callbacks = [c for c in plan.callbacks if type(c).on_step is not Callback.on_step]
+        step_callbacks = overriding(plan.callbacks, "on_step")
+        self._score_callbacks = overriding(plan.callbacks, "on_scores")
+        state.throughput.restart(trainer)
         self._save_on_error = self._checkpoints.save
-        for batch in self._checkpoints.remaining_batches():
-            placed = batch
-            if plan.mesh is not None:
-                placed = shard_batch(batch, plan.mesh, local=plan.source.arrays is None)
-            state.scores = trainer.train(placed)
-            state.last_batch, self._save_on_error = batch, None
+        remaining = self._checkpoints.remaining_batches()
+        batches = Prefetcher(remaining, plan.source, placer(plan.source, plan.layout))
+        for batch in batches:
+            state.scores = trainer.train(batch)
+            state.last_batch, self._save_on_error = batch.given, None
             run.step += 1
             state.batches_in_epoch += 1
             if plan.accumulate > 1 and state.batches_in_epoch % plan.accumulate == 0:
                 trainer.update()
-            if trainer.is_check_due:
-                trainer.check()
+            batches.prefetch()
+            trainer.keep_up()
             if step_callbacks:
                 self._call(step_callbacks, "on_step")
-            display.step(run.epoch, state.batches_in_epoch, trainer.means)
+            self._report_scores()
+            display.step(run.epoch, state.batches_in_epoch, trainer.means, run.rows_per_second)
             if state.stop_requested or self._signals.received:
-                trainer.check()
+                self._finish_steps()
                 return False
             if self._checkpoints.is_due() and state.batches_in_epoch != plan.source.length:
                 self._checkpoints.save()
@@ -104,8 +108,22 @@ class EpochLoop:
         self._save_on_error = None
         if state.batches_in_epoch % plan.accumulate:
             trainer.update()
-        trainer.check()
+        self._finish_steps()
         return True
+
+    def _finish_steps(self) -> None:
+        self._trainer.check()
+        self._report_scores()
+
+    def _report_scores(self) -> None:
+        """Give the scores of the steps that have finished to the `on_scores` callbacks."""
+        finished = self._trainer.finished
+        if finished:
+            self._state.throughput.measure(self._trainer)
+        while finished:
+            scores = finished.popleft()
+            for callback in self._score_callbacks:
+                self._call([callback], "on_scores", scores.step, scores.values())
 
     def _end_epoch(self, display: Display) -> None:
         plan, run, state = self._plan, self._run, self._state
@@ -118,17 +136,17 @@ class EpochLoop:
         self._trainer.means, state.scores = Means(), scores
         run.epoch += 1
         state.batches_in_epoch, state.last_batch = 0, None
-        display.epoch(run.epoch, scores)
+        display.epoch(run.epoch, scores, run.rows_per_second)
         self._call(plan.callbacks, "on_epoch")
 
-    def _call(self, callbacks: Sequence[Callback], hook: str) -> None:
+    def _call(self, callbacks: Sequence[Callback], hook: str, *args: Any) -> None:
         state = self._state
         # Between epochs the model is up to date, so a callback may also change it through a
         # reference of its own, without reading `run.model`.
-        state.model_was_read = bool(callbacks) and hook != "on_step"
+        state.model_was_read = bool(callbacks) and hook not in ("on_step", "on_scores")
         for callback in callbacks:
             state.current_callback = type(callback).__name__
-            getattr(callback, hook)(self._run)
+            getattr(callback, hook)(self._run, *args)
         if state.model_was_read:
             state.model_was_read = False
             self._trainer.adopt_changes()
@@ -144,6 +162,9 @@ class EpochLoop:
             if self._save_on_error and jax.process_count() == 1:
                 with contextlib.suppress(Exception):  # the first error is the one to report
                     self._save_on_error()
+            if isinstance(error, FloatingPointError):  # a log needs the steps that led up to it
+                with contextlib.suppress(Exception):
+                    self._report_scores()
             if self._checkpoints.last_saved != last_saved:
                 error.add_note(
                     f"The run was saved at step {self._run.step}, and resumes from there."

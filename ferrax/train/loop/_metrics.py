@@ -9,6 +9,9 @@ from jax import Array
 Metric = Callable[[Any, Any], Array]
 Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
 
+# These describe an update of the optimizer, and not the predictions.
+_OF_UPDATES = ("grad_norm", "learning_rate")
+
 
 def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Array, Array]:
     """Return the share of labels that match the largest logit, and the number of labels counted.
@@ -37,7 +40,8 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
     return jnp.sum(right, where=counted) / jnp.maximum(counted.sum(), 1), counted.sum()
 
 
-def resolve(metrics: Metrics | None) -> dict[str, Callable[..., Any]]:
+def resolve(metrics: Metrics | None) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
+    """By their names in the history: the functions of predictions, and the metrics of updates."""
     if isinstance(metrics, Mapping):
         pairs = [(name, _named(metric)[1]) for name, metric in metrics.items()]
     else:
@@ -49,14 +53,18 @@ def resolve(metrics: Metrics | None) -> dict[str, Callable[..., Any]]:
             f"The history would have a name twice: {', '.join(names)}. "
             "Name the metrics yourself, as in metrics={'error': fn}."
         )
-    return dict(pairs)
+    of_updates = {name: x for name, x in pairs if isinstance(x, str)}
+    return {name: x for name, x in pairs if name not in of_updates}, of_updates
 
 
-def _named(metric: str | Metric) -> tuple[str, Callable[..., Any]]:
+def _named(metric: str | Metric) -> tuple[str, Any]:
     if callable(metric):
         return getattr(metric, "__name__", "metric"), metric
+    if metric in _OF_UPDATES:
+        return metric, metric
     if metric != "accuracy":
         raise ValueError(
-            f"Unknown metric {metric!r}. Use 'accuracy', or a function of (predictions, targets)."
+            f"Unknown metric {metric!r}. Use 'accuracy', 'grad_norm', 'learning_rate', or a "
+            "function of (predictions, targets)."
         )
     return metric, accuracy

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ferrax.train.loop._batches import not_a_batch, rows_in_batch
 from ferrax.train.loop._metrics import Metrics, accuracy, resolve
 from ferrax.train.loop._precision import cast
 
@@ -26,31 +27,61 @@ class Count(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """Either a loss of `(predictions, targets)` with metrics, or a function of `(model, batch)`."""
+    """Either a loss of `(predictions, targets)` with metrics, or a function of `(model, batch)`.
+
+    Attributes:
+        of_updates: The kind of each metric that a step adds to the scores, such as `"grad_norm"`.
+    """
 
     loss: Callable[..., Any] | None
     function: Callable[..., Any] | None
     metrics: Mapping[str, Callable[..., Any]]
+    of_updates: Mapping[str, str]
+    batch_weight: Callable[[Any], Any] | None
 
     @classmethod
-    def of(cls, loss: Any, objective: Any, metrics: Metrics, *, needed: bool = True) -> "Objective":
+    def of(
+        cls,
+        loss: Any,
+        objective: Any,
+        metrics: Metrics,
+        batch_weight: Any = None,
+        *,
+        training: bool = True,
+    ) -> "Objective":
+        functions, of_updates = resolve(metrics)
+        if of_updates and not training:
+            raise ValueError(f"Only fit has the metric {next(iter(of_updates.values()))!r}.")
+        if batch_weight is not None and not callable(batch_weight):
+            raise TypeError(f"batch_weight must be a function of a batch, not {batch_weight!r}.")
         if loss is not None and not callable(loss):
             raise TypeError(f"loss must be a function such as losses.cross_entropy, not {loss!r}.")
         if objective is not None and not callable(objective):
             raise TypeError(f"objective must be a function of (model, batch), not {objective!r}.")
-        if objective is not None and (loss is not None or metrics):
+        if objective is not None and (loss is not None or functions):
             raise TypeError(
-                "objective= takes the place of loss= and metrics=. "
+                "objective= takes the place of loss= and metrics=, apart from 'grad_norm' and "
+                "'learning_rate'. "
                 "Let it return (loss, {'name': metric})."
             )
-        if loss is None and objective is None and (needed or not metrics):
+        if loss is None and objective is None and (training or not functions):
             raise TypeError(
                 "Pass loss=, a function of (predictions, targets), "
                 "or objective=, a function of (model, batch)."
             )
         if loss is not None and list(_parameters(loss))[:1] == ["model"]:
             raise TypeError("loss= is given (predictions, targets). Pass this one as objective=.")
-        return cls(loss, objective, resolve(metrics))
+        return cls(loss, objective, functions, of_updates, batch_weight)
+
+    def rows(self, batch: Any) -> int:
+        """The number of examples in a batch. With a loss, that is the number of targets."""
+        rows = rows_in_batch(batch)
+        if self.function is None and isinstance(batch, tuple | list) and len(batch) == 2:
+            shapes = [getattr(x, "shape", ()) for x in batch]
+            if len(shapes[0]) == len(shapes[1]) == 1 and shapes[0] != shapes[1]:
+                raise not_a_batch(batch)
+            return shapes[1][0] if shapes[1] else rows
+        return rows
 
     def __call__(self, model: Any, batch: Any, dtype: Any = None) -> dict[Any, Array]:
         """Return the scores in this order: the loss if there is one, the metrics, the `Count`s."""
@@ -60,7 +91,8 @@ class Objective:
             loss, metrics = (
                 result if isinstance(result, tuple) and len(result) == 2 else (result, {})
             )
-            if not isinstance(metrics, Mapping) or "loss" in metrics or not hasattr(loss, "shape"):
+            taken = {"loss", *self.of_updates}
+            if not (isinstance(metrics, Mapping) and hasattr(loss, "shape")) or taken & {*metrics}:
                 raise TypeError(
                     "objective must return a loss, or (loss, metrics) with a dict of other names."
                 )
@@ -82,8 +114,14 @@ class Objective:
                 "Take its mean."
             )
         scores = {} if loss is None else {"loss": jnp.asarray(loss, float)}
-        means = {name: jnp.mean(x, dtype=float) for name, x in {**metrics, **counts}.items()}
-        return scores | means
+        scores |= {name: jnp.mean(x, dtype=float) for name, x in metrics.items()}
+        if self.batch_weight is not None:
+            weight = _weight_of(batch, self.batch_weight)
+            for name in [n for n in scores if n == "loss" or Count(n) not in counts]:
+                counts[Count(name)] = weight
+                # A mean over nothing is often 0 / 0. A weight that is not valid stops the run.
+                scores[name] = jnp.where(weight > 0, scores[name], 0 * weight)
+        return scores | {name: jnp.mean(x, dtype=float) for name, x in counts.items()}
 
     def _metrics_and_counts(
         self, predictions: Any, targets: Any
@@ -104,6 +142,26 @@ class Objective:
             error.add_note("Metrics are compiled: write them with jax.numpy, not with NumPy.")
             raise
         return metrics, counts
+
+
+def _weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> Array:
+    """The weight that the user gives a batch, or NaN if that is negative or not finite."""
+    try:
+        weight = jnp.asarray(batch_weight(batch), float)
+    except (
+        jax.errors.JAXTypeError,
+        jax.errors.JAXIndexError,
+    ):  # it needs values, so run it on the host
+        like = jax.ShapeDtypeStruct((), jnp.float32)
+        weight = jax.pure_callback(lambda x: np.float32(batch_weight(x)), like, batch)
+    if weight.ndim:
+        raise ValueError(
+            f"batch_weight gave the shape {weight.shape}, but must give one number. Take its sum."
+        )
+    valid = (weight >= 0) & jnp.isfinite(weight)
+    if not isinstance(valid, jax.core.Tracer) and not valid:
+        raise ValueError(f"batch_weight gave {weight}, but must give a finite number, 0 or more.")
+    return jnp.where(valid, weight, jnp.nan)
 
 
 def _total_weight(labels: Any, ignored: int | None, class_weights: Any) -> Array | None:
@@ -156,8 +214,12 @@ class Means:
         for name, value in scores.items():
             if not isinstance(name, Count):
                 count = counts.get(name, rows)
-                self.sums[name] = self.sums.get(name, 0.0) + value * count
-                self.counts[name] = self.counts.get(name, 0) + count
+                # A value with no weight may be NaN. It stands only until another one counts.
+                if not self.counts.get(name):
+                    self.sums[name], self.counts[name] = value * count, count
+                elif count:
+                    self.sums[name] += value * count
+                    self.counts[name] += count
 
     def result(self) -> dict[str, float]:
         return {name: total / (self.counts[name] or 1) for name, total in self.sums.items()}

@@ -33,17 +33,18 @@ def in_precision(model: M, precision: Any) -> M:
 
     Call it inside the loss function. A layer whose `dtype` is None gets this precision, and a layer
     with its own `dtype` keeps it. A module without a `dtype` attribute has its parameters cast.
-    Statistics and random streams are shared with `model`.
+    Statistics and random streams are shared with `model`, and those cast parameters are copies.
     """
     dtype = half_dtype(precision)
     if dtype is None:
         return model
     view = nnx.clone(model, variables=False)
+    copies: dict[int, nnx.Param] = {}  # so that tied parameters stay tied
     for _, module in list(nnx.iter_modules(view)):
         if "dtype" not in vars(module):
             for name, value in list(vars(module).items()):
                 if isinstance(value, nnx.Param):
-                    setattr(module, name, cast(value, dtype))
+                    setattr(module, name, copies.setdefault(id(value), cast(value, dtype)))
         elif vars(module)["dtype"] is None:
             module.dtype = dtype  # type: ignore[attr-defined]
     return view

@@ -25,19 +25,17 @@ class Display:
         self._drawn_at, self._batches_seen = time.monotonic(), 0
         self._scores: Mapping[str, float] = {}
         self._epochs_done = 0.0
+        self._rate: float | None = None
 
-    def step(self, epoch: int, batch: int, means: Means) -> None:
-        self._batches_seen = batch
+    def step(self, epoch: int, batch: int, means: Means, rate: float | None) -> None:
+        self._batches_seen, self._rate = batch, rate or self._rate
         self._epochs_done = epoch + (min(batch / self._length, 1) if self._length else 0)
         if self._is_time():
             self._draw(epoch + 1, {**self._scores, **means.result()}, batch)
 
-    def epoch(self, epoch: int, scores: Mapping[str, float]) -> None:
-        self._length, self._scores, self._epochs_done = (
-            self._length or self._batches_seen,
-            scores,
-            epoch,
-        )
+    def epoch(self, epoch: int, scores: Mapping[str, float], rate: float | None) -> None:
+        self._length, self._rate = self._length or self._batches_seen, rate or self._rate
+        self._scores, self._epochs_done = scores, epoch
         if self._is_time() or self._is_milestone(epoch):
             self._draw(epoch, scores, None)
 
@@ -64,7 +62,7 @@ class _Log(Display):
         filled = "#" * int(20 * self._epochs_done / self._epochs)
         where = f"{epoch:>{len(str(self._epochs))}}/{self._epochs} [{filled:-<20}]"
         within = "" if batch is None else f"  step {batch}"
-        print(f"epoch {where}{within}  {_format(scores)}", file=sys.stderr, flush=True)
+        print(f"epoch {where}{within}  {_format(scores, self._rate)}", file=sys.stderr, flush=True)
 
 
 class _Live(Display):
@@ -93,7 +91,7 @@ class _Terminal(_Live):
         # The line is short, so validation metrics take the place of training metrics.
         held_out = [name for name in scores if name.startswith("val_")]
         names = [*list(scores)[:1], *(held_out[1:] or held_out or list(scores)[1:])]
-        text = _format({name: scores[name] for name in names})
+        text = _format({name: scores[name] for name in names}, self._rate)
         self._bar.update(self._task, completed=self._epochs_done, epoch=epoch, scores=text)
 
     def close(self) -> None:
@@ -107,7 +105,7 @@ class _Notebook(_Live):
     _handle: Any = None
 
     def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
-        text = f"epoch {epoch}/{self._epochs}  {_format(scores)}"
+        text = f"epoch {epoch}/{self._epochs}  {_format(scores, self._rate)}"
         bar = f'<progress value="{self._epochs_done:.4g}" max="{self._epochs}"></progress>'
         code = f'<code style="white-space:pre-wrap">{html.escape(text)}</code>'
         bundle = {"text/plain": text, "text/html": f"{bar} {code}"}
@@ -133,6 +131,12 @@ def display_for(epochs: int, length: int | None, enabled: bool) -> Iterator[Disp
         yield display
 
 
-def _format(scores: Mapping[str, float]) -> str:
-    line = "  ".join(f"{name} {value:#.4g}" for name, value in scores.items())
-    return printable(line)
+def _format(scores: Mapping[str, float], rate: float | None) -> str:
+    parts = [f"{name} {value:#.4g}" for name, value in scores.items()]
+    return printable("  ".join([*parts, f"{_abbreviated(rate)} rows/s"] if rate else parts))
+
+
+def _abbreviated(x: float) -> str:
+    """Three digits, as in 0.25, 840 or 12.3k."""
+    x = float(f"{x:.3g}")
+    return f"{x / 1e6:g}M" if x >= 1e6 else f"{x / 1e3:g}k" if x >= 1e3 else f"{x:g}"

@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-import numbers
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,13 +13,16 @@ import numpy as np
 
 from ferrax._util.nodes import positional_names
 from ferrax.data.batching import batches, count_rows
+from ferrax.train.loop import _hugging_face
+from ferrax.train.loop._batches import as_arrays, is_list_of_numbers, rows_in_batch
 
 
 class Source:
     """Yields the batches of any epoch, starting from any batch.
 
     Attributes:
-        arrays: The data, if it is in memory. Every process then holds all of it.
+        arrays: The data, if it is in memory.
+        rows: The number of rows, if the source makes the batches. Every process then has all rows.
         length: The number of batches in an epoch, if that is known.
     """
 
@@ -31,34 +33,54 @@ class Source:
         batch_size: int,
         seed: int | None = None,
         steps: int | None = None,
+        drop_last: bool = False,
     ) -> None:
         self._name, self._data, self._batch_size, self._seed = name, data, batch_size, seed
         self._steps, self._stream_position = steps, -1
+        self._drop_last, self._full_rows = drop_last, batch_size
         self._stream: Iterator[Any] = iter(())
         self._generators = _torch_generators(data)
         self._states_before_pass: list[str] = []
         self.arrays: Any = None
+        self.rows: int | None = None
         self.length = steps
         if _is_in_memory(data):
             # Rows are picked on the host: indexing a device array would run a program each time.
             is_pair = isinstance(data, list) and not is_list_of_numbers(data)
-            self.arrays = _converted(tuple(data) if is_pair else data, name, np.asarray)
-            if count_rows(self.arrays) == 0:
-                raise ValueError(f"{name} has no rows.")
-            self.length = steps or math.ceil(count_rows(self.arrays) / batch_size)
+            self.arrays = as_arrays(tuple(data) if is_pair else data, name, ready=False)
+            self._set_rows(_count_examples(self.arrays))
+        elif _hugging_face.is_table_of_examples(data):
+            self._set_rows(len(data))
         elif isinstance(data, str | bytes) or not (callable(data) or _can_iterate(data)):
             raise TypeError(
                 f"{name} must be a pair of arrays, an iterable of batches, or a function that "
                 f"returns one, not {type(data).__name__}."
             )
-        elif steps is None and hasattr(data, "__len__"):
+        elif steps is None and not drop_last and hasattr(data, "__len__"):
             try:
                 self.length = len(data)
             except TypeError:  # a DataLoader over a stream
                 self.length = None
 
+    def _set_rows(self, rows: int) -> None:
+        if rows == 0:
+            raise ValueError(f"{self._name} has no rows.")
+        if self._drop_last and rows < self._batch_size:
+            raise ValueError(
+                f"{self._name} has {rows} rows, so drop_last leaves no batch of "
+                f"{self._batch_size}. Use a smaller batch_size."
+            )
+        count = rows // self._batch_size if self._drop_last else math.ceil(rows / self._batch_size)
+        self.rows, self._batches_in_pass, self.length = rows, count, self._steps or count
+
+    def share_of(self, batch: Any) -> float:
+        """The rows of the newest batch, as a share of those in the first batch of its pass."""
+        return rows_in_batch(batch) / self._full_rows
+
     def sample_fingerprint(self) -> int:
-        """A checksum of some rows, if the data is in memory."""
+        """A checksum of some rows, if the source makes the batches."""
+        if self.arrays is None and self.rows:
+            return fingerprint(self._table_rows(np.array([self.rows // 2])))
         return fingerprint(jax.tree.map(lambda x: x[:: -(-len(x) // 16)], self.arrays))
 
     def random_state(self, mid_epoch: bool) -> list[str]:
@@ -102,11 +124,37 @@ class Source:
             yield from self._one_pass(pass_index)
 
     def _one_pass(self, pass_index: int) -> Iterator[Any]:
-        if self.arrays is not None:
+        if self.rows is not None:
             seed = None if self._seed is None else (self._seed, pass_index)
-            yield from batches(self.arrays, self._batch_size, seed=seed)
+            if self.arrays is not None:
+                made = batches(self.arrays, self._batch_size, seed=seed)
+            else:
+                indices = batches(np.arange(self.rows), self._batch_size, seed=seed)
+                made = map(self._table_rows, indices)
+            self._full_rows = min(self._batch_size, self.rows)
+            yield from itertools.islice(made, self._batches_in_pass)
             return
-        data, empty = self._data, True
+        ready = (as_arrays(x, f"A batch of {self._name}") for x in self._iterable(pass_index))
+        nothing = object()
+        if (first := next(ready, nothing)) is nothing:
+            raise ValueError(f"{self._name} gave no {'more ' * bool(pass_index)}batches.")
+        self._full_rows = rows_in_batch(first) or 1
+        yield first
+        yield from self._without_short_last(ready) if self._drop_last else ready
+
+    def _table_rows(self, indices: np.ndarray) -> Any:
+        return _hugging_face.as_batch(self._data[indices.tolist()], self._name)
+
+    def _without_short_last(self, ready: Iterator[Any]) -> Iterator[Any]:
+        short: list[Any] = []
+        for batch in ready:
+            yield from short
+            short = [batch] if self.share_of(batch) < 1 else []
+            if not short:
+                yield batch
+
+    def _iterable(self, pass_index: int) -> Iterable[Any]:
+        data = self._data
         if not _can_iterate(data):
             parameters = inspect.signature(data).parameters.values()
             needs_argument = any(
@@ -122,13 +170,29 @@ class Source:
                     f"{self._name} is a function that returns arrays, and must return or yield "
                     "batches of them. For a single batch, return [batch]."
                 )
-        if hasattr(getattr(data, "sampler", None), "set_epoch"):
-            data.sampler.set_epoch(pass_index)
-        for batch in data:
-            empty = False
-            yield _converted(batch, f"A batch of {self._name}", _as_array)
-        if empty:
-            raise ValueError(f"{self._name} gave no {'more ' * bool(pass_index)}batches.")
+        _set_epoch(data, pass_index, set())
+        return _hugging_face.in_batches(data, self._batch_size, self._name)
+
+
+def _set_epoch(data: Any, epoch: int, seen: set[int]) -> None:
+    """Tell a data set, and the samplers and data sets that a loader wraps, to shuffle anew."""
+    if data is None or id(data) in seen:
+        return
+    seen.add(id(data))
+    if callable(getattr(data, "set_epoch", None)):
+        data.set_epoch(epoch)
+    for name in ("sampler", "batch_sampler", "dataset", "datasets"):
+        inner = getattr(data, name, None)
+        for part in inner if name == "datasets" and isinstance(inner, list | tuple) else [inner]:
+            _set_epoch(part, epoch, seen)
+
+
+def _count_examples(arrays: Any) -> int:
+    try:
+        return count_rows(arrays)
+    except ValueError as error:
+        error.add_note("If these arrays are one ready batch, pass it in a list: [batch].")
+        raise
 
 
 def _torch_generators(data: Any) -> list[Any]:
@@ -158,51 +222,6 @@ def _is_in_memory(data: Any) -> bool:
     return isinstance(data, tuple | Mapping) or (
         hasattr(data, "shape") and hasattr(data, "__array__")
     )
-
-
-def is_list_of_numbers(x: Any) -> bool:
-    """Whether `x` is a list of numbers, nested or not, and so counts as one array."""
-    if not (isinstance(x, list) and x):
-        return False
-    ends = x[0], x[-1]
-    return all(isinstance(y, numbers.Number | np.bool_) or is_list_of_numbers(y) for y in ends)
-
-
-def rows_in_batch(batch: Any) -> int:
-    try:
-        return count_rows(batch)
-    except (TypeError, ValueError) as error:
-        error.add_note(
-            "Each item of a list or other iterable must be a whole batch. Join single examples "
-            "with np.stack, or give a Dataset to a DataLoader."
-        )
-        raise
-
-
-def _as_array(x: Any) -> Any:
-    """Copy a host array, as a generator may refill its buffer before the step has run."""
-    return x if isinstance(x, jax.Array) else np.asarray(x).copy()
-
-
-def _converted(tree: Any, name: str, convert: Any) -> Any:
-    if isinstance(tree, Mapping) and not isinstance(tree, dict):
-        tree = dict(tree)
-
-    def array(x: Any) -> Any:
-        try:
-            return convert(x)
-        except ValueError as error:
-            if not isinstance(x, list):
-                raise
-            raise ValueError(
-                f"{name} holds lists of different lengths. Pad them to one length."
-            ) from error
-
-    tree = jax.tree.map(array, tree, is_leaf=is_list_of_numbers)
-    for x in jax.tree.leaves(tree):
-        if isinstance(x, np.ndarray) and x.dtype.kind in "OSUTMm":
-            raise TypeError(f"{name} holds {x.dtype} values. Encode them as numbers first.")
-    return tree
 
 
 def fingerprint(batch: Any) -> int:

@@ -1,34 +1,45 @@
 """The compiled steps of a run, as pure functions of flat lists of arrays."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from ferrax import graph
-from ferrax._util.nodes import dotted, is_key, is_variable
-from ferrax.data.batching import count_rows
+from ferrax._util.nodes import is_key
+from ferrax.graph.ir.forwarding import origins
 from ferrax.graph.rewrites.rewriter import Rewrites
-from ferrax.train.checkpoints._structure import CREATED_BY_CALLS
-from ferrax.train.loop._frozen import freeze_statistics
+from ferrax.train.loop._flat_model import (
+    FlatModel,
+    key_data,
+    key_impls,
+    leaf_names,
+    with_keys_wrapped,
+)
 from ferrax.train.loop._objective import Count, Objective
+from ferrax.train.loop._optimizer import Optimizer, global_norm
 from ferrax.train.loop._precision import LossScale, all_finite, in_precision
-from ferrax.train.loop._sharding import put, state_sharding
+from ferrax.train.loop._sharding import Layout
+
+# A batch of at most this share of a full one moves running statistics only by that share. Alone, a
+# single row has no variance.
+_SMALL_SHARE = 0.5
 
 
 class Carry(NamedTuple):
-    """Everything that a step changes, as flat lists, which `jit` flattens far faster than modules.
+    """The state of a run. A step donates all of it but `state`.
 
     Attributes:
         params: The trained parameters.
-        state: The model's other arrays. Random keys are held as key data.
+        state: The model's other arrays. One that no step assigns to, such as a frozen weight, stays
+            the same object.
         optimizer: The optimizer's state.
         gradients: With `accumulate`, the weighted sum of each gradient, then that of the loss, and
             then the total weight, which is normally the number of rows.
@@ -47,10 +58,10 @@ class Carry(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Settings:
     accumulate: int = 1
+    clip_norm: float | None = None
     average: float | None = None
     dtype: Any = None
-    mesh: Any = None
-    shard_state: bool = False
+    layout: Layout | None = None
     rewrites: Rewrites = True
 
 
@@ -59,6 +70,7 @@ class Steps:
 
     Attributes:
         names: The names of the scores that `train` returns, known once it has been traced.
+        update_names: The same for `update`.
         traces: How often a step has been traced.
     """
 
@@ -70,85 +82,56 @@ class Steps:
         trained: Collection[tuple[Any, ...]],
         settings: Settings,
     ) -> None:
-        self._model, self._objective, self._settings = model, objective, settings
-        self._optimizer = optax.with_extra_args_support(optimizer)
-        self._is_trained: Callable[..., bool] = lambda path, _: path in trained
-        # A view that shares the model's variables, and differs from it only in its mode.
-        view = nnx.clone(model, variables=False)
-        view.train()
-        freeze_statistics(view, trained)
-        parts: Any = nnx.split(view, self._is_trained, ...)
-        self._graphdef: Any = parts[0]
-        params, state = parts[1:]
-        self._trees: Any = jax.tree.structure(params), jax.tree.structure(state)
-        self._raw_params_tree: Any = jax.tree.structure(_raw_values(params))
-        self._state_key_impls = _key_impls(state)
-        self._state_paths = {path for path, _ in nnx.to_flat_state(state)}
-        self._is_batch_stat = [
-            isinstance(leaf, nnx.BatchStat)
-            for leaf in jax.tree.leaves(state, is_leaf=is_variable)
-            for _ in jax.tree.leaves(leaf)
-        ]
-        self._paths = [_names(_raw_values(part)) for part in (params, state)]
+        self.model = FlatModel(model, trained, settings.layout)
+        self.objective, self.settings = objective, settings
+        self._optimizer = Optimizer(optimizer, settings.clip_norm)
         self.names: list[Any] = []
+        self.update_names: list[Any] = []
         self.traces = 0
-        self._optimizer_tree: Any = None
 
-        shapes = jax.eval_shape(self._start, *self.read())
-        self.shardings: Any = None
-        if settings.mesh is not None:
-            place = functools.partial(
-                state_sharding, mesh=settings.mesh, split=settings.shard_state
-            )
-            self.shardings = jax.tree.map(place, shapes)
-        pair = None if self.shardings is None else (self.shardings, place(0))
-        self.train = jax.jit(self._train, donate_argnums=0, out_shardings=pair)
-        self.update = jax.jit(self._update_from_sum, donate_argnums=0, out_shardings=self.shardings)
-        self.copy = jax.jit(
-            lambda carry: jax.tree.map(jnp.copy, carry), out_shardings=self.shardings
+        self.shardings = self._shardings(jax.eval_shape(self._start, self.model.shapes))
+        replicated = settings.layout and settings.layout.replicated
+        outputs = settings.layout and (self.shardings, replicated, None)
+        self.jitted_train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs)
+        self._jitted_update = jax.jit(
+            self._update_from_sum, donate_argnums=0, out_shardings=outputs and outputs[:2]
         )
         self.is_finite = jax.jit(self._is_finite)
 
-    def read(self) -> tuple[list[Array], list[Array]]:
-        """The model's current `params` and `state`, flattened and sharded as in a `Carry`."""
-        params, state = nnx.state(self._model, self._is_trained, ...)
-        flat = nnx.to_flat_state(state)
-        # A callback that runs the model may leave caches and sown values in it.
-        kept = [
-            x
-            for path, x in flat
-            if path in self._state_paths or not isinstance(x, CREATED_BY_CALLS)
-        ]
-        parts = [jax.tree.leaves(params), jax.tree.leaves(kept)]
-        if [len(part) for part in parts] != [tree.num_leaves for tree in self._trees]:
-            raise ValueError("The model's structure changed during fit. Change only its values.")
-
-        def placed(x: Any) -> Array:
-            if is_key(x):
-                x = jax.random.key_data(x)
-            elif not isinstance(x, jax.Array):
-                x = jnp.asarray(x)
-            mesh = self._settings.mesh
-            return (
-                x if mesh is None else put(x, state_sharding(x, mesh, self._settings.shard_state))
-            )
-
-        return list(map(placed, parts[0])), list(map(placed, parts[1]))
-
-    def write(self, params: Sequence[Array], state: Sequence[Array]) -> None:
-        nnx.update(self._model, *self._unflattened(params, state))
-
     def start(self) -> Carry:
-        return jax.jit(self._start, out_shardings=self.shardings)(*self.read())
+        """The state before the first step. Its `params` are the model's own arrays."""
+        params, state = self.model.read()
+        placed = self.shardings and self.shardings._replace(params=[])
+        rest = jax.jit(lambda x: self._start(x)._replace(params=[]), out_shardings=placed)(params)
+        return rest._replace(params=params, state=state)
+
+    def train(self, carry: Carry, batch: Any, share: float = 1.0) -> tuple[Carry, Array]:
+        """Train on one batch, which has this share of a full batch's rows.
+
+        Returns the new carry, and the scores followed by a flag. The flag is 1 if the gradients
+        were not finite although the loss scale was at its minimum.
+        """
+        state, small = carry.state, share <= _SMALL_SHARE and self.model.moments
+        new, scores, assigned = self.jitted_train(
+            carry._replace(state=[]), state, batch, np.float32(share) if small else None
+        )
+        if assigned:
+            state = [assigned.get(i, x) for i, x in enumerate(state)]
+        return new._replace(state=state), scores
+
+    def update(self, carry: Carry) -> tuple[Carry, Array]:
+        """Apply the accumulated gradients. Returns the new carry, and the update's metrics."""
+        new, scores = self._jitted_update(carry._replace(state=[]))
+        return new._replace(state=carry.state), scores
 
     def array_names(self, carry: Carry) -> Carry:
         """A `Carry` with each array replaced by its name in a checkpoint."""
-        params, state = ([f"model.{name}" for name in names] for names in self._paths)
-        trained = self._paths[0]
+        params, state = ([f"model.{name}" for name in names] for names in self.model.names)
+        trained = self.model.names[0]
         return Carry(
             params,
             state,
-            [f"optimizer.{name}" for name in self._optimizer_paths],
+            [f"optimizer.{name}" for name in self._optimizer_names],
             [f"gradients.{name}" for name in [*trained, "(loss)", "(rows)"]][
                 : len(carry.gradients)
             ],
@@ -156,32 +139,20 @@ class Steps:
             [f"scale.{name}" for name in LossScale._fields][: len(carry.scale)],
         )
 
-    def module(self, params: Sequence[Array], state: Sequence[Array]) -> Any:
-        """Build a model in training mode that holds these arrays."""
-        return nnx.merge(self._graphdef, *self._unflattened(params, state))
-
     def scores(self, model: Any, batch: Any) -> dict[Any, Array]:
-        dtype = self._settings.dtype
-        return self._objective(in_precision(model, dtype), batch, dtype)
+        dtype = self.settings.dtype
+        return self.objective(in_precision(model, dtype), batch, dtype)
 
-    def _unflattened(self, params: Sequence[Array], state: Sequence[Array]) -> tuple[Any, Any]:
-        return self._trees[0].unflatten(params), self._trees[1].unflatten(
-            _with_keys_wrapped(state, self._state_key_impls)
-        )
-
-    def _start(self, params: list[Array], state: list[Array]) -> Carry:
-        optimizer = self._optimizer.init(self._raw_params_tree.unflatten(params))
-        self._optimizer_tree, self._optimizer_paths = (
-            jax.tree.structure(optimizer),
-            _names(optimizer),
-        )
-        self._optimizer_key_impls = _key_impls(optimizer)
-        settings, zero = self._settings, jnp.zeros((), jnp.int32)
+    def _start(self, params: list[Array]) -> Carry:
+        optimizer = self._optimizer.init(self.model.params_tree.unflatten(params))
+        self._optimizer_tree: Any = jax.tree.structure(optimizer)
+        self._optimizer_names, self._optimizer_keys = leaf_names(optimizer), key_impls(optimizer)
+        settings, zero = self.settings, jnp.zeros((), jnp.int32)
         at_least_float32 = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in params]
         carry = Carry(
             params,
-            state,
-            _leaves_with_key_data(optimizer),
+            [],
+            list(map(key_data, jax.tree.leaves(optimizer))),
             [*map(jnp.zeros_like, at_least_float32), 0.0, 0.0] if settings.accumulate > 1 else [],
             [*at_least_float32, zero] if settings.average is not None else [],
             list(LossScale()) if settings.dtype == jnp.float16 else [],
@@ -190,114 +161,179 @@ class Steps:
         # would not survive a step or a checkpoint.
         return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), carry)
 
-    def _train(self, carry: Carry, batch: Any) -> tuple[Carry, Array]:
-        """Train on one batch. Returns the new carry, and the scores followed by a flag.
+    def _shardings(self, shapes: Carry) -> Any:
+        """An array whose name ends in that of a parameter is sharded like that parameter."""
+        if (layout := self.settings.layout) is None:
+            return None
+        params = dict(zip(self.model.names[0], self.model.shapes, strict=True))
 
-        The flag is 1 if the gradients were not finite although the loss scale was at its minimum.
-        """
+        def sharding(x: Any, name: str) -> Any:
+            parts = name.split(".")
+            endings = (".".join(parts[i:]) for i in range(1, len(parts)))
+            return layout.sharding_like(x, next((params[e] for e in endings if e in params), None))
+
+        return jax.tree.map(sharding, shapes, self.array_names(shapes)._replace(state=[]))
+
+    def _train(
+        self, carry: Carry, state: list[Array], batch: Any, share: Array | None
+    ) -> tuple[Carry, Array, dict[int, Array]]:
+        """Returns the new carry, the scores, and by index the `state` that has been assigned to."""
         self.traces += 1
         scale = LossScale(*carry.scale) if carry.scale else None
-
-        def run(params: list[Array]) -> tuple[Array, Any]:
-            model = self.module(params, carry.state)
-            scores = self.scores(model, batch)
-            self.names = list(scores)
-            state = dict(nnx.to_flat_state(nnx.state(model, self._is_trained, ...)[1]))
-            # What a call adds to the model, as `sow` does, is not kept.
-            known = nnx.to_flat_state(self._unflattened(params, carry.state)[1])
-            after = _leaves_with_key_data(
-                [_if_same_leaf_count(state.get(path, x), x) for path, x in known]
-            )
-            loss = scores["loss"] if scale is None else scores["loss"] * scale.value
-            return loss, (list(scores.values()), after)
-
-        gradient = graph.value_and_grad(run, has_aux=True, rewrites=self._settings.rewrites)
-        (_, (scores, state)), grads = gradient(carry.params)
-        new, finite, unrecoverable = carry._replace(state=state), None, False
+        scores, grads, assigned = self._gradients(carry.params, state, batch, scale)
+        params, assigned = self._after_call(carry.params, state, batch, assigned, share)
+        # As in a loop of one's own, the update is added to what the call has left in a parameter.
+        new, finite, unrecoverable = carry._replace(params=params), None, False
         if scale is not None:
             grads, finite, next_scale = scale.unscale(grads)
             new, unrecoverable = new._replace(scale=list(next_scale)), ~finite & (scale.value <= 1)
 
         if carry.gradients:
             *sums, rows = carry.gradients
-            count = dict(zip(self.names, scores, strict=True)).get(Count("loss"), count_rows(batch))
+            count = scores.get(Count("loss"), self.objective.rows(batch))
             sums = [
                 total + count * g.astype(total.dtype)
-                for total, g in zip(sums, [*grads, scores[0]], strict=True)
+                for total, g in zip(sums, [*grads, scores["loss"]], strict=True)
             ]
             stepped = new._replace(gradients=[*sums, rows + jnp.asarray(count, rows.dtype)])
+            metrics, applied = dict.fromkeys(self.objective.of_updates, jnp.nan), False
         else:
+            offered = self._functions_of_params(state, batch, scale)
+            stepped, metrics = self._updated(new, grads, value=scores["loss"], **offered)
+            applied = True if finite is None else finite  # type: ignore[assignment]
+        stepped = stepped if finite is None else _choose(finite, stepped, new)
+        scores |= _counted(metrics, applied)
+        self.names = list(scores)
+        values = jnp.array([*scores.values(), unrecoverable], scores["loss"].dtype)
+        return _with_dtypes_of(carry, stepped), values, assigned
 
-            def value_fn(params: Any) -> Array:
-                return self.scores(self.module(jax.tree.leaves(params), carry.state), batch)["loss"]
+    def _call(self, params: list[Array], state: list[Array], batch: Any) -> Any:
+        """The scores, and the `params + state` that the call started and ended with."""
+        dtype = self.settings.dtype
+        module = in_precision(self.model.module(params, state), dtype)
+        return self.model.call(lambda m: self.objective(m, batch, dtype), module)
 
-            stepped = self._updated(new, grads, value=scores[0], value_fn=value_fn)
-        stepped = _with_dtypes_of(
-            carry, stepped if finite is None else _choose(finite, stepped, new)
-        )
-        return stepped, jnp.stack([*scores, jnp.asarray(unrecoverable, scores[0].dtype)])
+    def _gradients(
+        self, params: list[Array], state: list[Array], batch: Any, scale: LossScale | None
+    ) -> tuple[dict[Any, Array], list[Array], dict[int, Array]]:
+        """The scores, the scaled gradients, and by index what was assigned in `params + state`."""
+        names: list[Any] = []
 
-    def _update_from_sum(self, carry: Carry) -> Carry:
-        """Apply the accumulated gradients, unless every batch overflowed in float16."""
+        def run(params: list[Array]) -> tuple[Array, Any]:
+            scores, before, after = self._call(params, state, batch)
+            names[:] = scores
+            arrays = enumerate(zip([*params, *state], before, after, strict=True))
+            assigned = {i: _stored(x, old, new) for i, (x, old, new) in arrays if new is not old}
+            loss = scores["loss"] if scale is None else scores["loss"] * scale.value
+            return loss, (list(scores.values()), assigned)
+
+        gradient = graph.value_and_grad(run, has_aux=True, rewrites=self.settings.rewrites)
+        (_, (values, assigned)), grads = gradient(params)
+        scores = dict(zip(names, values, strict=True))
+        if self.objective.batch_weight is not None:  # a mean over nothing is often 0 / 0
+            grads = [jnp.where(scores[Count("loss")] == 0, 0, g) for g in grads]
+        return scores, grads, assigned
+
+    def _after_call(
+        self,
+        params: list[Array],
+        state: list[Array],
+        batch: Any,
+        assigned: dict[int, Array],
+        share: Array | None,
+    ) -> tuple[list[Array], dict[int, Array]]:
+        """The parameters after the call, and by index the `state` that it has changed."""
+        model, count = self.model, len(params)
+        if {i - count for i in assigned} - {*model.statistics, *model.counters}:
+            # `nnx.remat` and the like assign each weight to itself, and returning it would copy it.
+            traced = jax.make_jaxpr(lambda *args: self._call(*args)[1:])(params, state, batch)
+            tokens, half = origins(traced), count + len(state)
+            assigned = {i: x for i, x in assigned.items() if tokens[i] is not tokens[half + i]}
+        changed = {i - count: x for i, x in assigned.items() if i >= count}
+        for i, x in changed.items():
+            if share is not None and i in model.moments:
+                x = optax.incremental_update(x, state[i], share).astype(x.dtype)
+            if model.shardings:
+                x = jax.lax.with_sharding_constraint(x, model.shardings[1][i])
+            changed[i] = x
+        return [assigned.get(i, x) for i, x in enumerate(params)], changed
+
+    def _functions_of_params(
+        self, state: list[Array], batch: Any, scale: LossScale | None
+    ) -> dict[str, Callable[..., Any]]:
+        """What line searches, Sophia and SAM call to look at other parameters on the same batch."""
+
+        def loss(params: Any) -> Array:
+            return self._call(jax.tree.leaves(params), state, batch)[0]["loss"]
+
+        def gradient(params: Any, _: int = 0) -> Any:
+            grads = self._gradients(jax.tree.leaves(params), state, batch, scale)[1]
+            return self.model.params_tree.unflatten(scale.unscale(grads)[0] if scale else grads)
+
+        return {"value_fn": loss, "obj_fn": loss, "grad_fn": gradient}
+
+    def _update_from_sum(self, carry: Carry) -> tuple[Carry, Array]:
+        """Nothing is applied if the batches had no weight, or all overflowed in float16."""
         self.traces += 1
         *sums, loss, rows = carry.gradients
         grads = [
             (total / rows).astype(x.dtype) for total, x in zip(sums, carry.params, strict=True)
         ]
         cleared = carry._replace(gradients=jax.tree.map(jnp.zeros_like, carry.gradients))
-        stepped = self._updated(cleared, grads, value=loss / rows, value_fn=_no_line_search)
-        return _with_dtypes_of(carry, _choose(rows > 0, stepped, cleared))
+        offered = dict.fromkeys(["value_fn", "obj_fn", "grad_fn"], _needs_one_batch)
+        stepped, metrics = self._updated(cleared, grads, value=loss / rows, **offered)
+        scores = _counted(metrics, rows > 0)
+        self.update_names = list(scores)
+        new = _with_dtypes_of(carry, _choose(rows > 0, stepped, cleared))
+        return new, jnp.array(list(scores.values()), float)
 
-    def _updated(self, carry: Carry, grads: list[Array], **extra: Any) -> Carry:
-        params, grad = map(self._raw_params_tree.unflatten, (carry.params, grads))
-        state = self._optimizer_tree.unflatten(
-            _with_keys_wrapped(carry.optimizer, self._optimizer_key_impls)
+    def _updated(
+        self, carry: Carry, grads: list[Array], **offered: Any
+    ) -> tuple[Carry, dict[str, Array]]:
+        """The carry after one update of the optimizer, and the metrics of that update."""
+        params, grad = map(self.model.params_tree.unflatten, (carry.params, grads))
+        before = self._optimizer_tree.unflatten(
+            with_keys_wrapped(carry.optimizer, self._optimizer_keys)
         )
-        updates, state = self._optimizer.update(grad, state, params, grad=grad, **extra)
+        updates, after = self._optimizer.update(grad, before, params, grad=grad, **offered)
+        metrics = {
+            name: global_norm(grads)
+            if kind == "grad_norm"
+            else self._optimizer.learning_rate(before, after)
+            for name, kind in self.objective.of_updates.items()
+        }
         new = jax.tree.leaves(optax.apply_updates(params, updates))
-        carry = carry._replace(params=new, optimizer=_leaves_with_key_data(state))
-        if (decay := self._settings.average) is None:
-            return carry
-        *average, count = carry.average
-        # This step size includes the bias correction, so the initial weights do not count.
-        share = (1 - decay) / -jnp.expm1((count + 1) * math.log(decay))
-        return carry._replace(average=[*optax.incremental_update(new, average, share), count + 1])
+        carry = carry._replace(params=new, optimizer=list(map(key_data, jax.tree.leaves(after))))
+        if (decay := self.settings.average) is not None:
+            *average, count = carry.average
+            # This step size includes the bias correction, so the initial weights do not count.
+            rate = (1 - decay) / -jnp.expm1((count + 1) * math.log(decay))
+            average = optax.incremental_update(new, average, rate)
+            carry = carry._replace(average=[*average, count + 1])
+        return carry, metrics
 
     def _is_finite(self, carry: Carry) -> Array:
-        statistics = [x for x, flag in zip(carry.state, self._is_batch_stat, strict=True) if flag]
+        statistics = [carry.state[i] for i in self.model.statistics]
         return all_finite([carry.params, statistics, carry.gradients])
 
 
-def _if_same_leaf_count(new: Any, old: Any) -> Any:
-    return new if len(jax.tree.leaves(new)) == len(jax.tree.leaves(old)) else old
+def _stored(original: Array, before: Any, after: Any) -> Array:
+    """What to keep of an assignment, where the call saw `original` as `before`."""
+    if is_key(after) or before.dtype == original.dtype:
+        return jnp.asarray(key_data(after), original.dtype)
+    # The call saw a copy in half precision. Taking its change keeps the digits that it lacks.
+    change = after.astype(original.dtype) - before.astype(original.dtype)
+    return jnp.where(after == before, original, original + change)
 
 
-def _no_line_search(params: Any) -> Array:
-    raise ValueError("This optimizer searches along a line, on one batch. Leave out accumulate=.")
+def _counted(metrics: Mapping[str, Any], applied: Any) -> dict[Any, Any]:
+    """Scores for the metrics of an update. If it was not applied, they are uncounted NaNs."""
+    values = {name: jnp.where(applied, x, jnp.nan) for name, x in metrics.items()}
+    return {**values, **{Count(name): applied for name in metrics}}
 
 
-def _raw_values(state: Any) -> Any:
-    """Replace each variable by its value, as `nnx.Optimizer` does before it calls optax."""
-    return jax.tree.map(
-        lambda x: x.get_raw_value() if is_variable(x) else x, state, is_leaf=is_variable
-    )
-
-
-def _leaves_with_key_data(tree: Any) -> list[Array]:
-    return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(tree)]
-
-
-def _key_impls(tree: Any) -> list[Any]:
-    return [jax.random.key_impl(x) if is_key(x) else None for x in jax.tree.leaves(tree)]
-
-
-def _with_keys_wrapped(arrays: Sequence[Array], impls: Sequence[Any]) -> list[Array]:
-    pairs = zip(arrays, impls, strict=True)
-    return [x if impl is None else jax.random.wrap_key_data(x, impl=impl) for x, impl in pairs]
-
-
-def _names(tree: Any) -> list[str]:
-    return [dotted(path) for path, _ in jax.tree.leaves_with_path(tree)]
+def _needs_one_batch(params: Any, _: int = 0) -> Array:
+    raise ValueError("This optimizer computes the loss again, on one batch. Leave out accumulate=.")
 
 
 def _choose(condition: Array, a: Carry, b: Carry) -> Carry:

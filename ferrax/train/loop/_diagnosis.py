@@ -1,0 +1,75 @@
+"""Finding the step at which a run stopped being finite, and saying why."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from ferrax import graph
+from ferrax.train.loop._scores import StepScores
+from ferrax.train.loop._step import Carry, Steps
+
+# A batch as the data gave it, with its share of a full one. None is an update from accumulated
+# gradients.
+Logged = tuple[Any, float] | None
+
+
+class Replay(NamedTuple):
+    """How far a replay has come.
+
+    Attributes:
+        good: The number of logged entries after which the state was finite.
+        fault: What was not finite in the next one.
+    """
+
+    carry: Carry
+    good: int
+    fault: str
+
+
+def replay(
+    steps: Steps, carry: Carry, log: Sequence[Logged], place: Callable[[Any], Any]
+) -> Replay:
+    """Run the logged steps one by one, up to and with the first that is not finite."""
+    for good, entry in enumerate(log):
+        if entry is None:
+            carry = steps.update(carry)[0]
+        else:
+            carry, values = steps.train(carry, place(entry[0]), entry[1])
+            if not (scores := StepScores(0, 0, steps.names, values)).is_finite():
+                fault = "gradients" if math.isfinite(scores.values()["loss"]) else "loss"
+                return Replay(carry, good, fault)
+        if not steps.is_finite(carry):
+            return Replay(carry, good, "weights")
+    return Replay(carry, len(log), "weights")
+
+
+def diagnosis(steps: Steps, before: Carry, batch: Any, step: int, fault: str) -> Exception:
+    """The error for a step that started from `before`. With one process, it names the op."""
+    report = None
+    if batch is not None and jax.process_count() == 1:
+        params, state, batch = jax.tree.map(np.asarray, (before.params, before.state, batch))
+        with jax.set_mesh(None):
+            model = steps.model.module(*jax.device_put((params, state)))
+            try:  # outside jit, ops see values and can name a label that is out of range
+                steps.scores(nnx.clone(model), batch)
+            except ValueError as op_error:
+                op_error.add_note(f"At step {step}. The model has the weights from before it.")
+                return op_error
+
+            def loss(model: Any, batch: Any) -> Any:
+                return steps.scores(model, batch)["loss"]
+
+            report = graph.find_nan(loss, model, batch, rewrites=steps.settings.rewrites)
+    if report and report.phase == "backward":
+        fault = "gradients"
+    advice = "Look for NaN or infinity in the data, or lower the learning rate."
+    error = FloatingPointError(
+        f"The {fault} stopped being finite at step {step}. The model has the "
+        f"weights from before that step. {advice}" + (f"\n{report}" if report else "")
+    )
+    error.report = report  # type: ignore[attr-defined]
+    return error

@@ -1,0 +1,82 @@
+"""Batches from Hugging Face's `Dataset` and `IterableDataset`, without importing that library."""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ferrax.train.loop._batches import as_arrays, as_numpy
+
+
+def is_table_of_examples(data: Any) -> bool:
+    """Whether `data` is a `Dataset` with an example in each row, and not a batch."""
+    if not _is_a(data, "Dataset"):
+        return False
+    columns = list(data[0].values()) if len(data) else []
+    lengths = {len(x) if _depth(x) else None for x in columns}
+    if len(lengths) != 1 or None in lengths or len(columns) < 2 or max(map(_depth, columns)) < 2:
+        return True
+    warnings.warn(
+        f"Each row of this Dataset has {lengths.pop()} entries in every column, so it is taken for "
+        "a whole batch. To say that it is, pass lambda: dataset. If it is one example, pass "
+        "dataset[:].",
+        stacklevel=4,
+    )
+    return False
+
+
+def in_batches(data: Iterable[Any], batch_size: int, name: str) -> Iterable[Any]:
+    """`data` itself, unless it is a data set that yields single examples, which are then joined."""
+    if not _is_a(data, "Dataset", "IterableDataset"):
+        return data
+    items = iter(data)
+    head = list(itertools.islice(items, 1))
+    items = itertools.chain(head, items)
+    if head and not all(map(_depth, head[0].values())):
+        items = _joined(items, batch_size)
+    return (as_batch(item, name) for item in items)
+
+
+def as_batch(columns: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A dict of arrays, from one of columns."""
+    batch = {}
+    for key, column in columns.items():
+        where = f"The column {key!r} of {name}"
+        try:
+            batch[key] = as_arrays(_stacked(column, where), where)
+        except TypeError as error:
+            error.add_note(f"If the model does not need it, call .remove_columns([{key!r}]).")
+            raise
+    return batch
+
+
+def _stacked(column: Any, where: str) -> Any:
+    if isinstance(column, np.ndarray) and column.dtype == object:
+        column = list(column)
+    if not isinstance(column, list):
+        return column
+    if column and isinstance(column[0], Mapping):
+        return {key: _stacked([row[key] for row in column], where) for key in column[0]}
+    try:
+        return np.stack(list(map(as_numpy, column)))
+    except ValueError as error:
+        raise ValueError(f"{where} has rows of different sizes. Pad them to one.") from error
+
+
+def _joined(examples: Iterator[Mapping[str, Any]], size: int) -> Iterator[dict[str, list[Any]]]:
+    while rows := list(itertools.islice(examples, size)):
+        yield {key: [row[key] for row in rows] for key in rows[0]}
+
+
+def _depth(x: Any) -> int:
+    if isinstance(x, list):
+        return 1 + (_depth(x[0]) if x else 0)
+    return getattr(x, "ndim", 0)
+
+
+def _is_a(data: Any, *classes: str) -> bool:
+    library = sys.modules.get("datasets")
+    return any(isinstance(data, getattr(library, name, ())) for name in classes)

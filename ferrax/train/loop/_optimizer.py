@@ -1,0 +1,100 @@
+"""Calling any optax optimizer, and clipping its gradients."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from ferrax.train.loop._rates import applied_rate
+
+# Times this, the square of any float32 is finite, and so is the sum of 2^31 of them.
+_SHRINK = 2.0**-80
+_PER_EXAMPLE_STATE = re.compile("DifferentiallyPrivate|PerElement")
+
+
+class Optimizer:
+    """A user's optimizer, after any clipping. Its state is that of `optax.chain(clip, it)`."""
+
+    def __init__(self, given: Any, clip_norm: float | None) -> None:
+        self._given, self._clip_norm = given, clip_norm
+        self._refused: set[str] = set()
+
+    def init(self, params: Any) -> Any:
+        state = self._given.init(params)
+        kinds = [type(self._given).__name__]
+        jax.tree.leaves(state, is_leaf=lambda x: bool(kinds.append(type(x).__name__)))  # type: ignore[func-returns-value]
+        if kinds[0] == "Aggregator" or any(map(_PER_EXAMPLE_STATE.match, kinds)):
+            raise ValueError(
+                "This optimizer needs a gradient for each example, as optax.contrib.dpsgd does, "
+                "and fit computes one for each batch. Write the step yourself, with "
+                "jax.vmap(fx.grad(loss), in_axes=(None, 0)) under fx.compile."
+            )
+        return state if self._clip_norm is None else (optax.EmptyState(), state)
+
+    def update(self, grads: Any, state: Any, params: Any, **offered: Any) -> tuple[Any, Any]:
+        """Like optax's `update`. The optimizer gets the `offered` keywords that it takes."""
+        if self._clip_norm is None:
+            return self._update(grads, state, params, offered)
+        updates, own = self._update(clipped(grads, self._clip_norm), state[1], params, offered)
+        return updates, (state[0], own)
+
+    def _update(self, grads: Any, state: Any, params: Any, offered: dict[str, Any]) -> Any:
+        # A chain takes any keyword and hands it to each member, so only a call shows which fit.
+        while True:
+            extra = {k: x for k, x in offered.items() if k not in self._refused}
+            extra = _accepted_by(self._given.update, extra)
+            try:
+                return self._given.update(grads, state, params, **extra)
+            except TypeError as error:
+                said = re.search("unexpected keyword(.*?)(did you mean|$)", str(error).lower())
+                if not (refused := {k for k in extra if said and f"'{k}'" in said[1]}):
+                    raise
+                self._refused |= refused
+
+    def learning_rate(self, before: Any, after: Any) -> Array:
+        """The rate of the update that led from one state to the other."""
+        states = (before, after) if self._clip_norm is None else (before[1], after[1])
+        return applied_rate(self._given, *states)
+
+
+def _accepted_by(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(update).parameters
+    if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+        return extra
+    return {name: x for name, x in extra.items() if name in parameters}
+
+
+def global_norm(tree: Any) -> Array:
+    """The norm of all arrays together, in at least float32. Its squares do not overflow."""
+    norm, unit = _norm_and_unit(tree)
+    return norm / unit
+
+
+def clipped(tree: Any, limit: float) -> Any:
+    """`tree`, scaled down to a global norm of at most `limit`."""
+    norm, unit = _norm_and_unit(tree)
+
+    def clip(x: Array) -> Array:
+        scaled = _widened(x) * unit / norm * limit
+        return jnp.where(norm / unit < limit, x, scaled.astype(x.dtype))
+
+    return jax.tree.map(clip, tree)
+
+
+def _norm_and_unit(tree: Any) -> tuple[Array, Array]:
+    """The norm of `tree * unit`, and `unit`, which is 1 unless the squares would overflow."""
+    sizes = [abs(_widened(x)) for x in jax.tree.leaves(tree)]
+    # Both sums come from one pass, where finding the largest element first would take two.
+    plain = sum(jnp.sum(jnp.square(x)) for x in sizes)
+    shrunk = sum(jnp.sum(jnp.square(x * _SHRINK)) for x in sizes)
+    overflows = jnp.isinf(plain)
+    return jnp.sqrt(jnp.where(overflows, shrunk, plain)), jnp.where(overflows, _SHRINK, 1.0)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

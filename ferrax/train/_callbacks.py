@@ -101,10 +101,11 @@ class EarlyStopping(Callback):
         return epoch
 
     def on_start(self, run: Run) -> None:
-        if run.epoch and run.epoch - self._best_epoch(run) >= self._patience:
+        # A resumed run may be the first to record the score.
+        if self._monitor in run.history and run.epoch - self._best_epoch(run) >= self._patience:
             run.stop()
 
     def on_epoch(self, run: Run) -> None:
-        if self._restore_best and self._best_epoch(run) == run.epoch:
+        if self._best_epoch(run) == run.epoch and self._restore_best:
             run.keep_weights()
         self.on_start(run)

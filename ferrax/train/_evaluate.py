@@ -13,7 +13,8 @@ import numpy as np
 from flax import nnx
 
 from ferrax import graph
-from ferrax._util.arguments import require_model, require_whole
+from ferrax._util.arguments import require_whole
+from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._batches import is_list_of_numbers, rows_in_batch
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Means, Objective, call_model
@@ -98,7 +99,7 @@ def evaluate(
 
     The arguments are those of `fit`. The model runs in `eval()` mode, and does not change.
     """
-    require_model(model)
+    require_nnx_model(model)
     require_whole(batch_size=batch_size)
     score_fn = Objective.of(loss, objective, metrics, batch_weight, training=False)
     scorer = Scorer(score_fn, layout_for(model, mesh, data_axes))
@@ -160,7 +161,7 @@ def predict(
     that is out of range raises an error. Any other NaN in the outputs gives a warning, unless the
     inputs had a NaN too.
     """
-    require_model(model)
+    require_nnx_model(model)
     require_whole(batch_size=batch_size)
     if isinstance(inputs, list) and not is_list_of_numbers(inputs):
         inputs = iter(inputs)  # or Source would take two batches for an (x, y) pair

@@ -11,13 +11,15 @@ import optax
 from flax import nnx
 from jax.experimental import multihost_utils
 
-from ferrax._util.arguments import require_between, require_model, require_optimizer, require_whole
+from ferrax._util.arguments import require_between, require_optimizer, require_whole
 from ferrax._util.files import PathLike
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
 from ferrax.train._evaluate import Scorer
 from ferrax.train._history import History
 from ferrax.train._run import Run
+from ferrax.train._tensorboard import TensorBoard
+from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.checkpoints._resume import CheckpointSettings
 from ferrax.train.checkpoints._store import Store
 from ferrax.train.loop._epochs import EpochLoop, Plan
@@ -70,7 +72,7 @@ def fit(
     keeps the weights from before that step.
 
     Args:
-        model: Any NNX module.
+        model: Any NNX module. `LinenModel` and `EquinoxModel` wrap those of other libraries.
         data: Arrays with one row per example, as `(inputs, targets)` or, with `objective`, in any
             tuple or dict. It may also be a Hugging Face `Dataset`, an iterable of batches, or a
             function that returns an iterable for each epoch, and may take the epoch's index.
@@ -115,7 +117,7 @@ def fit(
         shard_state: Split the weights and the optimizer's state over the data axes too.
         progress: Show progress on standard error, or in the notebook.
     """
-    require_model(model)
+    require_nnx_model(model)
     require_optimizer(optimizer)
     require_whole(epochs=epochs, batch_size=batch_size, accumulate=accumulate)
     require_whole(0, seed=seed)
@@ -168,6 +170,9 @@ def fit(
         steps = Steps(model, score_fn, optimizer, trained, settings)
         trainer = Trainer(model, steps, placer(source, layout))
         stack.callback(trainer.close)
+        for callback in plan.callbacks:
+            if isinstance(callback, TensorBoard):
+                stack.callback(callback._close)
         shown = progress and jax.process_index() == 0
         display = stack.enter_context(display_for(epochs, source.length, shown))
         return EpochLoop(model, trainer, plan).run(display)

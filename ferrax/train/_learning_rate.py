@@ -9,8 +9,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ferrax._util.arguments import require_between, require_model, require_whole
+from ferrax._util.arguments import require_between, require_whole
 from ferrax.train._history import new_figure
+from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._objective import Objective
 from ferrax.train.loop._source import Source
@@ -66,7 +67,7 @@ def find_learning_rate(
     `optimizer` makes a transformation from a schedule, as `optax.sgd` does. The other arguments
     are those of `fit`.
     """
-    require_model(model)
+    require_nnx_model(model)
     require_whole(2, steps=steps)
     require_whole(batch_size=batch_size)
     require_between(0, math.inf, high=high)

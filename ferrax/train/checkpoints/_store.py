@@ -87,7 +87,7 @@ class Store:
     def save(self, step: int, arrays: Mapping[str, Any], structure: Structure, notes: Any) -> None:
         import orbax.checkpoint as ocp
 
-        sums = jax.device_get(_checksums(list(arrays.values())))
+        sums = jax.device_get([_checksums([_on_device(x)])[0] for x in arrays.values()])
         types = {
             name: [list(x.shape), str(x.dtype), int(s)]
             for (name, x), s in zip(arrays.items(), sums, strict=True)
@@ -193,10 +193,11 @@ def _read_arrays(path: Path, types: Mapping[str, Any], like: Mapping[str, Any]) 
     import orbax.checkpoint as ocp
 
     like = {name: like[name] for name in types}
-    abstract = {
-        k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+    abstract: dict[str, Any] = {
+        k: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=getattr(x, "sharding", None))
         for k, x in _keyed_by_index(like).items()
     }
+    abstract |= {k: x for k, x in _keyed_by_index(like).items() if isinstance(x, np.ndarray)}
     try:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
             stored = checkpointer.restore(path / "arrays", abstract)
@@ -205,7 +206,7 @@ def _read_arrays(path: Path, types: Mapping[str, Any], like: Mapping[str, Any]) 
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds
         raise _Damaged(f"its arrays cannot be read: {type(error).__name__}") from error
-    sums = jax.device_get(_checksums(list(arrays.values())))
+    sums = jax.device_get([_checksums([_on_device(x)])[0] for x in arrays.values()])
     if [int(s) for s in sums] != [recorded for _, _, recorded in types.values()]:
         raise _Damaged("its arrays fail their checksums")
     return arrays
@@ -214,6 +215,11 @@ def _read_arrays(path: Path, types: Mapping[str, Any], like: Mapping[str, Any]) 
 def _keyed_by_index(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Key arrays by index, as Orbax turns keys into paths. Skip empty ones, which it refuses."""
     return {str(i): x for i, x in enumerate(arrays.values()) if x.size}
+
+
+def _on_device(x: Any) -> Any:
+    pinned = isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host"
+    return jax.device_put(x, x.sharding.with_memory_kind("device")) if pinned else x
 
 
 @jax.jit

@@ -40,6 +40,8 @@ def as_arrays(tree: Any, name: str, *, ready: bool = True) -> Any:
 
 def as_numpy(x: Any) -> np.ndarray:
     """Like `np.asarray`, also for a tensor that is on a GPU, has a gradient or is in bfloat16."""
+    if _is_pandas_with_numbers_as_objects(x):
+        return x.to_numpy(float, na_value=np.nan)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(x, torch.Tensor):
         return np.asarray(x)
@@ -48,6 +50,15 @@ def as_numpy(x: Any) -> np.ndarray:
         bits = x.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
         return bits.numpy(force=True).view(getattr(jnp, name))
     return x.numpy(force=True)
+
+
+def _is_pandas_with_numbers_as_objects(x: Any) -> bool:
+    """NumPy gets objects from numeric columns that are nullable, or mixed with boolean ones."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(x, pandas.DataFrame | pandas.Series):
+        return False
+    dtypes = x.dtypes if x.ndim == 2 else [x.dtype]
+    return all(dtype.kind in "biuf" for dtype in dtypes) and np.asarray(x).dtype == object
 
 
 def is_list_of_numbers(x: Any) -> bool:

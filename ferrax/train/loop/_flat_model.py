@@ -44,12 +44,12 @@ class FlatModel:
         split: Any = nnx.split(view, self._is_trained, ...)
         self._graphdef, parts = split[0], split[1:]
         params, state = parts
-        self._trees = [jax.tree.structure(part) for part in parts]
+        self._trees: Any = [jax.tree.structure(part) for part in parts]
         self._paths = [[path for path, _ in nnx.to_flat_state(part)] for part in parts]
         self._key_impls = key_impls(state)
         self.params_tree: Any = jax.tree.structure(_raw_values(params))
         self.names = [leaf_names(_raw_values(part)) for part in parts]
-        self.shardings = layout and [layout.shardings(part) for part in parts]
+        self.shardings: Any = layout and [layout.shardings(part) for part in parts]
         arrays = jax.eval_shape(lambda x: x, jax.tree.leaves(params))
         places = self.shardings[0] if self.shardings else [None] * len(arrays)
         self.shapes = list(map(_placed, arrays, places))
@@ -73,7 +73,7 @@ class FlatModel:
         parts = [jax.tree.leaves(params), jax.tree.leaves(kept)]
         if [len(part) for part in parts] != [tree.num_leaves for tree in self._trees]:
             raise ValueError("The model's structure changed during fit. Change only its values.")
-        places = self.shardings or [[None] * len(part) for part in parts]
+        places: Any = self.shardings or [[None] * len(part) for part in parts]
         return list(map(_placed, parts[0], places[0])), list(map(_placed, parts[1], places[1]))
 
     def write(self, params: Sequence[Any], state: Sequence[Array]) -> None:

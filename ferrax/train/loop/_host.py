@@ -25,7 +25,7 @@ def to_host(tree: Any) -> Any:
 
 def _suits_numpy(x: jax.Array) -> bool:
     """An accelerator copies fastest to pinned memory. A CPU has no such thing to gain."""
-    device = next(iter(x.sharding.addressable_devices))
+    device: Any = next(iter(x.sharding.addressable_devices))
     can_pin = any(memory.kind == _PINNED for memory in device.addressable_memories())
     return x.is_fully_addressable and (device.platform == "cpu" or not can_pin)
 

@@ -14,7 +14,6 @@ from ferrax.train.loop._rates import applied_rate
 
 # Times this, the square of any float32 is finite, and so is the sum of 2^31 of them.
 _SHRINK = 2.0**-80
-_PER_EXAMPLE_STATE = re.compile("DifferentiallyPrivate|PerElement")
 
 
 class Optimizer:
@@ -26,9 +25,8 @@ class Optimizer:
 
     def init(self, params: Any) -> Any:
         state = self._given.init(params)
-        kinds = [type(self._given).__name__]
-        jax.tree.leaves(state, is_leaf=lambda x: bool(kinds.append(type(x).__name__)))  # type: ignore[func-returns-value]
-        if kinds[0] == "Aggregator" or any(map(_PER_EXAMPLE_STATE.match, kinds)):
+        parts = [self._given, *jax.tree.leaves(state, is_leaf=_is_per_example)]
+        if any(map(_is_per_example, parts)):
             raise ValueError(
                 "This optimizer needs a gradient for each example, as optax.contrib.dpsgd does, "
                 "and fit computes one for each batch. Write the step yourself, with "
@@ -60,6 +58,11 @@ class Optimizer:
         """The rate of the update that led from one state to the other."""
         states = (before, after) if self._clip_norm is None else (before[1], after[1])
         return applied_rate(self._given, *states)
+
+
+def _is_per_example(x: Any) -> bool:
+    """Whether `x` is one of optax's aggregators of per-example gradients, or the state of one."""
+    return type(x).__name__.startswith(("DifferentiallyPrivate", "Aggregator", "PerElement"))
 
 
 def _accepted_by(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:

@@ -55,7 +55,8 @@ class Layout:
     def of(cls, node: Any, mesh: Mesh, data_axes: Axes = None, split: bool = False) -> "Layout":
         """The layout for a model. It warns of each annotation that the mesh cannot follow."""
         mesh = with_auto_axes(mesh)
-        everywhere, model_axes, faults = cls(mesh, mesh.axis_names, True), set(), []
+        everywhere, faults = cls(mesh, mesh.axis_names, True), []
+        model_axes: set[str] = set()
         for path, variable, x in _arrays(nnx.state(node)):
             spec, fault = _requested(variable, x, mesh)
             if fault:
@@ -105,7 +106,7 @@ class Layout:
         """Move the arrays of a model or an optimizer, in place."""
         state = nnx.state(node)
         arrays, tree = jax.tree.flatten(state)
-        nnx.update(node, tree.unflatten(map(put, arrays, self.shardings(state))))
+        nnx.update(node, jax.tree.unflatten(tree, map(put, arrays, self.shardings(state))))
 
     def place_batch(self, batch: Any, local: bool = False) -> Any:
         """See `shard_batch`."""
@@ -164,7 +165,7 @@ def _arrays(state: Any) -> Iterator[tuple[Any, Any, Any]]:
             yield path, variable, x
 
 
-def _annotation(variable: Any) -> Sequence[Any]:
+def _annotation(variable: Any) -> Any:
     """The variable's `out_sharding`, with logical axis names resolved."""
     given = variable.get_metadata().get("out_sharding") if is_variable(variable) else None
     if isinstance(given, NamedSharding):
@@ -186,7 +187,7 @@ def _requested(variable: Any, x: Any, mesh: Mesh) -> tuple[Spec, str]:
     return _fitted(annotation if len(annotation) <= len(shape) else (), shape, mesh)
 
 
-def _fitted(entries: Sequence[Any], shape: tuple[int, ...], mesh: Mesh) -> tuple[Spec, str]:
+def _fitted(entries: Any, shape: tuple[int, ...], mesh: Mesh) -> tuple[Spec, str]:
     spec: Spec = [()] * len(shape)
     fault = ""
     for i, entry in enumerate(entries):

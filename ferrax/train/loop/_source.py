@@ -21,6 +21,7 @@ class Source:
     """Yields the batches of any epoch, starting from any batch.
 
     Attributes:
+        data: The object that the user passed.
         arrays: The data, if it is in memory.
         rows: The number of rows, if the source makes the batches. Every process then has all rows.
         length: The number of batches in an epoch, if that is known.
@@ -35,7 +36,7 @@ class Source:
         steps: int | None = None,
         drop_last: bool = False,
     ) -> None:
-        self._name, self._data, self._batch_size, self._seed = name, data, batch_size, seed
+        self._name, self.data, self._batch_size, self._seed = name, data, batch_size, seed
         self._steps, self._stream_position = steps, -1
         self._drop_last, self._full_rows = drop_last, batch_size
         self._stream: Iterator[Any] = iter(())
@@ -95,7 +96,7 @@ class Source:
         return [generator.get_state().numpy().tobytes().hex() for generator in self._generators]
 
     def require_repeatable(self) -> None:
-        if isinstance(self._data, Iterator) and self._steps is None:
+        if isinstance(self.data, Iterator) and self._steps is None:
             raise TypeError(
                 f"{self._name} is an iterator, which one epoch would use up. Pass the generator "
                 "function, not its result, or cut an endless stream with steps_per_epoch=."
@@ -143,7 +144,7 @@ class Source:
         yield from self._without_short_last(ready) if self._drop_last else ready
 
     def _table_rows(self, indices: np.ndarray) -> Any:
-        return _hugging_face.as_batch(self._data[indices.tolist()], self._name)
+        return _hugging_face.as_batch(self.data[indices.tolist()], self._name)
 
     def _without_short_last(self, ready: Iterator[Any]) -> Iterator[Any]:
         short: list[Any] = []
@@ -154,7 +155,7 @@ class Source:
                 yield batch
 
     def _iterable(self, pass_index: int) -> Iterable[Any]:
-        data = self._data
+        data = self.data
         if not _can_iterate(data):
             parameters = inspect.signature(data).parameters.values()
             needs_argument = any(

@@ -196,11 +196,12 @@ class Steps:
                 for total, g in zip(sums, [*grads, scores["loss"]], strict=True)
             ]
             stepped = new._replace(gradients=[*sums, rows + jnp.asarray(count, rows.dtype)])
-            metrics, applied = dict.fromkeys(self.objective.of_updates, jnp.nan), False
+            metrics: dict[str, Any] = dict.fromkeys(self.objective.of_updates, jnp.nan)
+            applied: Any = False
         else:
             offered = self._functions_of_params(state, batch, scale)
             stepped, metrics = self._updated(new, grads, value=scores["loss"], **offered)
-            applied = True if finite is None else finite  # type: ignore[assignment]
+            applied = True if finite is None else finite
         stepped = stepped if finite is None else _choose(finite, stepped, new)
         scores |= _counted(metrics, applied)
         self.names = list(scores)

@@ -1,0 +1,1 @@
+"""NNX modules that hold a model of another library, so that `fit` can train it."""

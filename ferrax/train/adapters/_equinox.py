@@ -1,0 +1,79 @@
+"""An Equinox model as an NNX module."""
+
+import inspect
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ferrax._util.nodes import dotted
+from ferrax.train.adapters._groups import insert, lookup
+
+
+class EquinoxModel(nnx.Module):
+    """An Equinox module, as an NNX module that `fit` trains in place.
+
+    A call maps the module over the rows of its arguments, under the axis name `"batch"`. If the
+    module takes a `key`, each row gets its own. `train()` and `eval()` set `eqx.nn.inference_mode`.
+    Every floating-point array is a parameter, with a path like `params.layers.0.weight`.
+
+    Args:
+        module: The Equinox module. It is left as it is: read the trained one from `.module`.
+        state: Its `eqx.nn.State`, if it is called as `module(x, state)` and returns both.
+        batched: The module takes whole batches, and is not to be mapped.
+        rngs: The source of random keys, as for dropout. By default it is `nnx.Rngs(0)`.
+    """
+
+    def __init__(
+        self, module: Any, state: Any = None, *, batched: bool = False, rngs: nnx.Rngs | None = None
+    ) -> None:
+        import equinox as eqx
+
+        if not isinstance(module, eqx.Module):
+            raise TypeError(f"module must be an Equinox module, not {type(module).__name__}.")
+        self.batched, self.deterministic = batched, False
+        self.rngs = (rngs or nnx.Rngs(0)).dropout.fork()
+        leaves, self._tree = jax.tree.flatten_with_path(module)
+        # For each leaf, the path of its variable, or None and the leaf itself if it is no array.
+        found = []
+        for keys, x in leaves:
+            path = ("params", *(dotted([key]) for key in keys)) if eqx.is_array(x) else None
+            found.append((path, None if path else x))
+            if path:
+                insert(self, path, nnx.Param(x) if eqx.is_inexact_array(x) else nnx.Variable(x))
+        self._leaves = nnx.static(tuple(found))
+        statistics, self._state_tree = jax.tree.flatten(state)
+        self.statistics = nnx.List(map(nnx.BatchStat, statistics))
+
+    @property
+    def module(self) -> Any:
+        """The Equinox module with the current weights, in the mode that it was given in."""
+        leaves = [lookup(self, path).get_value() if path else x for path, x in self._leaves]
+        return jax.tree.unflatten(self._tree, leaves)
+
+    @property
+    def state(self) -> Any:
+        """The current `eqx.nn.State`, or `None` if there is none."""
+        return jax.tree.unflatten(self._state_tree, [x.get_value() for x in self.statistics])
+
+    def __call__(self, *args: Any) -> Any:
+        import equinox as eqx
+
+        module, state = eqx.nn.inference_mode(self.module, self.deterministic), self.state
+
+        def call(args: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+            if state is None:
+                return module(*args, **keywords), None
+            return module(*args, state, **keywords)
+
+        takes_key = "key" in inspect.signature(module.__call__).parameters
+        keywords = {"key": self.rngs()} if takes_key else {}
+        if self.batched:
+            outputs, state = call(args, keywords)
+        else:
+            rows = len(jax.tree.leaves(args)[0])
+            each = {name: jax.random.split(key, rows) for name, key in keywords.items()}
+            outputs, state = jax.vmap(call, out_axes=(0, None), axis_name="batch")(args, each)
+        for variable, value in zip(self.statistics, jax.tree.leaves(state), strict=True):
+            variable.set_value(value)
+        return outputs

@@ -1,4 +1,4 @@
-"""What Ferrax adds around XLA: the call, the first step, and the loop of `fit`."""
+"""What Ferrax adds around XLA: the call and the first step."""
 
 import itertools
 import time
@@ -7,15 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from harness import hardware, markdown, take_turns
 from workloads import WORKLOADS, with_optimizer
 
 import ferrax as fx
-
-RNG = np.random.default_rng(0)
 
 
 def stack(depth: int, activation: Any = nnx.relu) -> nnx.Module:
@@ -106,42 +103,6 @@ def adoption() -> str:
     return f"An unchanged Flax CNN: {a * 1e3:.0f} ms a step, {b / a:.2f}x as fast as with nnx.jit."
 
 
-def fit_against_a_loop() -> str:
-    x, y = RNG.normal(size=(128 * 300, 784)).astype(np.float32), RNG.integers(0, 10, 128 * 300)
-
-    def model() -> nnx.Module:
-        return fx.models.MLP(784, [256, 128], 10, rngs=nnx.Rngs(0))
-
-    call = bare(step_of(fx), with_optimizer(model()), donate=True)
-    marks, ratios = [time.perf_counter()], []
-
-    def a_bare_epoch(run: fx.train.Run) -> None:
-        start = time.perf_counter()
-        jax.block_until_ready([call(*batch) for batch in fx.data.batches((x, y), 128, seed=0)])
-        marks.append(time.perf_counter())
-        ratios.append((start - marks[-2]) / (marks[-1] - start))
-
-    options = {"loss": fx.losses.cross_entropy, "optimizer": optax.adamw(1e-3), "progress": False}
-    fx.fit(model(), (x, y), epochs=12, batch_size=128, callbacks=[a_bare_epoch], **options)
-    return f"An epoch of fit takes {np.median(ratios[1:]):.2f}x the time of a bare donating loop."
-
-
-def memory_of_a_long_run() -> str:
-    import psutil
-
-    sizes = []
-    fx.fit(
-        nnx.Linear(8, 2, rngs=nnx.Rngs(0)),
-        (RNG.normal(size=(40_000, 8)), RNG.integers(0, 2, 40_000)),
-        loss=fx.losses.cross_entropy,
-        optimizer=optax.adamw(1e-3),
-        batch_size=4,
-        callbacks=[lambda run: sizes.append(psutil.Process().memory_info().rss / 2**20)],
-        progress=False,
-    )
-    return f"Resident memory: {sizes[0]:.0f} MiB at step 10,000 and {sizes[-1]:.0f} MiB at 100,000."
-
-
 if __name__ == "__main__":
     header = ["Layers", "A call, above jax.jit", "First step with relu", "With tanh"]
     rows = [
@@ -149,5 +110,4 @@ if __name__ == "__main__":
         for n in (10, 100)
     ]
     print(hardware(), markdown(header, rows), sep="\n", flush=True)
-    for measure in (adoption, fit_against_a_loop, memory_of_a_long_run):
-        print(measure(), flush=True)
+    print(adoption())

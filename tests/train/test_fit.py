@@ -135,6 +135,12 @@ def test_progress_in_a_terminal_is_a_bar(monkeypatch):
         ({"precision": "half"}, ValueError, "precision must be"),
         ({"mesh": 4}, TypeError, "jax.make_mesh"),
         ({"shard_state": True}, ValueError, "needs mesh="),
+        ({"data_axes": "data"}, ValueError, "needs mesh="),
+        ({"drop_last": True, "batch_size": 51}, ValueError, "leaves no batch"),
+        ({"batch_weight": 3}, TypeError, "function of a batch"),
+        ({"batch_weight": lambda batch: batch[1]}, ValueError, "Take its sum"),
+        ({"batch_weight": lambda batch: -batch[1].sum()}, ValueError, "0 or more"),
+        ({"data": [(X[0], X[0, :2])]}, TypeError, "must be a whole batch"),
         ({"callbacks": [fx.train.EarlyStopping()]}, ValueError, "Pass validation="),
     ],
 )

@@ -55,15 +55,9 @@ class Layout:
     def of(cls, node: Any, mesh: Mesh, data_axes: Axes = None, split: bool = False) -> "Layout":
         """The layout for a model. It warns of each annotation that the mesh cannot follow."""
         mesh = with_auto_axes(mesh)
-        everywhere, faults = cls(mesh, mesh.axis_names, True), []
-        model_axes: set[str] = set()
-        for path, variable, x in _arrays(nnx.state(node)):
-            spec, fault = _requested(variable, x, mesh)
-            if fault:
-                faults.append(f"{dotted(path)} {fault}")
-            # What an earlier `split` has left behind says nothing about an axis's role.
-            if _annotation(variable) or spec != everywhere._with_split(x, [()] * len(spec)):
-                model_axes.update(*spec)
+        arrays = list(_arrays(nnx.state(node)))
+        found = ((path, _requested(variable, x, mesh)[1]) for path, variable, x in arrays)
+        faults = [f"{dotted(path)} {fault}" for path, fault in found if fault]
         if faults:
             warnings.warn(
                 f"{faults[0]}, so it is replicated there"
@@ -72,6 +66,7 @@ class Layout:
                 stacklevel=3,
             )
         if data_axes is None:
+            model_axes = _model_axes(arrays, mesh)
             data_axes = [a for a in mesh.axis_names if a in _DATA_AXIS_NAMES or a not in model_axes]
         return cls(mesh, _checked_axes(data_axes, mesh), split)
 
@@ -158,6 +153,18 @@ def layout_for(
     return None
 
 
+def _model_axes(arrays: Sequence[tuple[Any, Any, Any]], mesh: Mesh) -> set[str]:
+    """The axes that the user has split weights over, leaving out what an earlier `split` did."""
+    annotated = (_annotated(variable, x, mesh)[0] for _, variable, x in arrays)
+    if found := {axis for spec in annotated for axes in spec for axis in axes}:
+        return found
+    for _, variable, x in arrays:
+        spec = _requested(variable, x, mesh)[0]
+        if spec != Layout(mesh, mesh.axis_names, True)._with_split(x, [()] * len(spec)):
+            found.update(*spec)
+    return found
+
+
 def _arrays(state: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each array, with its path and the variable that holds it."""
     for path, variable in jax.tree.leaves_with_path(state, is_leaf=is_variable):
@@ -165,26 +172,25 @@ def _arrays(state: Any) -> Iterator[tuple[Any, Any, Any]]:
             yield path, variable, x
 
 
-def _annotation(variable: Any) -> Any:
-    """The variable's `out_sharding`, with logical axis names resolved."""
-    given = variable.get_metadata().get("out_sharding") if is_variable(variable) else None
-    if isinstance(given, NamedSharding):
-        return given.spec
-    if not isinstance(given, tuple | list | jax.P):
-        return ()
-    return nnx.get_partition_spec(variable).get_raw_value() or ()
-
-
 def _requested(variable: Any, x: Any, mesh: Mesh) -> tuple[Spec, str]:
     """How the user has split or annotated an array, and what keeps the mesh from following that."""
-    shape, sharding = np.shape(x), getattr(x, "sharding", None)
+    sharding = getattr(x, "sharding", None)
     if isinstance(sharding, NamedSharding) and any(sharding.spec):
-        spec, fault = _fitted(sharding.spec, shape, mesh)
+        spec, fault = _fitted(sharding.spec, x.shape, mesh)
         if not fault:
             return spec, ""
-    annotation = _annotation(variable)
+    return _annotated(variable, x, mesh)
+
+
+def _annotated(variable: Any, x: Any, mesh: Mesh) -> tuple[Spec, str]:
+    """The same for the variable's `out_sharding` alone, with logical axis names resolved."""
+    given = variable.get_metadata().get("out_sharding") if is_variable(variable) else None
+    if isinstance(given, tuple | list | jax.P):
+        entries = nnx.get_partition_spec(variable).get_raw_value() or ()
+    else:
+        entries = getattr(given, "spec", ())
     # A factored optimizer's state inherits annotations for more dimensions than it has.
-    return _fitted(annotation if len(annotation) <= len(shape) else (), shape, mesh)
+    return _fitted(entries if len(entries) <= np.ndim(x) else (), np.shape(x), mesh)
 
 
 def _fitted(entries: Any, shape: tuple[int, ...], mesh: Mesh) -> tuple[Spec, str]:

@@ -69,6 +69,7 @@ class Steps:
     """Splits a model once, and holds the jitted functions that act on its `Carry`.
 
     Attributes:
+        shapes: The shapes and dtypes of the `Carry`, apart from its `state`.
         names: The names of the scores that `train` returns, known once it has been traced.
         update_names: The same for `update`.
         traces: How often a step has been traced.
@@ -89,10 +90,11 @@ class Steps:
         self.update_names: list[Any] = []
         self.traces = 0
 
-        self.shardings = self._shardings(jax.eval_shape(self._start, self.model.shapes))
+        self.shapes: Carry = jax.eval_shape(self._start, self.model.shapes)
+        self.shardings = self._shardings(self.shapes)
         replicated = settings.layout and settings.layout.replicated
         outputs = settings.layout and (self.shardings, replicated, None)
-        self.jitted_train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs)
+        self._jitted_train = jax.jit(self._train, donate_argnums=0, out_shardings=outputs)
         self._jitted_update = jax.jit(
             self._update_from_sum, donate_argnums=0, out_shardings=outputs and outputs[:2]
         )
@@ -112,12 +114,21 @@ class Steps:
         were not finite although the loss scale was at its minimum.
         """
         state, small = carry.state, share <= _SMALL_SHARE and self.model.moments
-        new, scores, assigned = self.jitted_train(
+        new, scores, assigned = self._jitted_train(
             carry._replace(state=[]), state, batch, np.float32(share) if small else None
         )
         if assigned:
             state = [assigned.get(i, x) for i, x in enumerate(state)]
         return new._replace(state=state), scores
+
+    def lower(self, batch: Any) -> Any:
+        """Lower a step on a mesh, for a model that may be abstract."""
+
+        def placed(x: Any, sharding: Any) -> Any:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        carry = jax.tree.map(placed, self.shapes, self.shardings)
+        return self._jitted_train.lower(carry, self.model.read()[1], batch, None)
 
     def update(self, carry: Carry) -> tuple[Carry, Array]:
         """Apply the accumulated gradients. Returns the new carry, and the update's metrics."""

@@ -154,7 +154,7 @@ def fit(
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),
         layout=layout,
-        checkpoints=CheckpointSettings(store, checkpoint_every, batch_order),
+        checkpoints=CheckpointSettings(store, checkpoint_every, batch_order, optimizer),
     )
     trained = trained_paths(model, frozen)
     settings = Settings(accumulate, clip_norm, average, half_dtype(precision), layout, rewrites)

@@ -88,14 +88,13 @@ def test_ctrl_c_in_the_middle_of_everything(tmp_path, request):
 def test_best_weights_do_not_outlive_their_callback(tmp_path):
     run(build(), epochs=1, checkpoint_dir=tmp_path, callbacks=[EarlyStopping("loss")])
     assert run(build(), checkpoint_dir=tmp_path) == unbroken()
-    with pytest.warns(UserWarning, match="other arrays"):
-        run(build(), (X + 1, Y), checkpoint_dir=tmp_path)
 
 
 def test_more_epochs_and_then_nothing_left_to_do(folder):
     assert run(build(), checkpoint_dir=folder) == unbroken()
     before = contents(folder)
-    assert run(build(), checkpoint_dir=folder) == unbroken()
+    with pytest.warns(UserWarning, match="Nothing was trained: .* has finished 3 epochs"):
+        assert run(build(), checkpoint_dir=folder) == unbroken()
     assert contents(folder) == before
 
 
@@ -144,6 +143,17 @@ def test_sigterm_ends_a_process_that_outlives_the_signal(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-000000001"]
 
 
+def test_a_repeated_sigterm_does_not_cut_the_save_short(tmp_path, monkeypatch):
+    saved_at_exit = []
+    monkeypatch.setattr(
+        signal, "raise_signal", lambda _: saved_at_exit.append(any(tmp_path.glob("step-*1")))
+    )
+    twice = At(1, lambda _: [signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None) for _ in "ab"])
+    with pytest.raises(SystemExit):
+        run(nnx.Linear(8, 2, rngs=nnx.Rngs(0)), checkpoint_dir=tmp_path, callbacks=[twice])
+    assert saved_at_exit == [True]
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -161,6 +171,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Nothing was trained")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage):
     DAMAGE[damage](folder / "step-000000006")
@@ -189,7 +200,7 @@ def test_what_does_not_belong_is_refused_and_left_untouched(folder, tmp_path):
         record.write_text("{")
     with pytest.raises(ValueError, match="Every checkpoint"):
         run(build(), checkpoint_dir=folder)
-    (folder / "step-000000006" / "run.json").write_text('{"version": 2}')
+    (folder / "step-000000006" / "run.json").write_text('{"version": 3}')
     with pytest.raises(ValueError, match="Upgrade Ferrax"):
         run(build(), checkpoint_dir=folder)
 
@@ -213,7 +224,7 @@ def test_kill_9_at_random_moments_and_during_a_save(tmp_path):
     options, rng = {"checkpoint_dir": str(tmp_path), "checkpoint_every": 2}, random.Random(0)
     command = [sys.executable, job.__file__, json.dumps(options | {"epochs": 10**4})]
     for awaited, delay in [
-        ("draft-*/*", 0),
+        ("step-*tmp/*", 0),
         ("step-*", rng.uniform(0, 0.5)),
         ("step-*", rng.uniform(0, 0.5)),
     ]:
@@ -252,13 +263,19 @@ def test_in_a_loop_of_ones_own(tmp_path):
         checkpoints.save(8, (old[0], optax.adam(0.1).init(X)))
 
 
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """It holds the first epoch of the job."""
-    shutil.unpack_archive(FIXTURES / "checkpoint-1.zip", tmp_path)
-    steps = []
-    got = run(build(), checkpoint_dir=tmp_path, callbacks=[lambda run: steps.append(run.step)])
+@pytest.mark.parametrize(("version", "options"), [(1, {}), (2, {"frozen": "layers.0"})])
+def test_a_checkpoint_of_each_format_resumes(tmp_path, version, options):
+    """Each holds the first epoch of the job. The second has a folder of frozen weights."""
+    shutil.unpack_archive(FIXTURES / f"checkpoint-{version}.zip", tmp_path)
+    (tmp_path / "draft-4").mkdir()
+    steps, model = [], build()
+    model.layers[0].kernel[...] *= 0
+    record = [lambda run: steps.append(run.step)]
+    got = run(model, checkpoint_dir=tmp_path, callbacks=record, checkpoint_every=4, **options)
     assert steps == [6, 9]
+    kept = sorted(path.name for path in tmp_path.glob("[sd]*"))
+    assert kept == ["step-000000006", "step-000000008", "step-000000009"]
     # Another machine or version of XLA rounds sums of 16 rows differently, in each of 3 steps.
     np.testing.assert_allclose(
-        np.concatenate(got), np.concatenate(unbroken()), atol=8 * 48 * 2**-23
+        np.concatenate(got), np.concatenate(unbroken(**options)), atol=8 * 48 * 2**-23
     )

@@ -80,4 +80,5 @@ def test_two_processes(alone, tmp_path):
         resumed, own = json.loads(result.read_text())
         same(resumed, alone)
         same(own, streamed)
-    same(run(build(), checkpoint_dir=folder), alone)
+    with pytest.warns(UserWarning, match="Nothing was trained"):
+        same(run(build(), checkpoint_dir=folder), alone)

@@ -17,8 +17,8 @@ class Checkpoints:
     """Saves and restores checkpoints like those of `fit`, in a training loop of your own.
 
     Args:
-        folder: A folder that is new, empty, or was used by this class before. With several
-            processes, they must all share it.
+        folder: A folder that is new, empty, or was used by this class before, or a bucket's URL.
+            With several processes, they must all share it.
         keep: How many of the newest checkpoints to keep.
     """
 
@@ -38,10 +38,10 @@ class Checkpoints:
                 "nnx.Optimizer, and other arrays in nnx.Variable."
             ) from error
         with self._store.locked():
-            newest = self._store.newest_first()[:1]
-            if newest and int(newest[0].stem.removeprefix("step-")) > step:
+            if (newest := self._store.newest_step()) > step:
                 raise ValueError(
-                    f"{newest[0]} is later than step {step}. Restore it, or use another folder."
+                    f"Step {newest} in {self._store} is later than step {step}. "
+                    "Restore it, or use another folder."
                 )
             self._store.save(
                 step, _arrays_of(state), Structure.of(state), {"step": step, "user": notes}
@@ -52,7 +52,8 @@ class Checkpoints:
 
         Returns its step and notes, or `(0, None)` if there is no checkpoint.
         """
-        found = self._store.restore(_arrays_of(state), Structure.of(state))
+        with self._store.opened():
+            found = self._store.restore(_arrays_of(state), Structure.of(state))
         if found is None:
             return 0, None
         arrays, notes = found

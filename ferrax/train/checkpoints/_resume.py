@@ -11,6 +11,7 @@ from flax import nnx
 
 from ferrax.train._history import History
 from ferrax.train._run import LoopState, Run
+from ferrax.train.checkpoints._provenance import data_checksum, optimizer_change, optimizer_rules
 from ferrax.train.checkpoints._store import Store
 from ferrax.train.checkpoints._structure import Structure
 from ferrax.train.loop._objective import Means
@@ -29,18 +30,21 @@ class CheckpointSettings:
         every: The steps between checkpoints within an epoch, or None to go by the clock.
         batch_order: The arguments that decide which rows each step sees. A resumed run must have
             the same ones.
+        optimizer: The optimizer as the user gave it.
     """
 
     store: Store | None
     every: int | None
     batch_order: dict[str, Any]
+    optimizer: Any
 
 
 class RunCheckpoints:
     """Saves and restores one run. Without a store, it writes and reads nothing.
 
     Attributes:
-        last_saved: The epoch and the step of the newest checkpoint.
+        last_saved: The epoch and the step of the newest checkpoint, which may still be on its way
+            to the disk.
     """
 
     def __init__(
@@ -55,27 +59,40 @@ class RunCheckpoints:
         self._settings, self._source, self._model = settings, source, model
         self._trainer, self._run, self._state = trainer, run, state
         self._fingerprint_before_resume: int | None = None
-        self._mark_saved((0, 0))
+        self._trained_with: dict[str, Any] = {}
+        self._mark_saved((0, 0), self._named_arrays(None))
 
-    def _mark_saved(self, position: tuple[int, int]) -> None:
+    def _mark_saved(self, position: tuple[int, int], arrays: dict[str, Any]) -> None:
         self.last_saved, self._saved_at = position, time.monotonic()
+        # An array that no step assigns to, such as a frozen weight, stays the same object.
+        untrained = set(map(id, self._trainer.last_good.state))
+        self._saved_untrained = {name: x for name, x in arrays.items() if id(x) in untrained}
 
     def is_due(self) -> bool:
+        """Also raises if a background save has failed."""
         if self._settings.store is None:
             return False
+        if not self._settings.store.is_saving:
+            self.wait()
         if self._settings.every:
             return self._run.step % self._settings.every == 0
         # Several processes must save at the same step, and their clocks would disagree.
         waited = time.monotonic() - self._saved_at
         return waited > _SECONDS_BETWEEN_CHECKPOINTS and jax.process_count() == 1
 
+    def wait(self) -> None:
+        """Wait until the newest checkpoint is on the disk. Raises if it could not be written."""
+        if self._settings.store is not None:
+            self._settings.store.wait()
+
     def save(self) -> None:
+        """Start to write a checkpoint in the background."""
         self._trainer.check()
         if write := self.snapshot():
             write()
 
     def snapshot(self) -> Callable[[], None] | None:
-        """Capture the run as it is now, and return a function that writes the checkpoint.
+        """Capture the run as it is now, and return a function that starts to write it.
 
         Returns None if there is no store, or if this position has been saved already.
         """
@@ -90,7 +107,7 @@ class RunCheckpoints:
             "place": state.batches_in_epoch,
             "batch": fingerprint(state.last_batch),
             "order": self._settings.batch_order,
-            "data": self._source.sample_fingerprint(),
+            **self._trained_with,
             "loader": self._source.random_state(mid_epoch=state.batches_in_epoch > 0),
             "keeper": state.kept_by,
             "means": dataclasses.asdict(self._trainer.means),
@@ -99,8 +116,11 @@ class RunCheckpoints:
         arrays = self._named_arrays(state.kept_weights)
 
         def write() -> None:
-            store.save(position[1], arrays, self._structure(), notes)
-            self._mark_saved(position)
+            same = [name for name, x in arrays.items() if x is self._saved_untrained.get(name)]
+            store.save(
+                position[1], arrays, self._structure(), notes, unchanged=same, in_background=True
+            )
+            self._mark_saved(position, arrays)
 
         return write
 
@@ -109,25 +129,30 @@ class RunCheckpoints:
         run, state, trainer, store = self._run, self._state, self._trainer, self._settings.store
         if store is None:
             return
+        self._trained_with = {
+            "data": self._source.sample_fingerprint(),
+            "all_data": data_checksum(self._source),
+            "optimizer": optimizer_rules(self._settings.optimizer),
+        }
         like = self._named_arrays(trainer.weights())
-        found = store.restore(like, self._structure(), self._require_same_batch_order, "kept.")
+        found = store.restore(like, self._structure(), self._require_same_run, "kept.")
         if found is None:
             return
         arrays, notes = found
         names = trainer.steps.array_names(trainer.last_good)
         trainer.reset(jax.tree.map(arrays.__getitem__, names))
-        if notes["data"] != self._source.sample_fingerprint():
-            warnings.warn(
-                f"The run in {store} was trained on other arrays. It resumes.", stacklevel=1
-            )
+        self._warn_of_changes(notes)
         if notes["keeper"] in callback_classes:
             state.kept_by = notes["keeper"]
+            # A frozen weight was stored once for both, and stays one object.
+            placed = self._named_arrays(None)
             state.kept_weights = jax.tree.map(
-                lambda name: arrays[f"kept.{name}"], (names.params, names.state)
+                lambda k: placed[k] if arrays[f"kept.{k}"] is arrays[k] else arrays[f"kept.{k}"],
+                (names.params, names.state),
             )
         run.epoch, run.step, state.batches_in_epoch = notes["epoch"], notes["step"], notes["place"]
         self._fingerprint_before_resume = notes["batch"] if state.batches_in_epoch else None
-        self._mark_saved((run.epoch, run.step))
+        self._mark_saved((run.epoch, run.step), self._named_arrays(state.kept_weights))
         trainer.means, trainer.checked_steps = Means.restored(notes["means"]), run.step
         run.history = History(notes["history"])
         self._source.set_random_state(notes.get("loader", []))
@@ -152,7 +177,7 @@ class RunCheckpoints:
         self._fingerprint_before_resume = None
         return batches
 
-    def _require_same_batch_order(self, notes: Any) -> None:
+    def _require_same_run(self, notes: Any) -> None:
         store = self._settings.store
         if not isinstance(notes, dict) or "order" not in notes:
             raise ValueError(f"{store} was not written by fit. Use another folder.")
@@ -162,6 +187,26 @@ class RunCheckpoints:
                     f"The run in {store} had {name} {was!r}, and this one has {value!r}. "
                     "Resume it with the same, or use another checkpoint_dir."
                 )
+        change = optimizer_change(notes.get("optimizer"), self._trained_with["optimizer"])
+        if change and change.alters_state:
+            raise ValueError(
+                f"The run in {store} had another optimizer ({change.text}), whose state means "
+                "something else. Resume it with the same, or use another checkpoint_dir."
+            )
+
+    def _warn_of_changes(self, notes: Any) -> None:
+        """Format 1 has neither the optimizer nor a checksum of all the data."""
+        now, changes = self._trained_with, []
+        if any(notes.get(key, now[key]) != now[key] for key in ("data", "all_data")):
+            changes.append("on other arrays of inputs or labels")
+        if change := optimizer_change(notes.get("optimizer"), now["optimizer"]):
+            changes.append(f"with another optimizer ({change.text})")
+        if changes and jax.process_index() == 0:
+            warnings.warn(
+                f"The run in {self._settings.store} was trained {' and '.join(changes)}. "
+                "It resumes. To start again, use another checkpoint_dir.",
+                stacklevel=1,
+            )
 
     def _named_arrays(self, kept_weights: Any) -> dict[str, Any]:
         carry = self._trainer.last_good

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -55,11 +56,14 @@ class EpochLoop:
     def run(self, display: Display) -> History:
         plan, trainer, run, state = self._plan, self._trainer, self._run, self._state
         self._checkpoints.resume([type(callback).__name__ for callback in plan.callbacks])
-        first_step, seconds = run.step, 0.0
+        first_epoch, first_step, seconds = run.epoch, run.step, 0.0
         has_store = plan.checkpoints.store is not None
-        with self._signals.installed(sigterm=has_store), self._saving_on_error():
+        data = [source.data for source in (plan.source, plan.validation) if source]
+        with self._signals.installed(has_store, data), self._saving_on_error():
             self._call(plan.callbacks, "on_start")
-            while run.epoch < plan.epochs and not state.stop_requested:
+            while run.epoch < plan.epochs and not (
+                state.stop_requested or self._signals.is_waiting
+            ):
                 start = time.perf_counter()
                 finished = self._train_epoch(display)
                 seconds += time.perf_counter() - start
@@ -67,7 +71,10 @@ class EpochLoop:
                     self._end_epoch(display)
                 self._save_on_error = None
                 self._checkpoints.save()
-                self._signals.deliver()
+            self._checkpoints.wait()
+        self._signals.deliver()
+        if first_step and (run.epoch, run.step) == (first_epoch, first_step):
+            self._warn_of_no_training()
         if state.kept_weights is not None:
             trainer.write_to_model(state.kept_weights)
         for callback in plan.callbacks:
@@ -76,6 +83,18 @@ class EpochLoop:
         if (timed_steps := run.step - first_step - trainer.compiled_steps) > 0:
             run.history.step_seconds = (seconds - trainer.compile_seconds) / timed_steps
         return run.history
+
+    def _warn_of_no_training(self) -> None:
+        plan, epoch = self._plan, self._run.epoch
+        cause, fix = f"has finished {epoch} epoch{'s' * (epoch != 1)}", "ask for more epochs"
+        if epoch < plan.epochs:
+            cause, fix = "was stopped by a callback before its first step", "change the callback"
+        if jax.process_index() == 0:
+            warnings.warn(
+                f"Nothing was trained: the run in {plan.checkpoints.store} {cause}, and the model "
+                f"has its weights. To go on, {fix}. To start again, use another checkpoint_dir.",
+                stacklevel=1,
+            )
 
     def _train_epoch(self, display: Display) -> bool:
         """Returns False if a callback or a signal ended the epoch early."""
@@ -99,7 +118,7 @@ class EpochLoop:
                 self._call(step_callbacks, "on_step")
             self._report_scores()
             display.step(run.epoch, state.batches_in_epoch, trainer.means, run.rows_per_second)
-            if state.stop_requested or self._signals.received:
+            if self._signals.poll() or state.stop_requested:
                 self._finish_steps()
                 return False
             if self._checkpoints.is_due() and state.batches_in_epoch != plan.source.length:
@@ -137,6 +156,7 @@ class EpochLoop:
         run.epoch += 1
         state.batches_in_epoch, state.last_batch = 0, None
         display.epoch(run.epoch, scores, run.rows_per_second)
+        self._checkpoints.wait()  # so that a callback may copy the folder
         self._call(plan.callbacks, "on_epoch")
 
     def _call(self, callbacks: Sequence[Callback], hook: str, *args: Any) -> None:
@@ -157,16 +177,22 @@ class EpochLoop:
         try:
             yield
         except Exception as error:
-            last_saved = self._checkpoints.last_saved
-            # Saving needs every process, and the others have not seen this error.
-            if self._save_on_error and jax.process_count() == 1:
-                with contextlib.suppress(Exception):  # the first error is the one to report
-                    self._save_on_error()
             if isinstance(error, FloatingPointError):  # a log needs the steps that led up to it
                 with contextlib.suppress(Exception):
                     self._report_scores()
-            if self._checkpoints.last_saved != last_saved:
-                error.add_note(
-                    f"The run was saved at step {self._run.step}, and resumes from there."
-                )
+            # Saving needs every process, and the others have not seen this error.
+            if self._save_on_error and jax.process_count() == 1:
+                self._save_after(error, self._save_on_error)
             raise
+
+    def _save_after(self, error: Exception, save: Callable[[], None]) -> None:
+        last_saved = self._checkpoints.last_saved
+        try:
+            save()
+            self._checkpoints.wait()
+        except Exception as failed_save:  # the first error is the one to report
+            error.add_note(f"The run was not saved: {failed_save}")
+            return
+        if self._checkpoints.last_saved != last_saved:
+            error.add_note(f"The run was saved at step {self._run.step}, and resumes from there.")
+        self._signals.deliver()  # the error may be from workers that the same signal has ended

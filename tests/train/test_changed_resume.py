@@ -1,0 +1,77 @@
+"""A run that resumes with other arguments is refused, warned of, or goes on rightly."""
+
+import shutil
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from train.job import X, Y, run
+
+from ferrax.train import EarlyStopping
+from ferrax.train.checkpoints._provenance import optimizer_change, optimizer_rules
+
+DATA = X[:32], Y[:32]
+
+
+def resume(folder, data=DATA, **options):
+    defaults = {"optimizer": optax.adam(0.1), "epochs": 2, "checkpoint_dir": folder}
+    return run(nnx.Linear(8, 2, rngs=nnx.Rngs(0)), data, **defaults | options)
+
+
+@pytest.fixture(scope="module")
+def one_epoch(tmp_path_factory):
+    resume(folder := tmp_path_factory.mktemp("run"), epochs=1)
+    return folder
+
+
+@pytest.fixture
+def folder(one_epoch, tmp_path):
+    return shutil.copytree(one_epoch, tmp_path / "run")
+
+
+def test_another_optimizer_with_the_same_arrays(folder):
+    with pytest.raises(ValueError, match="no longer scale_by_adam, now scale_by_adamax"):
+        resume(folder, optimizer=optax.adamax(0.1))
+    with pytest.warns(UserWarning, match=r"another optimizer \(now add_decayed_weights\)"):
+        resume(folder, optimizer=optax.adamw(0.1))
+
+
+WRAPPERS = {
+    "alone": lambda alias, rate: alias(rate),
+    "scheduled": lambda alias, rate: alias(optax.cosine_decay_schedule(rate, 9)),
+    "injected": lambda alias, rate: optax.inject_hyperparams(alias)(rate),
+    "accumulated": lambda alias, rate: optax.MultiSteps(alias(rate), 2),
+    "partitioned": lambda alias, rate: optax.partition({"a": alias(rate)}, lambda params: "a"),
+    "nested": lambda alias, rate: optax.apply_if_finite(optax.chain(alias(rate)), 2),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_rules_are_told_apart_and_hyperparameters_are_not(wrapper):
+    def change(alias, rate=0.1, **stored):
+        old = optimizer_rules(WRAPPERS[wrapper](optax.adam, 0.1)) | stored
+        return optimizer_change(old, optimizer_rules(WRAPPERS[wrapper](alias, rate)))
+
+    assert change(optax.adam, 0.5) is None
+    assert all(change(alias).alters_state for alias in (optax.adamax, optax.adabelief, optax.yogi))
+    assert change(optax.adamax, optax="0.0.1").alters_state is False
+
+
+def test_one_changed_label_is_noticed(folder, tmp_path):
+    changed = X[:32], np.where(np.arange(32) == 5, 1 - Y[:32], Y[:32])
+    with pytest.warns(UserWarning, match="other arrays of inputs or labels"):
+        resume(folder, changed)
+    resume(tmp_path / "list", [DATA], epochs=1)
+    with pytest.warns(UserWarning, match="other arrays of inputs or labels"):
+        resume(tmp_path / "list", [changed])
+
+
+def test_validation_and_early_stopping_can_be_added(folder):
+    """The held-out labels are flipped, so the first epoch that is validated is the best."""
+    options = {"validation": (X[:16], 1 - Y[:16]), "callbacks": [EarlyStopping(patience=1)]}
+    loss, val_loss, *weights = resume(folder, epochs=9, **options)
+    assert (len(loss), np.isnan(val_loss).tolist()) == (3, [True, False, False])
+    assert weights == resume(None)[1:]
+    with pytest.warns(UserWarning, match="Nothing was trained: .* stopped by a callback"):
+        assert resume(folder, epochs=9, **options)[2:] == weights

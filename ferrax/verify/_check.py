@@ -1,20 +1,24 @@
 """`check`, which checks each example call of a function and merges the reports."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ferrax._util.nodes import is_node, leaves
-from ferrax.rules import Op
+from ferrax.rules import Op, registry
+from ferrax.verify.checks._coverage import gaps
 from ferrax.verify.checks._example import ExampleCheck
+from ferrax.verify.checks._transforms import brief
+from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, example_call_of, name_of
+from ferrax.verify.inputs._custom_rules import has_surrogate, is_ferrax, outer_rules
+from ferrax.verify.inputs._discrete import Variation, variations
 from ferrax.verify.report._finding import Finding
-from ferrax.verify.report.results import SEVERITY, Report
+from ferrax.verify.report._merging import merged
+from ferrax.verify.report.results import Report
 
 
 def check(
@@ -38,10 +42,11 @@ def check(
     'wrong'
 
     Args:
-        fn: Any JAX function, or an NNX module, whose parameters are then checked too and whose
-            state is left as it is.
-        *example_args: One call. Float arrays are differentiated and varied, also inside pytrees,
-            and all else stays fixed. A declared op needs none, as it has its own samples.
+        fn: Any JAX function, or an NNX or Equinox module, whose parameters are then checked too
+            and whose state is left as it is.
+        *example_args: One call. Real and complex arrays are differentiated and varied, also inside
+            pytrees. Masks and indices get a few other values, and all else stays fixed. A declared
+            op needs no example, as it has its own samples.
         reference: A function of the same arguments whose `jax.grad` is right. For a module it
             takes the module first. By default, `fn` with each rule replaced by its plain body.
         domain: An open interval `(low, high)` for all inputs, or a dict of them by name or
@@ -63,65 +68,68 @@ def check(
             f"check needs example arguments for {name_of(fn)}, as in check(fn, jnp.ones(3)). "
             "Only an op declared with ferrax.rule brings its own."
         )
-    reports: list[Report] = []
     with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        for args, keywords in calls:
-            example_check = ExampleCheck(
-                example_call_of(fn, args, keywords), reference, domain, rng
-            )
-            reports.append(example_check.report(thorough=not (reports or quick)))
+        checks, reports = [], list[Report]()
+        for call in calls:
+            checks.append(ExampleCheck(example_call_of(fn, *call), reference, domain, rng))
+            reports.append(checks[-1].report(thorough=not (reports or quick)))
             if quick or reports[-1].verdict == "wrong":
                 break
-        report = _merged(reports)
-        if report.rules and report.ok() and not (quick or isinstance(fn, Op)):
-            hints = _with_other_indices(fn, calls[0], reference, domain, rng)
-            report = dataclasses.replace(report, warnings=(*report.warnings, *hints))
-    return report
+        # Ferrax's own ops declare samples with masks and repeated indices.
+        declares_its_own = isinstance(fn, Op) and fn.rule.package == "ferrax"
+        if reports[0].rules and not (quick or declares_its_own):
+            for variation in variations(calls[0], checks[0].traced.forward):
+                if merged(reports).verdict == "wrong":
+                    break
+                checks.append(
+                    ExampleCheck(example_call_of(fn, *variation.example), reference, domain, rng)
+                )
+                reports.append(_report_with(variation, checks[-1]))
+        if reports[0].probes and not isinstance(fn, Op):
+            reports += _deliberate_ops(checks[0].traced.forward, seed)
+        missed = list(gaps([each.coverage for each in checks]))
+    findings = tuple(gap for gap in missed if isinstance(gap, Finding))
+    warnings = tuple(gap for gap in missed if isinstance(gap, str))
+    if merged(reports).verdict != "wrong":  # or else the check may have ended before some rules
+        reports.append(Report("", findings, warnings=warnings))
+    return merged(reports)
 
 
-def _with_other_indices(
-    fn: Callable[..., Any], example: Any, reference: Any, domain: Domain, rng: np.random.Generator
-) -> list[str]:
-    """Check the example again with repeated indices, and with every third mask element false.
-
-    A rule may legitimately assume that neither occurs, so a failure is only a warning.
-    """
-
-    def vary(x: Any) -> Any:
-        if not isinstance(x, jax.Array | np.ndarray) or x.size < 2:
-            return x
-        if x.dtype == bool:
-            return np.asarray(x) & (np.arange(x.size).reshape(x.shape) % 3 != 1)
-        signed = jnp.issubdtype(x.dtype, jnp.signedinteger)  # raw random keys are unsigned
-        return np.full(x.shape, np.asarray(x).flat[0]) if signed else x
-
-    varied = jax.tree.map(vary, example, is_leaf=is_node)
-    if all(a is b for a, b in zip(leaves(example), leaves(varied), strict=True)):
-        return []
+def _report_with(variation: Variation, example_check: ExampleCheck) -> Report:
+    """The report on an example with other masks or indices, with findings that say so."""
     try:
-        report = ExampleCheck(example_call_of(fn, *varied), reference, domain, rng).report(
-            thorough=False
+        report = example_check.report(thorough=False)
+    except Exception as error:  # a function that refuses these arguments gives no wrong gradient
+        return Report("", warnings=(f"{variation.description}, it raises {brief(error)}",))
+
+    def explained(finding: Finding) -> Finding:
+        advice = "If the rule never gets such an array, close over it to keep it fixed"
+        doubtful = variation.may_be_invalid and finding.verdict == "wrong"
+        return dataclasses.replace(
+            finding,
+            verdict="inconclusive" if doubtful else finding.verdict,
+            message=f"{variation.description}, {finding.message}. {advice}",
         )
-    except Exception:  # the function may reject these arguments with any error
-        return []
-    wrong = any(finding.verdict == "wrong" for finding in report.findings)
-    return ["with repeated indices or a partly false mask, the gradient is wrong"] * wrong
 
-
-def _merged(reports: Sequence[Report]) -> Report:
-    """Combine reports, keeping the first finding of each verdict for each rule.
-
-    A "wrong" finding drops the milder findings about the same rule, and those that name no rule.
-    """
-    first: dict[tuple[str | None, str], Finding] = {}
-    for finding in (finding for report in reports for finding in report.findings):
-        first.setdefault((finding.rule, finding.verdict), finding)
-    wrong = {rule for rule, verdict in first if verdict == "wrong"}
-    silenced = wrong | {None} if wrong else wrong
-    kept = [f for f in first.values() if f.verdict == "wrong" or f.rule not in silenced]
+    # Where the function or the reference is NaN, as for a softmax of nothing, no gradient is right.
+    findings = () if example_check.is_undefined else tuple(map(explained, report.findings))
+    undefined = f"{variation.description}, the function or its reference is NaN"
     return dataclasses.replace(
-        reports[0],
-        findings=tuple(sorted(kept, key=lambda f: SEVERITY.index(f.verdict))),
-        warnings=tuple(dict.fromkeys(w for report in reports for w in report.warnings)),
-        probes=sum(report.probes for report in reports),
+        report,
+        findings=findings or tuple(explained(f) for f in report.findings if f.verdict == "wrong"),
+        warnings=(undefined,) * example_check.is_undefined,
     )
+
+
+def _deliberate_ops(forward: Any, seed: int) -> Iterator[Report]:
+    """Check each of the user's ops that declares a surrogate gradient, on its own samples.
+
+    Inside a function such an op is left in place, as it is not meant to be the derivative.
+    """
+    for rule in outer_rules(forward):
+        if has_surrogate(rule) and not is_ferrax(rule):
+            try:
+                report = check(registry()[rule.name], seed=seed, quick=True)
+            except TypeError as error:
+                report = Report("", (finding_about(rule, "inconclusive", str(error)),))
+            yield dataclasses.replace(report, warnings=())

@@ -115,27 +115,10 @@ def test_unused_parameters_and_stop_gradient_pass_with_a_warning():
     assert f"stop_gradient at {__file__}" in report.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("fn", "args", "warning"),
-    [
-        (custom(jnp.multiply, lambda g, y, x, a: (g * a, None)), (V, 2.0), "arg1 was held fixed"),
-        (lambda x, on: jax.lax.cond(on, bad_tanh, jnp.cos, x), (V, np.False_), "was not tested"),
-        (
-            custom(lambda x, i: x[i], lambda g, y, x, i: (jnp.zeros_like(x).at[i].set(g), None)),
-            (V, np.array([0, 2, 3])),
-            "repeated indices",
-        ),
-        (
-            custom(lambda x, m: x * m, lambda g, y, x, m: (g, None)),
-            (V, np.ones(6, bool)),
-            "partly false mask",
-        ),
-    ],
-)
-def test_what_the_example_leaves_untested_is_named(fn, args, warning):
-    report = fx.check(fn, *args)
+def test_a_python_float_without_a_gradient_is_a_constant():
+    report = fx.check(custom(jnp.multiply, lambda g, y, x, a: (g * a, None)), V, 2.0)
     assert report.verdict == "pass"
-    assert warning in " ".join(report.warnings)
+    assert "arg1 was held fixed" in " ".join(report.warnings)
 
 
 def test_a_reference_is_used_and_may_not_contain_the_rule():
@@ -261,7 +244,6 @@ def test_json_holds_nan_as_a_string():
         (lambda: fx.check(jnp.sin), TypeError, "needs example arguments"),
         (lambda: fx.check(jnp.sin, 1), TypeError, "nothing to differentiate"),
         (lambda: fx.check(jnp.argmax, V), TypeError, "no float array"),
-        (lambda: fx.check(jnp.sin, V * 1j), TypeError, "complex"),
         (lambda: fx.check(jnp.sin, V, domain=(1, 0)), ValueError, "open interval"),
         (lambda: fx.check(bad_tanh, V, domain={"z": (0, 1)}), ValueError, "names 'z'"),
         (lambda: fx.check(bad_tanh, V, reference=jnp.sum), ValueError, "returns shapes"),

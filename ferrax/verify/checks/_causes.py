@@ -24,6 +24,11 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
         return "0/0 or 0 * inf: guard the division, or avoid it"
     if probe.kind in _PLACES:
         return f"right for ordinary inputs, but not {_PLACES[probe.kind]}"
+    if _is_conjugated(traced, probe, i):
+        return (
+            "PyTorch's convention for complex numbers, or a stray conj. In JAX the rule of a "
+            "holomorphic f is g * f'(z), with no conjugate"
+        )
     if not probe.like_example:
         return "right near the example only. If such inputs never occur, say so with domain="
     want = None if exact.reference is None else exact.reference.grads[i]
@@ -50,6 +55,17 @@ def _gradient(
     traced: TracedFunction, probe: Probe, i: int, **changes: list[np.ndarray]
 ) -> np.ndarray:
     return traced.evaluate(dataclasses.replace(probe, **changes)).rule.grads[i]  # type: ignore[arg-type]
+
+
+def _is_conjugated(traced: TracedFunction, probe: Probe, i: int) -> bool:
+    """Whether the rule would be right with its cotangent and its result conjugated."""
+    reference = traced.evaluate(probe).reference
+    if reference is None or not traced.names[i].endswith((".real", ".imag")):
+        return False
+    sign = -1 if traced.names[i].endswith(".imag") else 1
+    conjugates = [-g if k % 2 else g for k, g in enumerate(probe.gs)]
+    candidates = (_gradient(traced, probe, i, gs=gs) for gs in (probe.gs, conjugates))
+    return any(_same(sign * got, reference.grads[i]) for got in candidates)
 
 
 def _cotangent_cause(traced: TracedFunction, probe: Probe, i: int, got: np.ndarray) -> str | None:

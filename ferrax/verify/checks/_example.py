@@ -1,5 +1,6 @@
 """Checking one example call: choosing its reference, running the checks and writing its report."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,16 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule, equations, scope
 from ferrax.rules import Op
 from ferrax.rules.implementations import Choice
 from ferrax.rules.selection import current
+from ferrax.verify.checks._coverage import Coverage
 from ferrax.verify.checks._runner import Runner
 from ferrax.verify.checks._transforms import brief
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, ExampleCall, name_of, traced_function_of
 from ferrax.verify.inputs._custom_rules import (
     all_rules,
+    applied_rules,
     autodiff_reference,
     has_surrogate,
     outer_rules,
@@ -29,7 +33,7 @@ from ferrax.verify.inputs._custom_rules import (
 )
 from ferrax.verify.inputs._search import Search
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program
-from ferrax.verify.numerics._traced import Probe, TracedFunction, max_abs, pullback_of
+from ferrax.verify.numerics._traced import TOLERANCE, Probe, TracedFunction, max_abs, pullback_of
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._measurements import curves, saved_bytes
 from ferrax.verify.report.results import Report
@@ -52,6 +56,8 @@ class ExampleCheck:
             domain = {k: v for k, v in self.declaration.domain.items() if k in arguments}
         self.domains = call.domains(domain)
         self.traced = traced_function_of(call, reference=self._reference_of)
+        self.coverage = Coverage()
+        self.is_undefined = False  # whether the function or its reference is NaN at the example
 
     def report(self, thorough: bool) -> Report:
         """Run the check. Unless `thorough`, test only the first derivative near the example."""
@@ -194,9 +200,9 @@ class ExampleCheck:
             half = self._runner(traced, **options)
             half.run(self._probes(traced, thorough), formula=False, transforms=thorough)
             findings += half.findings.values()
-        if not main.confirmed:
-            reason = "no input gave a finite gradient that could be confirmed"
-            findings.append(Finding("inconclusive", reason))
+        findings += self._unconfirmed(main)
+        self.is_undefined = main.is_undefined
+        self.coverage = Coverage(main.trials.variants, main.exercised, main.trials.without_gradient)
         if surrogate and self.reference is not None:
             findings = [self._downgrade_if_true_derivative(finding) for finding in findings]
         report = Report(
@@ -211,6 +217,22 @@ class ExampleCheck:
             probes=main.probes,
         )
         return self._with_measurements(report) if thorough else report
+
+    def _unconfirmed(self, main: Runner) -> Iterator[Finding]:
+        if not main.confirmed:
+            yield Finding("inconclusive", "no input gave a finite gradient that could be confirmed")
+        if main.traced.epsilon > jnp.finfo(jnp.float32).eps:
+            yield main.whole.finding(
+                "inconclusive",
+                "its kernel runs only in half precision, where finite differences are too coarse "
+                "to confirm a gradient. Pass the same function in plain JAX as reference=",
+            )
+        if place := next(applied_rules(self.traced.forward), None):
+            yield Finding(
+                "inconclusive",
+                f"a jax.grad inside the function has already applied a rule {readable(place)}, so "
+                "that rule could not be tested. Check it directly",
+            )
 
     def _downgrade_if_true_derivative(self, finding: Finding) -> Finding:
         """Make a "wrong" finding inconclusive if the rule is the function's true derivative.
@@ -236,9 +258,9 @@ class ExampleCheck:
     def _warnings(self, main: Runner, surrogate: bool) -> Iterator[str]:
         forward = self.traced.forward
         if not self._targets and self.reference is None:
-            yield "it has no custom rule to test (one under an inner jax.grad needs its own check)"
-        for rule in [] if main.findings else main.untested:
-            yield f"{rule.name} was not tested: no gradient went through it at any input tried"
+            yield "it has no custom rule to test"
+        if (tolerance := main.traced.tolerance) > TOLERANCE:
+            yield f"it works only in half precision, so an error below {tolerance:.1%} would pass"
         for name in self.call.without_gradient:
             yield f"{name} was held fixed, as it gets no gradient. Pass an array to test it"
         if surrogate:
@@ -270,7 +292,8 @@ class ExampleCheck:
             low, high = self.domains[i]
             low = low if math.isfinite(low) else min(-4, high - 8)
             span = (low, high if math.isfinite(high) else max(4, low + 8))
-            drawn = curves(traced, next(self._probes(traced, False)), i, span)
+            with contextlib.suppress(Exception):  # a callback may refuse an input with any error
+                drawn = curves(traced, next(self._probes(traced, False)), i, span)
         return dataclasses.replace(
             report,
             saved_bytes=saved_bytes(traced.fn, traced),

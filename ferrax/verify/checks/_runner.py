@@ -1,28 +1,30 @@
 """Running the checks at each probe: first on the whole function, then on each of its rules."""
 
-import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.graph.ir.jaxprs import CustomRule, equations
 from ferrax.verify.checks import _transforms
 from ferrax.verify.checks._causes import likely_cause
 from ferrax.verify.checks._precision import precision_loss
+from ferrax.verify.checks._solvers import Shortfall, Solvers
+from ferrax.verify.checks._structure import is_unreachable
+from ferrax.verify.checks._trials import Trial, Trials
 from ferrax.verify.checks._unit import UnitUnderTest
-from ferrax.verify.inputs._call_sites import CallSite, CallSites
-from ferrax.verify.inputs._custom_rules import is_declared, is_one_call
+from ferrax.verify.inputs._custom_rules import is_declared
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
-from ferrax.verify.numerics._float64 import FLOAT64_EPSILON
+from ferrax.verify.numerics._float64 import is_opaque
 from ferrax.verify.numerics._traced import Probe, TracedFunction
 from ferrax.verify.report._finding import Finding
 
-# A rule may be called in many places. It is tested at only this many of them, unless its forward
-# pass differs from the function or its gradient differs near the example.
-_SITES_PER_RULE = 2
+_ORDINARY = ("example", "generic", "scaled")
+_NOT_CONVERGED = (
+    "its solver does not converge at some inputs far from the example, so those were left out"
+)
 _MASKED_BY_NOISE = (
     "the gradient seems wrong, but one rounding could change it as much, so nothing was compared. "
     "Look for a comparison of two values that are equal but for rounding"
@@ -35,7 +37,8 @@ class Runner:
     A difference in the gradient of the whole function is not yet an error. At a kink, the chain
     rule need not turn valid subgradients into a valid subgradient, and `stop_gradient` makes a
     gradient differ from finite differences on purpose. So a rule must also be wrong when it is
-    tested alone, on the inputs that it gets inside the function.
+    tested alone, on the inputs that it gets inside the function. Nor does agreement of the whole
+    clear a rule, as what follows it may discard its error. So each is always tested alone.
 
     Args:
         targets: The rules under test.
@@ -61,15 +64,11 @@ class Runner:
         self.warnings: list[str] = []
         self.confirmed = False  # whether any ordinary probe gave an informative comparison
         self.reached = [False] * len(traced.names)  # which inputs have had a nonzero gradient
+        self.is_undefined = False  # whether there is no gradient to compare with at the example
         self.probes = 0
-        self._called: set[CustomRule] = set()
-
-    @functools.cached_property
-    def _sites(self) -> CallSites | None:
-        """`None` if the function is a single rule, or if `shard_map` hides its rules' inputs."""
-        if is_one_call(self.traced.forward) or "shard_map" in self.traced.primitives:
-            return None
-        return CallSites(self.traced, self.targets)
+        self.trials = Trials(self.whole, targets, rng)
+        self.exercised: set[Hashable] = set()  # the variants of the rules that were compared
+        self._solvers: dict[TracedFunction, Solvers] = {}
 
     def run(
         self,
@@ -90,16 +89,15 @@ class Runner:
         for probe in probes:
             if self._all_rules_wrong or (probe.kind == "extreme" and self.traced.reference is None):
                 continue
-            self._units_at = functools.cache(functools.partial(self._units, probe))
             try:
                 comparison = DerivativeComparison(self.traced, probe, self.rng)
-            except Exception:
-                if probe.kind == "example" or self.traced.epsilon == FLOAT64_EPSILON:
+            except Exception as error:
+                if probe.kind == "example" or not any(map(is_opaque, equations(self.traced.rule))):
                     raise
-                continue  # a callback rejected the input, so it is outside the domain
+                self._check_refusal(probe, error)
+                continue
             self.probes += 1
-            if probe.like_example and self.targets:
-                self._units_at(False)  # records which rules are called, for `untested`
+            self.trials.move_to(comparison)
             self.reached = [
                 seen or bool(np.any(grad != 0))
                 for seen, grad in zip(self.reached, comparison.exact.rule.grads, strict=True)
@@ -108,19 +106,18 @@ class Runner:
                 self._check_example(comparison)
             if probe.kind == "generic" and comparison.informative:
                 ordinary.append(probe)
-            if formula:
+            if formula and self.surrogate:
+                self._check_intended_gradient(comparison)
+            elif formula:
                 self._check_formula(comparison)
             if precision and self.targets and not self.surrogate:
-                self._check_precision(comparison)
+                self._check_precision()
         if transforms and ordinary and not self._all_rules_wrong:
             self._check_transforms(ordinary, formula)
 
     @property
-    def untested(self) -> list[CustomRule]:
-        """The rules in a branch that was never taken, or that no gradient goes through."""
-        if self._sites is None or not self.probes:
-            return []
-        return [rule for rule in self.targets if rule not in self._called]
+    def _any_rule_wrong(self) -> bool:
+        return any(verdict == "wrong" for _, verdict in self.findings)
 
     @property
     def _all_rules_wrong(self) -> bool:
@@ -139,35 +136,28 @@ class Runner:
         name = unit.rule and unit.rule.name
         return any((name, verdict) in self.findings for verdict in verdicts)
 
-    def _units(self, probe: Probe, all_sites: bool = False) -> list[tuple[UnitUnderTest, Probe]]:
-        """Each rule alone, with the inputs that it gets when the function runs at `probe`."""
-        if self._sites is None:
-            return [(self.whole, probe)]
-        self._sites.record_at(probe)
-        self._called |= {site.rule for site in self._sites.all if site.calls}
-        seen: collections.Counter[CustomRule] = collections.Counter()
+    def _open(self, every_site: bool, *settled: str) -> Iterator[Trial]:
+        """The trials at the current probe of each rule that has none of these verdicts yet."""
+        return (t for t in self.trials.current(every_site) if not self._has(t.unit, *settled))
 
-        def wanted(site: CallSite) -> bool:
-            seen[site.rule] += 1
-            return all_sites or seen[site.rule] <= _SITES_PER_RULE
+    def _solvers_of(self, trial: Trial) -> Solvers:
+        traced = trial.unit.traced
+        if traced not in self._solvers:
+            self._solvers[traced] = Solvers(traced, self.trials.examples.get(traced, trial.probe))
+        return self._solvers[traced]
 
-        return [
-            (UnitUnderTest(site.traced, site.rule), inner)
-            for site in filter(wanted, self._sites.all)
-            for inner in site.probes(probe, self.rng)
-        ]
-
-    def _comparisons(
-        self, comparison: DerivativeComparison, all_sites: bool, *skip_verdicts: str
-    ) -> Iterator[tuple[UnitUnderTest, DerivativeComparison]]:
-        """A comparison at the current probe for each rule that has none of `skip_verdicts` yet."""
-        for unit, probe in self._units_at(all_sites):
-            if not self._has(unit, *skip_verdicts):
-                whole = unit is self.whole
-                yield (
-                    unit,
-                    comparison if whole else DerivativeComparison(unit.traced, probe, self.rng),
-                )
+    def _check_refusal(self, probe: Probe, error: Exception) -> None:
+        """A callback may reject an input as outside its domain, but not in the gradient alone."""
+        try:
+            values = self.traced.values(probe)
+        except Exception:  # the user's callback may raise anything
+            return
+        if probe.kind in _ORDINARY and all(np.isfinite(y).all() for y in values):
+            message = (
+                f"the gradient raises where the function does not ({_transforms.brief(error)})"
+            )
+            inputs = dict(zip(self.traced.names, probe.xs, strict=True))
+            self._add(self.whole.finding("wrong", message, inputs=inputs))
 
     def _check_example(self, comparison: DerivativeComparison) -> None:
         exact = comparison.exact
@@ -180,62 +170,119 @@ class Runner:
             reason = "the gradient is NaN at the example, with the rules and without them"
         else:
             return
+        self.is_undefined = True
         self._add(Finding("inconclusive", reason))
 
-    def _check_formula(self, comparison: DerivativeComparison) -> None:
+    def _check_intended_gradient(self, comparison: DerivativeComparison) -> None:
         kind = comparison.probe.kind
-        if self.surrogate:
-            if kind in ("generic", "scaled") and (found := comparison.reference_mismatch()):
-                message = "the gradient is not the intended one"
-                self._add(
-                    self.whole.mismatch_finding(
-                        "wrong", message, found, likely_cause(self.traced, found)
-                    )
-                )
-            elif comparison.is_masked_by_noise(DerivativeComparison.reference_mismatch):
-                self._add(self.whole.finding("inconclusive", _MASKED_BY_NOISE))
-            self.confirmed |= kind == "generic" and comparison.informative
-            return
-        decided = True
-        # At other probes a plain body may overflow, or take another side of a jump.
-        against_body = kind in ("example", "generic") and not self.user_reference
-        forward_pass = functools.partial(_transforms.forward_pass, against_body=against_body)
-        if kind != "extreme" and forward_pass(self.whole, comparison):
-            for unit, inner in self._comparisons(comparison, True, "wrong"):
-                self._add(forward_pass(unit, inner))
-        if comparison.differs_from_reference:
-            all_sites = comparison.probe.like_example
-            for unit, inner in self._comparisons(comparison, all_sites, "wrong"):
-                self._confirm(unit, inner)
-                decided &= not inner.undecided
-            if (
-                self.user_reference
-                and self._sites
-                and kind == "generic"
-                and not self._all_rules_wrong
-            ):
-                self._confirm(self.whole, comparison)
-        self.confirmed |= (
-            kind in ("example", "generic", "scaled") and decided and comparison.informative
-        )
+        if kind in ("generic", "scaled") and (found := comparison.reference_mismatch()):
+            message, cause = (
+                "the gradient is not the intended one",
+                likely_cause(self.traced, found),
+            )
+            self._add(self.whole.mismatch_finding("wrong", message, found, cause))
+        elif comparison.is_masked_by_noise(DerivativeComparison.reference_mismatch):
+            self._add(self.whole.finding("inconclusive", _MASKED_BY_NOISE))
+        self.confirmed |= kind == "generic" and comparison.informative
+        if kind in ("generic", "scaled") and comparison.informative:
+            self.exercised |= {trial.variant for trial in self.trials.current(False)}
 
-    def _confirm(self, unit: UnitUnderTest, comparison: DerivativeComparison) -> None:
+    def _check_formula(self, comparison: DerivativeComparison) -> None:
+        probe, differs = comparison.probe, comparison.differs_from_reference
+        # At other probes a plain body may overflow, or take another side of a jump.
+        against_body = probe.like_example and not self.user_reference
+        forward_pass = functools.partial(_transforms.forward_pass, against_body=against_body)
+        if probe.kind != "extreme" and forward_pass(self.whole, comparison):
+            for trial in self._open(True, "wrong"):
+                self._add(forward_pass(trial.unit, trial.comparison))
+        decided = True
+        for trial in self._open(differs and probe.like_example, "wrong"):
+            # Agreeing with a user's reference is enough, as it may hold a deliberate rule too.
+            compared = self._confirm(trial) if differs or not self.user_reference else True
+            decided &= compared
+            if probe.kind in _ORDINARY and compared and trial.comparison.informative:
+                self.exercised.add(trial.variant)
+        if differs and self.trials.has_sites and not self._all_rules_wrong:
+            self._explain_the_whole(comparison)
+        self.confirmed |= probe.kind in _ORDINARY and decided and comparison.informative
+
+    def _explain_the_whole(self, comparison: DerivativeComparison) -> None:
+        """Follow up a difference in the whole gradient that no rule has accounted for so far.
+
+        Not every call of a rule has been tested alone, as a loop may make thousands.
+        """
+        whole, kind = (
+            Trial(self.whole, comparison.probe, self.rng, comparison),
+            comparison.probe.kind,
+        )
+        if self.user_reference and kind == "generic":
+            self._confirm(whole)
+            return
+        reference = comparison.exact.reference
+        if reference is None or kind not in ("generic", "scaled") or self._any_rule_wrong:
+            return
+        if not self.trials.leaves_calls_out or not comparison.reference_mismatch():
+            return
+        found = comparison.mismatch()
+        if found is None or found.index is None or not np.isfinite(found.got):
+            return
+        # A stop_gradient makes the reference differ from finite differences as well.
+        if np.isclose(reference.grads[found.argument][found.index], found.expected, 1e-3, 0):
+            for trial in self._open(True, "wrong"):
+                self._confirm(trial)
+            if not self._any_rule_wrong:
+                self._confirm(whole)
+
+    def _confirm(self, trial: Trial) -> bool:
+        """Add what finite differences say about a trial. Returns whether they could decide."""
+        unit, comparison = trial.unit, trial.comparison
         found = comparison.mismatch()
         if found is None:
             if not self._has(unit, "inconclusive") and comparison.is_masked_by_noise(
                 DerivativeComparison.mismatch
             ):
-                self._add(unit.finding("inconclusive", _MASKED_BY_NOISE))
+                self._add(
+                    self._unless_unconverged(trial, unit.finding("inconclusive", _MASKED_BY_NOISE))
+                )
             elif comparison.reference_refuted and comparison.probe.kind == "generic":
                 self._add(
                     "the reference disagrees, but finite differences show the rule to be right"
                 )
-        elif "while" in unit.traced.primitives and not found.probe.like_example:
+            return not comparison.undecided
+        if found.extreme and self._has(unit, "fragile"):
+            return True
+        if trial.site and is_unreachable(comparison, found, self.trials.directions(trial)):
             self._add(
-                "far from the example the rule differs, perhaps as its loop stops early there"
+                f"{trial.site.rule.name} is the derivative only along the changes of its inputs "
+                "that this function can make"
             )
-        elif not (found.extreme and self._has(unit, "fragile")):
-            self._add(self._finding_for(unit, found))
+            return True
+        reviewed = self._solvers_of(trial).review(found, self.rng)
+        if isinstance(reviewed, Shortfall):
+            self._add(self._stopping_short(unit, found, reviewed))
+            return reviewed.where is None
+        self._add(self._finding_for(unit, reviewed))
+        return True
+
+    def _unless_unconverged(self, trial: Trial, finding: Finding) -> Finding | str:
+        """A solver that has not converged may be chaotic, so that every rounding matters."""
+        if not trial.probe.like_example and self._solvers_of(trial).shortfall(trial.probe).where:
+            return _NOT_CONVERGED
+        return finding
+
+    def _stopping_short(
+        self, unit: UnitUnderTest, found: Mismatch, shortfall: Shortfall
+    ) -> Finding | str | None:
+        if not found.probe.like_example:
+            return shortfall.where and _NOT_CONVERGED
+        advice = "Allow it more steps, or a smaller tolerance"
+        if shortfall.where == "backward":
+            cause = f"the solver in the backward pass stops short of its answer. {advice}"
+            return unit.mismatch_finding(
+                "wrong", "the gradient is not the derivative", found, cause
+            )
+        message = "the solver stops short of its answer near the example, so the rule differs"
+        return shortfall.where and unit.mismatch_finding("inconclusive", message, found, advice)
 
     def _finding_for(self, unit: UnitUnderTest, found: Mismatch) -> Finding:
         if found.extreme:
@@ -248,29 +295,38 @@ class Runner:
             message = f"the gradient is {found.got} where the function has a finite slope"
         return unit.mismatch_finding("wrong", message, found, likely_cause(unit.traced, found))
 
-    def _check_precision(self, comparison: DerivativeComparison) -> None:
-        for unit, inner in self._comparisons(comparison, False, "wrong", "fragile"):
-            if found := precision_loss(inner):
-                dtype = unit.traced.types[found.argument].dtype
+    def _check_precision(self) -> None:
+        for trial in self._open(False, "wrong", "fragile"):
+            if found := precision_loss(trial.comparison):
+                dtype = trial.unit.traced.types[found.argument].dtype
                 how = "loses all its digits" if np.isfinite(found.got) else f"gives {found.got}"
                 message = f"the formula is right, but in {dtype} it {how}"
                 cause = "cancellation, or an intermediate value that leaves the range"
-                self._add(unit.mismatch_finding("fragile", message, found, cause))
+                finding = trial.unit.mismatch_finding("fragile", message, found, cause)
+                self._add(self._unless_unconverged(trial, finding))
 
     def _check_transforms(self, probes: Sequence[Probe], formula: bool) -> None:
         """Check each rule once. `vmap` needs two probes that reach the same call site."""
-        first, second = (self._units(probe) for probe in (probes[0], probes[-1]))
+
+        @functools.cache
+        def whole_is_right_twice() -> bool:
+            return not any(_transforms.second_order(self.whole, probes[0], self.rng))
+
+        first, second = (self.trials.at(probe) for probe in (probes[0], probes[-1]))
         seen = set()
-        for (unit, probe), (other, other_probe) in itertools.product(first, second):
-            if other.traced is not unit.traced or unit.rule in seen:
+        for trial, other in itertools.product(first, second):
+            unit, probe = trial.unit, trial.probe
+            if other.unit.traced is not unit.traced or trial.variant in seen:
                 continue
-            seen.add(unit.rule)
+            seen.add(trial.variant)
             results: list[Finding | str | None] = [_transforms.cotangent_dtypes(unit)]
             if formula and not any(results) and not self._has(unit, "wrong"):
-                results += _transforms.under_vmap(unit, [probe, other_probe])
+                results += _transforms.under_vmap(unit, [probe, other.probe])
                 if unit is self.whole and not (unit.rule and is_declared(unit.rule)):
                     results.append(_transforms.without_jit(unit, probe))
                 if not self.surrogate:
-                    results += _transforms.second_order(unit, probe, self.rng)
+                    # Alone, a rule is also moved in directions that the function never takes.
+                    harmless = whole_is_right_twice if trial.site else lambda: False
+                    results += _transforms.second_order(unit, probe, self.rng, harmless)
             name = f"{unit.rule.name}: " if unit.rule else ""
             self._add(*(name + r if isinstance(r, str) else r for r in results))

@@ -1,6 +1,7 @@
 """Checks beyond the first derivative: the forward pass, dtypes, jit, vmap and second order."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
+from ferrax.verify.checks._solvers import Shortfall, Solvers
 from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.inputs._search import cotangents
 from ferrax.verify.numerics._comparison import ABSOLUTE_TOLERANCE, NOISE_MARGIN
@@ -53,13 +55,8 @@ def forward_pass(
             noise = expected(comparison.noise)[k] + comparison.noise.rule.ys[k]
             bad = np.isfinite(want) & (np.isnan(got) | (gap > slack + NOISE_MARGIN * noise))
             if bad.any():
-                return unit.finding(
-                    "wrong",
-                    "the forward rule gives another value than the function",
-                    got=float(got[bad][0]),
-                    expected=float(want[bad][0]),
-                    inputs=dict(zip(comparison.traced.names, comparison.probe.xs, strict=True)),
-                )
+                index = tuple(map(int, np.argwhere(bad)[0]))
+                return unit.value_finding(comparison.probe, k, index, got[index], want[index])
     return None
 
 
@@ -145,11 +142,15 @@ def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding
 
 
 def second_order(
-    unit: UnitUnderTest, probe: Probe, rng: np.random.Generator
+    unit: UnitUnderTest,
+    probe: Probe,
+    rng: np.random.Generator,
+    is_harmless: Callable[[], bool] = lambda: False,
 ) -> Iterator[Finding | str]:
     """Check the second derivative, by treating the rule's gradient as the function under test.
 
-    A rule that cannot be differentiated twice only gets a warning.
+    A rule that cannot be differentiated twice only gets a warning, as JAX then raises.
+    `is_harmless` is asked if there seems to be a difference.
     """
     traced, count = unit.traced, len(probe.rest)
 
@@ -176,19 +177,23 @@ def second_order(
         for h in (step, -step)
     )
     slopes = [(a - b) / (2 * step) for a, b in zip(ahead.grads, behind.grads, strict=True)]
-    if all(
-        np.allclose(a, b, 1e-5, 1e-7 * max_abs(b)) for a, b in zip(product, slopes, strict=True)
+    if (
+        all(
+            np.allclose(a, b, 1e-5, 1e-7 * max_abs(b)) for a, b in zip(product, slopes, strict=True)
+        )
+        or is_harmless()
     ):
         return
     found = DerivativeComparison(second, at, rng).mismatch()
-    if found and np.isfinite(found.got):
-        yield unit.finding(
-            "wrong",
-            "the first derivative is right, but the second is not",
-            argument=traced.names[found.argument],
-            index=found.index,
-            got=float(found.got),
-            expected=float(found.expected),
-            inputs=dict(zip(traced.names, probe.xs, strict=True)),
-            cause="a stop_gradient, a rounding or a mask on a value that the backward pass uses",
-        )
+    reviewed = found and Solvers(second, at).review(found, rng)
+    if reviewed is None or isinstance(reviewed, Shortfall):
+        return
+    gradient_as_unit = dataclasses.replace(unit, traced=second, source=None)
+    if np.isfinite(reviewed.got):
+        message = "the first derivative is right, but the second is not"
+        cause = "a stop_gradient, a rounding or a mask on a value that the backward pass uses"
+        yield gradient_as_unit.mismatch_finding("wrong", message, reviewed, cause)
+    else:
+        message = f"the first derivative is right, but the second is {reviewed.got}"
+        cause = "0 * inf in the derivative of the backward pass, as in a branch that where discards"
+        yield gradient_as_unit.mismatch_finding("fragile", message, reviewed, cause)

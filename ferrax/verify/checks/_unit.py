@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +12,12 @@ import numpy as np
 from ferrax import rules
 from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.rules.selection import selecting_for
 from ferrax.verify.inputs._custom_rules import is_declared
 from ferrax.verify.numerics._comparison import Mismatch
-from ferrax.verify.numerics._traced import TracedFunction, pullback_of
-from ferrax.verify.report._finding import Finding, Verdict
-from ferrax.verify.report._render import MAX_PRINTED_ELEMENTS, literal
+from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of
+from ferrax.verify.report._finding import THIS_FINDING, Finding, Verdict
+from ferrax.verify.report._render import MAX_PRINTED_ELEMENTS, literal, subscript
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +33,10 @@ class UnitUnderTest:
     source: str | None = None
 
     def finding(self, verdict: Verdict, message: str, **details: Any) -> Finding:
-        if self.rule is None:
-            return Finding(verdict, message, **details)
-        location = readable(_location(self.rule))
-        return Finding(verdict, message, rule=self.rule.name, location=location, **details)
+        return finding_about(self.rule, verdict, message, **details)
 
     def mismatch_finding(
-        self, verdict: Verdict, message: str, mismatch: Mismatch, cause: str | None
+        self, verdict: Verdict, message: str, mismatch: Mismatch, cause: str | None, **details: Any
     ) -> Finding:
         """A finding with the failing inputs, and with code that reproduces the mismatch."""
         traced, probe, i, index = self.traced, mismatch.probe, mismatch.argument, mismatch.index
@@ -47,10 +45,7 @@ class UnitUnderTest:
         if scalar:  # the failing element alone is the smallest example
             xs, gs = ([x[index] if x.ndim else x for x in arrays] for arrays in (xs, gs))
             shown_index = None
-        inputs = {
-            name: np.asarray(x).astype(like.dtype)
-            for name, x, like in zip(traced.names, xs, traced.types, strict=True)
-        }
+        inputs = self._inputs(xs)
         cotangents = tuple(
             np.asarray(g).astype(like.dtype)
             for g, like in zip(gs, traced.output_types, strict=True)
@@ -67,9 +62,38 @@ class UnitUnderTest:
             cause=cause,
             inputs=inputs,
             cotangents=cotangents,
-            function=lambda *xs: traced.fn([jnp.asarray(x) for x in xs], probe.rest),
+            function=self._function(probe),
             reproduce=self._reproduce(list(inputs.values()), cotangents, i, shown_index),
+            **details,
         )
+
+    def value_finding(
+        self, probe: Probe, output: int, index: Any, got: float, expected: float, **details: Any
+    ) -> Finding:
+        """The finding that the forward rule gives another value at one element of an output."""
+        return self.finding(
+            "wrong",
+            "the forward rule gives another value than the function",
+            got=float(got),
+            expected=float(expected),
+            inputs=self._inputs(probe.xs),
+            function=self._function(probe),
+            reproduce=(
+                f"found = {THIS_FINDING}\n"
+                "outputs, _ = jax.vjp(found.function, *found.inputs.values())\n"
+                f"print(outputs[{output}]{subscript(index)})"
+            ),
+            **details,
+        )
+
+    def _inputs(self, xs: Arrays) -> dict[str, np.ndarray]:
+        named = zip(self.traced.names, xs, self.traced.types, strict=True)
+        return {name: np.asarray(x).astype(like.dtype) for name, x, like in named}
+
+    def _function(self, probe: Probe) -> Callable[..., Any]:
+        """The unit as a function of its inputs, with the implementations that were tested."""
+        fn = self.traced.fn
+        return selecting_for(lambda *xs: fn([jnp.asarray(x) for x in xs], probe.rest))
 
     def _reproduce(
         self, xs: Sequence[np.ndarray], gs: Sequence[np.ndarray], i: int, index: Any
@@ -79,14 +103,14 @@ class UnitUnderTest:
         def array(x: np.ndarray) -> str:
             return f"jnp.array({literal(x)}, jnp.{x.dtype})"
 
-        element = f"[{', '.join(map(str, index))}]" if index else ""
+        element = subscript(index)
         if (
             self.source is None
             or len(gs) > 1
             or sum(x.size for x in (*xs, *gs)) > 3 * MAX_PRINTED_ELEMENTS
         ):
             return (
-                "found = report.findings[0]\n"
+                f"found = {THIS_FINDING}\n"
                 "_, pullback = jax.vjp(found.function, *found.inputs.values())\n"
                 f"print(jax.jit(pullback)(list(found.cotangents))[{i}]{element})"
             )
@@ -103,6 +127,14 @@ class UnitUnderTest:
             f"print(pullback({array(gs[0])})[{i}]{element})",
         ]
         return "\n".join(lines)
+
+
+def finding_about(
+    rule: CustomRule | None, verdict: Verdict, message: str, **details: Any
+) -> Finding:
+    if rule is None:
+        return Finding(verdict, message, **details)
+    return Finding(verdict, message, rule=rule.name, location=readable(_location(rule)), **details)
 
 
 def _takes_scalars(traced: TracedFunction) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,14 +16,14 @@ from ferrax._util.nodes import is_node
 from ferrax.rules import Op
 from ferrax.rules.declaration import Rule
 from ferrax.verify.inputs._search import EVERYWHERE, Interval
-from ferrax.verify.numerics._traced import Arrays, FlatFunction, Probe, TracedFunction
+from ferrax.verify.numerics._traced import Arrays, FlatFunction, Probe, TracedFunction, real_parts
 
 Domain = Interval | Mapping[str | int, Interval] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """One differentiated array.
+    """One differentiated array, or the real or imaginary part of one.
 
     Attributes:
         name: Its full name, such as `params['w']`.
@@ -42,6 +43,12 @@ class Input:
     def dtype(self) -> Any:
         return jax.dtypes.canonicalize_dtype(self.value.dtype)
 
+    @property
+    def labels(self) -> tuple[str | int, ...]:
+        """What `domain=` may call it."""
+        whole = self.name.removesuffix(".real").removesuffix(".imag")
+        return self.name, whole, self.argument, self.position
+
 
 class ExampleCall:
     """A call, split into its float inputs and all the rest, which stays fixed.
@@ -59,11 +66,8 @@ class ExampleCall:
     ) -> None:
         self.fn, self.args, self.kwargs = fn, args, kwargs
         # The names of Python floats that were left out because they get no gradient.
-        self.without_gradient: list[
-            str
-        ] = []  # Python floats that were left out for getting no gradient
-        owner = fn if isinstance(fn, nnx.Module) else getattr(fn, "__self__", None)
-        self._owner = owner if isinstance(owner, nnx.Module) else None
+        self.without_gradient: list[str] = []
+        self._owner = _module_of(fn)
         self._leaves, self._tree = jax.tree.flatten((self._owner, args, kwargs), is_leaf=is_node)
         self._nodes = [i for i, leaf in enumerate(self._leaves) if is_node(leaf)]
         # All modules are split together, so that shared variables stay shared.
@@ -73,7 +77,10 @@ class ExampleCall:
 
         paths = jax.tree.leaves_with_path((self._owner, args, kwargs), is_leaf=is_node)
         places = [self._locate(path) for path, _ in paths]
-        found = [(*place, leaf, "data") for place, leaf in zip(places, self._leaves, strict=True)]
+        roles = _roles((self._owner, args, kwargs))
+        found: list[Any] = [
+            (*p, *rest) for p, *rest in zip(places, self._leaves, roles, strict=True)
+        ]
         for path, leaf in jax.tree.leaves_with_path(params):
             name, argument, position = places[self._nodes[path[0].key]]
             inner = jax.tree_util.keystr(path[1:-1], simple=True, separator=".")
@@ -82,19 +89,20 @@ class ExampleCall:
             )
 
         has_arrays = any(_is_float(leaf) and type(leaf) is not float for *_, leaf, _ in found)
-        self._slots, self.inputs = [], []
+        self._slots: dict[int, bool] = {}  # for each differentiated leaf, whether it is complex
+        self.inputs: list[Input] = []
         for slot, (name, argument, position, leaf, role) in enumerate(found):
             if is_node(leaf):  # a layer has a dtype too, but only its parameters are inputs
                 continue
-            if jnp.iscomplexobj(leaf) if hasattr(leaf, "dtype") else type(leaf) is complex:
-                raise TypeError(
-                    f"{name} is complex, and check works on real numbers. Wrap the function so "
-                    "that it takes the real and imaginary parts."
-                )
-            if _is_float(leaf) and name not in fixed:
+            # A Python number in a module, such as a dropout rate, is no parameter.
+            is_constant = role == "parameter" and type(leaf) in (float, complex)
+            if _is_float(leaf) and name not in fixed and not is_constant:
                 role = "setting" if type(leaf) is float and has_arrays else role
-                self._slots.append(slot)
-                self.inputs.append(Input(name, argument, position, np.asarray(leaf), role))
+                parts = real_parts(np.asarray(leaf))
+                self._slots[slot] = len(parts) == 2
+                names = [f"{name}.real", f"{name}.imag"] if self._slots[slot] else [name]
+                for label, part in zip(names, parts, strict=True):
+                    self.inputs.append(Input(label, argument, position, part, role))
 
     @property
     def example(self) -> Arrays:
@@ -105,8 +113,10 @@ class ExampleCall:
 
         def run(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
             values = [*self._leaves, *self._params]
-            for slot, x in zip(self._slots, xs, strict=True):
-                values[slot] = x
+            given = iter(xs)
+            for slot, is_complex in self._slots.items():
+                x = next(given)
+                values[slot] = jax.lax.complex(x, next(given)) if is_complex else x
             leaves, params = values[: len(self._leaves)], values[len(self._leaves) :]
             # Every call gets fresh copies, so the user's modules keep their state and dropout draws
             # the same mask each time.
@@ -121,7 +131,8 @@ class ExampleCall:
                 out = (fn or getattr(self.fn, "__func__", type(owner).__call__))(
                     owner, *args, **kwargs
                 )
-            return [part for y in jax.tree.leaves(out) for part in _real_parts(y)]
+            floats = filter(_is_float, jax.tree.leaves(out))
+            return [part for y in floats for part in real_parts(jnp.asarray(y))]
 
         return run
 
@@ -132,7 +143,7 @@ class ExampleCall:
             return [interval if x.role == "data" else EVERYWHERE for x in self.inputs]
         chosen = [EVERYWHERE] * len(self.inputs)
         for key, interval in domain.items():
-            hits = [i for i, x in enumerate(self.inputs) if key in (x.name, x.argument, x.position)]
+            hits = [i for i, x in enumerate(self.inputs) if key in x.labels]
             if not hits:
                 raise ValueError(
                     f"domain= names {key!r}, but the float inputs are: "
@@ -145,7 +156,9 @@ class ExampleCall:
     def source(self) -> str | None:
         """The call as source code with a format field for each input, or `None` if too complex."""
         name, inputs = name_of(self.fn), [x.name for x in self.inputs]
-        if not name.isidentifier() or self._owner or isinstance(self.fn, functools.partial):
+        if not name.isidentifier() or isinstance(self.fn, functools.partial):
+            return None
+        if self._owner is not None or any(self._slots.values()):
             return None
         named = [(_argument_name(self.fn, i), "", x) for i, x in enumerate(self.args)]
         parts = []
@@ -161,10 +174,35 @@ class ExampleCall:
     def _locate(self, path: tuple[Any, ...]) -> tuple[str, str, int]:
         """A leaf's name, and the name and position of its argument."""
         if path[0].idx == 0:
-            return "", "", -1
+            return jax.tree_util.keystr(path[1:]).removeprefix("."), "", -1
         position = path[1].idx if path[0].idx == 1 else -1
         argument = _argument_name(self.fn, position) if path[0].idx == 1 else path[1].key
         return argument + jax.tree_util.keystr(path[2:]), argument, position
+
+
+def _is_equinox(x: Any) -> bool:
+    """Whether `x` is an Equinox module or the state of one. Equinox is not imported to find out."""
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(x, equinox.Module | equinox.nn.State)
+
+
+def is_module(x: Any) -> bool:
+    return is_node(x) or _is_equinox(x)
+
+
+def _module_of(fn: Any) -> Any:
+    """The module that `fn` is, or is a method of. `None` for a plain function."""
+    owner = fn.__self__ if hasattr(fn, "__self__") and hasattr(fn, "__func__") else fn
+    return owner if isinstance(owner, nnx.Module) or _is_equinox(owner) else None
+
+
+def _roles(tree: Any) -> list[str]:
+    """For each leaf, "parameter" if it is in an Equinox module, and otherwise "data"."""
+    return [
+        "parameter" if _is_equinox(part) else "data"
+        for part in jax.tree.leaves(tree, is_leaf=is_module)
+        for _ in jax.tree.leaves(part, is_leaf=is_node)
+    ]
 
 
 def example_call_of(
@@ -238,13 +276,7 @@ def _argument_name(fn: Callable[..., Any], position: int) -> str:
 
 def _is_float(x: Any) -> bool:
     is_array = isinstance(x, jax.Array | np.ndarray | np.generic)
-    return isinstance(x, float) or (is_array and jnp.issubdtype(x.dtype, jnp.floating))
-
-
-def _real_parts(y: Any) -> list[Any]:
-    if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.complexfloating):
-        return [y.real, y.imag]
-    return [jnp.asarray(y)] if _is_float(y) else []
+    return isinstance(x, float | complex) or (is_array and jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def _interval(domain: Any) -> Interval:

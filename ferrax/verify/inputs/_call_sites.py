@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,18 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ferrax.graph.ir.interpreter import Interpreter
-from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule
+from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, literals
 from ferrax.verify.inputs._custom_rules import autodiff_reference, is_transparent
+from ferrax.verify.inputs._definitions import rule_of
 from ferrax.verify.inputs._search import cotangents
+from ferrax.verify.numerics._differences import scale_at_zero
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact
-from ferrax.verify.numerics._traced import Probe, TracedFunction, pullback_of
+from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of, real_parts
 
 # A rule in a loop is called many times. The first two calls and the last one are kept.
 _MAX_RECORDED_CALLS = 3
+# The relative step of a central difference in float32, whose two errors are then near 1e-5.
+_STEP = 3e-3
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,36 +44,67 @@ class CallSite:
     @functools.cached_property
     def traced(self) -> TracedFunction:
         """This call alone, as a function from its active inputs to its live outputs."""
-        active, types = sorted(self.active), [v.aval for v in self.equation.invars]
+        types = [v.aval for v in self.equation.invars]
 
         def fn(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
             own, others = iter(xs), iter(rest)
-            args = [next(own if i in self.active else others) for i in range(len(types))]
-            return [y for i, y in enumerate(bind(self.equation, args)) if i in self.live]
 
-        first = self.equation.params["num_consts"]
+            def argument(i: int) -> Any:
+                if i not in self.active:
+                    return next(others)
+                x = next(own)
+                return jax.lax.complex(x, next(own)) if _is_complex(types[i]) else x
+
+            outputs = bind(self.equation, [argument(i) for i in range(len(types))])
+            return [part for i in sorted(self.live) for part in real_parts(outputs[i])]
+
+        first = self.equation.params.get("num_consts", 0)
+        parts: dict[str, Any] = {}
+        for i in sorted(self.active):
+            if _is_complex(types[i]):
+                real = types[i].update(dtype=jnp.finfo(types[i].dtype).dtype)
+                parts |= {f"input {i - first}.{part}": real for part in ("real", "imag")}
+            else:
+                parts[f"input {i - first}"] = types[i]
         return TracedFunction(
             fn,
-            [f"input {i - first}" for i in active],
-            [types[i] for i in active],
+            list(parts),
+            list(parts.values()),
             [like for i, like in enumerate(types) if i not in self.active],
             lambda traced: autodiff_reference(traced, [self.rule]),
         )
 
-    def probes(self, like: Probe, rng: np.random.Generator) -> list[Probe]:
-        """The recorded calls, with cotangents of the size of those in `like`."""
+    @functools.cached_property
+    def variant(self) -> Hashable:
+        """What tells apart the rules that one piece of code makes, such as a factory's closures.
+
+        That is the operations of the pullback and their constants, without the shapes.
+        """
+        steps = equations(self.traced.rule)
+        return self.rule, frozenset((e.primitive.name, *map(str, literals(e))) for e in steps)
+
+    def inputs(self, call: Sequence[Any]) -> Arrays:
+        """The active inputs of a recorded call, as `traced` takes them."""
+        parts = (part for i in sorted(self.active) for part in real_parts(np.asarray(call[i])))
+        return [part.astype(np.float64) for part in parts]
+
+    def probes(self, like: Probe, rng: np.random.Generator) -> dict[int, Probe]:
+        """The recorded calls by position, with cotangents of the size of those in `like`."""
         size = float(np.median(np.abs(np.concatenate([g.ravel() for g in like.gs]))))
-        probes = []
-        for call in self.calls:
-            xs = [np.asarray(call[i]).astype(np.float64) for i in sorted(self.active)]
+        probes = {}
+        for position, call in enumerate(self.calls):
+            xs = self.inputs(call)
             rest = [x for i, x in enumerate(call) if i not in self.active]
             if not any(np.isnan(x).any() for x in xs):
-                gs = cotangents(self.traced, rng, size)
-                probes.append(Probe(like.kind, xs, gs, rest))
+                probes[position] = Probe(like.kind, xs, cotangents(self.traced, rng, size), rest)
         return probes
 
     def record(self, *args: Any) -> None:
         self.calls[_MAX_RECORDED_CALLS - 1 :] = [args]
+
+
+def _is_complex(like: Any) -> bool:
+    return jnp.issubdtype(like.dtype, jnp.complexfloating)
 
 
 class CallSites(Interpreter):
@@ -95,8 +130,26 @@ class CallSites(Interpreter):
         self._record(*probe.xs, *probe.rest)
         jax.effects_barrier()
 
+    def directions(
+        self, site: CallSite, call: int, probe: Probe, rng: np.random.Generator
+    ) -> Iterator[Arrays]:
+        """Three random directions in which the function can move the inputs of one call."""
+        for _ in range(3):
+            moves = [
+                _STEP * rng.uniform(-1, 1, x.shape) * np.where(x == 0, scale_at_zero(x), x)
+                for x in (np.nan_to_num(x, posinf=0, neginf=0) for x in probe.xs)
+            ]
+            ends = []
+            for sign in (1, -1):
+                self.record_at(
+                    probe.at([x + sign * m for x, m in zip(probe.xs, moves, strict=True)])
+                )
+                ends += [site.inputs(args) for args in site.calls[call : call + 1]]
+            if len(ends) == 2:
+                yield [np.nan_to_num(a - b) / (2 * _STEP) for a, b in zip(*ends, strict=True)]
+
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
-        rule = custom_rule(equation)
+        rule = rule_of(equation)
         if rule and is_transparent(equation):
             return self.run(equation.params["call_jaxpr"], *args)
         if rule is None or rule not in self._targets:

@@ -1,24 +1,35 @@
 """Finding the custom rules in a function, and building a reference that does not use them."""
 
+import itertools
 import os
-from collections.abc import Collection
+import sysconfig
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 
 from ferrax import rules
 from ferrax.graph.ir.interpreter import Interpreter
-from ferrax.graph.ir.jaxprs import CustomRule, bind, custom_rule, equations
+from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, scope
+from ferrax.verify.inputs._definitions import JAX, rule_of
 from ferrax.verify.numerics._traced import FlatFunction, TracedFunction, pullback_of
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
 _RULES = os.path.dirname(rules.__file__) + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "optax"))
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), JAX)
 
 
 def is_declared(rule: CustomRule) -> bool:
     """Whether a rule belongs to an op that was declared with `ferrax.rule`."""
     return rule.defined.startswith(_RULES) and "." in rule.name and "<" not in rule.name
+
+
+def is_ferrax(rule: CustomRule) -> bool:
+    return is_declared(rule) and rule.name.startswith("ferrax.")
+
+
+def is_from_a_library(rule: CustomRule) -> bool:
+    return is_ferrax(rule) or rule.defined.startswith(_INSTALLED)
 
 
 def _is_internal_wrapper(rule: CustomRule) -> bool:
@@ -28,7 +39,7 @@ def _is_internal_wrapper(rule: CustomRule) -> bool:
 
 def is_transparent(equation: Any) -> bool:
     """Whether to look inside an equation: it is not a rule, or only adds forward mode to one."""
-    rule = custom_rule(equation)
+    rule = rule_of(equation)
     return rule is None or rule.defined.startswith(_RULES + "_forward_mode")
 
 
@@ -40,28 +51,28 @@ def has_surrogate(rule: CustomRule) -> bool:
 
 def outer_rules(jaxpr: Any) -> list[CustomRule]:
     """The rules that differentiating `jaxpr` uses directly, without those nested in them."""
-    found = (custom_rule(e) for e in equations(jaxpr, is_transparent) if not is_transparent(e))
+    found = (rule_of(e) for e in equations(jaxpr, is_transparent) if not is_transparent(e))
     return [rule for rule in dict.fromkeys(found) if rule and not _is_internal_wrapper(rule)]
 
 
 def all_rules(jaxpr: Any) -> list[CustomRule]:
     """Every rule in `jaxpr` except JAX's own, including those nested in other rules."""
-    found = map(custom_rule, equations(jaxpr))
-    return [rule for rule in found if rule and not rule.defined.startswith(_JAX)]
+    found = map(rule_of, equations(jaxpr))
+    return [rule for rule in found if rule and not rule.defined.startswith(JAX)]
 
 
 def rules_to_test(jaxpr: Any) -> list[CustomRule]:
     """The user's rules if there are any, or else Ferrax's, or else JAX's."""
     found = [rule for rule in outer_rules(jaxpr) if not has_surrogate(rule)]
-    not_jax = [rule for rule in found if not rule.defined.startswith(_JAX)]
-    users = [r for r in not_jax if not (is_declared(r) and r.name.startswith("ferrax."))]
+    not_jax = [rule for rule in found if not rule.defined.startswith(JAX)]
+    users = [r for r in not_jax if not is_ferrax(r)]
     return users or not_jax or found
 
 
 def is_one_call(jaxpr: Any) -> bool:
     """Whether the function does nothing but call one rule."""
     steps = [e for e in equations(jaxpr, is_transparent) if e.primitive.name != "jit"]
-    return len(steps) == 1 and custom_rule(steps[0]) is not None
+    return len(steps) == 1 and rule_of(steps[0]) is not None
 
 
 def stopped_gradients(jaxpr: Any) -> list[str]:
@@ -77,17 +88,37 @@ def stopped_gradients(jaxpr: Any) -> list[str]:
     return list(dict.fromkeys(places))
 
 
+def applied_rules(jaxpr: Any) -> Iterator[str]:
+    """Where a `jax.grad` inside the function has applied a rule of the user's.
+
+    Such a rule is no longer in the jaxpr, and shows only in the tracebacks of its equations.
+    """
+    steps = list(equations(jaxpr, is_transparent))
+    if not any("jvp(" in scope(equation) for equation in steps):
+        return
+    for equation in filter(is_transparent, steps):
+        frames = getattr(equation.source_info.traceback, "frames", [])
+        within_jax = list(itertools.takewhile(lambda f: f.file_name.startswith(JAX), frames))
+        outside = frames[len(within_jax) :]  # a traceback ends at the nearest jit
+        if outside and outside[0].file_name.startswith((*_INSTALLED, _RULES)):
+            continue
+        is_jvp_rule = "_flatten_jvp" in (frame.function_name for frame in outside[1:2])
+        is_vjp_rule = "custom_vjp.__call__" in (frame.function_name for frame in within_jax)
+        if is_vjp_rule or (is_jvp_rule and "jvp(" in scope(equation)):
+            yield f"at {outside[0].file_name}:{outside[0].line_num}" if outside else "under jit"
+
+
 class _WithoutRules(Interpreter):
     def __init__(self, targets: Collection[CustomRule]) -> None:
         self.targets, self.inside = targets, False
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
-        rule = custom_rule(equation)
-        if rule is None:
+        rule = rule_of(equation)
+        if rule is None or "call_jaxpr" not in equation.params:  # a primitive has no body
             return super().equation(equation, args)
         # The body of a target may call further rules. Those could be wrong too, so they are also
         # replaced by their bodies.
-        trusted = rule.defined.startswith(_JAX) or _is_internal_wrapper(rule) or has_surrogate(rule)
+        trusted = rule.defined.startswith(JAX) or _is_internal_wrapper(rule) or has_surrogate(rule)
         if rule in self.targets or is_transparent(equation) or (self.inside and not trusted):
             before, self.inside = self.inside, self.inside or rule in self.targets
             outputs = self.run(equation.params["call_jaxpr"], *args)

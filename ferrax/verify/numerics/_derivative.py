@@ -45,10 +45,18 @@ class DerivativeComparison(Comparison):
                     return found
         return None
 
+    def mismatch_at(self, place: Mismatch) -> Mismatch | None:
+        """The mismatch, if any, at the element at which another comparison found one."""
+        if place.index is None:
+            return self._confirm_along_ties(place.argument)
+        only = np.zeros(self.probe.xs[place.argument].shape)
+        only[place.index] = 1
+        return self._confirm_by_coordinate(place.argument, only)
+
     def _confirm_elementwise(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
         """Test all elements of an input at once, as each affects only its own output."""
         x, got = self.probe.xs[argument], self.exact.rule.grads[argument]
-        found = self._slopes_along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
+        found = self.slopes_along({argument: np.ones(x.shape)}, longest_step(x), summed=False)
         bad = (discrepancy > 0) & self._contradicts(argument, found, ...)
         if len(self.probe.xs) > 1 and bad.any():
             # Where several inputs tie, slopes along the axes do not bound a subgradient. So if the
@@ -79,7 +87,7 @@ class DerivativeComparison(Comparison):
                 return self._confirm_along_ties(argument)
             direction = np.zeros(x.shape)
             direction[index] = 1
-            found = self._slopes_along({argument: direction}, longest_step(x)[index], summed=True)
+            found = self.slopes_along({argument: direction}, longest_step(x)[index], summed=True)
             if self._contradicts(argument, found, index):
                 expected = float(found.low + found.high) / 2
                 return Mismatch(self.probe, argument, index, got[index], expected, self._extreme)
@@ -103,7 +111,7 @@ class DerivativeComparison(Comparison):
             np.nan_to_num(x, posinf=0, neginf=0) * rates[np.searchsorted(sizes, np.abs(x))]
             for x in xs
         ]
-        found = self._slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
+        found = self.slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
         noises = zip(self.noise.rule.grads, moves, strict=True)
         slack = (
@@ -116,7 +124,7 @@ class DerivativeComparison(Comparison):
             return Mismatch(self.probe, argument, None, terms.sum(), float(found.low))
         return None
 
-    def _slopes_along(
+    def slopes_along(
         self, directions: dict[int, np.ndarray], max_step: np.ndarray, summed: bool
     ) -> Slopes:
         return slopes_of(
@@ -158,13 +166,13 @@ class DerivativeComparison(Comparison):
 
         Either the slopes were too imprecise, or they contradict the reference instead. They count
         as precise with an error below 0.1% of the largest gradient or 1e-9 of the largest output. A
-        function with a loop is allowed 30 times that, as its result may be a staircase.
+        function that iterates is allowed 30 times that, as its result may be a staircase.
         """
         reference = self.exact.reference or self.exact.rule
         level = max(
             1e-3 * max_abs(*self.exact.rule.grads, *reference.grads), 1e-9 * max_abs(*self.exact.ys)
         )
-        imprecise = differing & ~(found.error <= level * (30 if self.traced.has_loop else 1))
+        imprecise = differing & ~(found.error <= level * (30 if self.traced.iterates else 1))
         self.undecided |= bool(imprecise.sum() > self.in_domain(argument)[at].sum() / 2)
         if self._is_value_noisy and self.exact.reference:
             got, want = self.exact.rule.grads[argument][at], reference.grads[argument][at]

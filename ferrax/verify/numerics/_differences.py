@@ -8,6 +8,9 @@ import numpy as np
 
 from ferrax.verify.numerics._traced import Arrays, Evaluation, Probe, TracedFunction, max_abs
 
+# In octaves below the longest step: a flat stretch that is narrower may be a stair of a solver.
+_NARROWEST_PLATEAU = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Slopes:
@@ -72,7 +75,7 @@ def slopes_of(
         noise = 2 * np.sqrt(sum(np.sum(e**2) for e in errors)) if summed else np.sum(errors, 0)
         # The shortest step is at least 2^6 epsilons, and 2^-36, of the longest one.
         return slopes(
-            change, max_step, noise, min(36, int(-math.log2(epsilon)) - 6), traced.has_loop
+            change, max_step, noise, min(36, int(-math.log2(epsilon)) - 6), traced.iterates
         )
 
     fine = at_epsilon(traced.epsilon)
@@ -104,7 +107,9 @@ def slopes(
     if allow_staircase:
         jumps = np.abs(np.concatenate([behind, ahead]))
         smallest = np.min(jumps, 0, where=jumps > 0, initial=np.inf)
-        flat = ((behind[0] == 0) | (ahead[0] == 0)) & np.isfinite(smallest)
+        # A stretch that is still flat at longer steps is a true plateau, like that of a clip.
+        longer = max(octaves - _NARROWEST_PLATEAU, 0)
+        flat = np.any([(side[0] == 0) & (side[longer] != 0) for side in (behind, ahead)], 0)
         noise = np.where(flat, np.maximum(noise, smallest), noise)
     left, left_error = _one_side(behind / -steps, steps, noise)
     right, right_error = _one_side(ahead / steps, steps, noise)

@@ -5,12 +5,14 @@ and random numbers stay the same. The checker treats these results as exact, up 
 noise that `_rounding` measures.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive, primitives
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
@@ -36,7 +38,10 @@ _READS_BITS = names("bitcast_convert_type nextafter")
 _OPAQUE = names(
     f"pure_callback io_callback ffi_call pallas_call shard_map custom_partitioning {KERNEL_CALL}"
 )
-_CALLS_AND_CONTROL_FLOW = frozenset([*CALLS, *RULES, "scan", "while", "cond"])
+_CALLS_AND_CONTROL_FLOW = frozenset(
+    [*CALLS, *RULES, "scan", "while", "cond", "custom_linear_solve"]
+)
+_JAX_PRIMITIVES = {p for p in vars(primitives).values() if isinstance(p, Primitive)}
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -61,7 +66,33 @@ def is_exact_constant(value: Any) -> bool:
 
 def is_opaque(equation: Any) -> bool:
     """Whether an equation cannot be reinterpreted, and so has to run in its own precision."""
-    return equation.primitive.name in _OPAQUE
+    primitive, params = equation.primitive, equation.params
+    if primitive.name in _OPAQUE:
+        return True
+    if primitive in _JAX_PRIMITIVES or primitive.name in _CALLS_AND_CONTROL_FLOW:
+        return False
+    inputs, outputs = ([v.aval for v in vs] for vs in (equation.invars, equation.outvars))
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in (*inputs, *outputs)):
+        return False
+    if not all(any(is_inexact(aval.dtype) for aval in avals) for avals in (inputs, outputs)):
+        return False
+    return not _takes_float64(primitive, tuple(inputs), tuple(_widened_params(params).items()))
+
+
+@functools.lru_cache(1024)
+def _takes_float64(primitive: Any, inputs: Sequence[Any], params: Sequence[Any]) -> bool:
+    """Whether a primitive, such as one of cuDNN's or a library's own, gives float64 for float64."""
+    wide = [aval.update(dtype=_widened(aval.dtype), weak_type=False) for aval in inputs]
+    try:
+        with jax.enable_x64(True):
+            outputs, _ = primitive.abstract_eval(*wide, **dict(params))
+    except Exception:  # it may refuse the dtype with any error
+        return False
+    return all(aval.dtype == _widened(aval.dtype) for aval in jax.tree.leaves(outputs))
+
+
+def _widened_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: _widened(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
 
 
 def opaque_epsilon(jaxpr: Any) -> float:
@@ -100,6 +131,11 @@ class BoundedInterpreter(Interpreter):
             return self.run(equation.params["call_jaxpr"], *args)
         if name in ("debug_callback", "debug_print"):
             return []
+        if name == "custom_linear_solve":
+            lengths = equation.params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            operands = [*args[start : start + lengths.solve], *args[sum(lengths) :]]
+            return self.run(equation.params["jaxprs"].solve, *operands)
         return (
             self._loop(equation.params, args)
             if name == "while"
@@ -140,16 +176,11 @@ class Float64Interpreter(BoundedInterpreter):
         return aval.update(dtype=_widened(aval.dtype), weak_type=False)
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
         if name in _CALLS_AND_CONTROL_FLOW or name.startswith("debug_"):
             return super().equation(equation, args)
         if name == "reduce_precision":
             return args
-        if name == "custom_linear_solve":
-            lengths = params["const_lengths"]
-            start = lengths.matvec + lengths.vecmat
-            operands = [*args[start : start + lengths.solve], *args[sum(lengths) :]]
-            return self.run(params["jaxprs"].solve, *operands)
         return self.operation(equation, args)
 
     def operation(self, equation: Any, args: list[Any]) -> list[Any]:
@@ -161,8 +192,7 @@ class Float64Interpreter(BoundedInterpreter):
                 for x, v in zip(args, equation.invars, strict=True)
             ]
             return [self.constant(x) for x in bind(equation, narrow)]
-        changes = {k: _widened(v) for k, v in params.items() if isinstance(v, np.dtype)}
-        return bind(equation, args, **(changes | self.retraced(params)))
+        return bind(equation, args, **(_widened_params(params) | self.retraced(params)))
 
 
 class Program:

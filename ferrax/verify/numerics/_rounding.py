@@ -89,6 +89,8 @@ class PerturbedInterpreter(Float64Interpreter):
         if name not in _ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
             return y
         perturbed = y * self._factor(key, FLOAT64_EPSILON)
+        if jnp.iscomplexobj(y):  # each part is only as accurate as the larger one
+            perturbed += 1j * (perturbed - y)
         if name in EXPONENTIALS:
             perturbed = jnp.where(jnp.isinf(y), jnp.nan, perturbed)
         exact = _where_exact(name, args) if y.dtype == np.float64 else None

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
@@ -20,6 +21,7 @@ from ferrax.verify.numerics._float64 import (
     names,
     opaque_epsilon,
 )
+from ferrax.verify.numerics._loops import iterations
 from ferrax.verify.numerics._rounding import PerturbedInterpreter
 
 Arrays = list[np.ndarray]
@@ -27,6 +29,8 @@ Arrays = list[np.ndarray]
 FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 # Takes the same arguments and then the cotangents. Returns the outputs and then the gradients.
 Pullback = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
+
+TOLERANCE = 1e-4
 
 _ELEMENTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
     "neg abs sign max min clamp floor ceil round is_finite eq ne lt le gt ge and or not xor "
@@ -138,9 +142,21 @@ class TracedFunction:
     def primitives(self) -> set[str]:
         return {equation.primitive.name for equation in equations(self.forward)}
 
-    @property
-    def has_loop(self) -> bool:
-        return bool(self.primitives & {"while", "scan"})
+    @functools.cached_property
+    def iterates(self) -> bool:
+        """Whether it has a loop that may be a solver."""
+        return bool(iterations(self.forward))
+
+    def with_jaxprs(self, forward: Any, rule: Any) -> "TracedFunction":
+        """A function of the same arguments with these jaxprs, and with no reference."""
+        other = TracedFunction(
+            lambda xs, rest: Interpreter().run(forward, *xs, *rest),
+            self.names,
+            self.types,
+            self.rest_types,
+        )
+        other.forward, other.rule = forward, rule
+        return other
 
     @functools.cached_property
     def elementwise(self) -> list[bool]:
@@ -164,8 +180,7 @@ class TracedFunction:
     def tolerance(self) -> float:
         """The relative difference above which a gradient counts as wrong.
 
-        It is 1e-4, a tenth of the 0.1% error that the checker has to find. It is 4e-4 with a
-        `while_loop`, because an iterative solver stops short of its answer. It is never less than 8
+        It is 1e-4, a tenth of the 0.1% error that the checker has to find, and never less than 8
         epsilons of the coarsest rounded constant or opaque operation.
         """
         coarsest = max(
@@ -173,7 +188,7 @@ class TracedFunction:
             for epsilon in (constant_epsilon, opaque_epsilon)
             for jaxpr in (self.forward, self.rule)
         )
-        return max(4e-4 if "while" in self.primitives else 1e-4, 8 * coarsest)
+        return max(TOLERANCE, 8 * coarsest)
 
     def evaluate(self, probe: Probe) -> Evaluation:
         """The outputs, the rule's gradients and the reference's gradients, in float64."""
@@ -257,6 +272,14 @@ def finfo(like: Any) -> tuple[float, float, float]:
     """The epsilon, the smallest normal number and the largest number of an array's dtype."""
     info = jnp.finfo(like.dtype)
     return float(info.eps), float(info.tiny), float(info.max)
+
+
+def real_parts(x: Any) -> list[Any]:
+    """A real array alone, or the two parts of a complex one.
+
+    Gradients with respect to the parts are the same under every convention for complex numbers.
+    """
+    return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
 def max_abs(*arrays: np.ndarray) -> float:

@@ -8,6 +8,9 @@ import numpy as np
 
 Verdict = Literal["pass", "fragile", "wrong", "inconclusive"]
 
+# Stands for a finding in its own `reproduce`, until a report gives it its position.
+THIS_FINDING = "report.findings[i]"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
@@ -27,6 +30,7 @@ class Finding:
         cotangents: One for each float output.
         function: The rule as a function of just `inputs`, giving a list of outputs.
         reproduce: Code that shows the fault.
+        where: For a kernel, the rows or the block in which the errors lie.
     """
 
     verdict: Verdict
@@ -43,3 +47,4 @@ class Finding:
     cotangents: tuple[np.ndarray, ...] | None = None
     function: Callable[..., Any] | None = None
     reproduce: str | None = None
+    where: str | None = None

@@ -24,6 +24,10 @@ def literal(x: np.ndarray) -> str:
         return repr(next(c for c in candidates if np.asarray(c).astype(x.dtype) == x))
 
 
+def subscript(index: Sequence[int] | None) -> str:
+    return f"[{', '.join(map(str, index))}]" if index else ""
+
+
 def _shown(x: np.ndarray) -> str:
     return literal(x) if x.size <= MAX_PRINTED_ELEMENTS else f"{x.dtype} {x.shape}"
 
@@ -31,8 +35,8 @@ def _shown(x: np.ndarray) -> str:
 def _rows(finding: Finding) -> list[tuple[str, str]]:
     rows = [("rule", finding.rule), ("at", finding.location)]
     if finding.argument is not None:
-        index = f"[{', '.join(map(str, finding.index))}]" if finding.index else ""
-        rows.append(("argument", finding.argument + index))
+        rows.append(("argument", finding.argument + subscript(finding.index)))
+    rows.append(("errors in", finding.where))
     for name, x in list((finding.inputs or {}).items())[:4]:
         rows.append(("input", f"{name} = {_shown(x)}"))
     rows += [("cotangent", _shown(g)) for g in (finding.cotangents or ())[:2]]

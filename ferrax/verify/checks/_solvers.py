@@ -1,0 +1,112 @@
+"""Telling a wrong rule from the right rule of a solver that has not converged.
+
+An implicit rule is the derivative of a solver's limit, and not of the iterate at which it stops.
+So the solver is run on, and the rule is compared with the limit. Only an input at which there is
+no limit is left out.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ferrax.verify.numerics._comparison import Mismatch
+from ferrax.verify.numerics._derivative import DerivativeComparison
+from ferrax.verify.numerics._differences import scale_at_zero
+from ferrax.verify.numerics._loops import iterations, run_on
+from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, max_abs
+
+# Enough further steps to gain 6 digits at a rate of 0.95 a step.
+_MORE_STEPS = 300
+# A loop is a solver if, at the example, further steps change the results by less than this.
+_SOLVED = 1e-2
+# A solver has converged if further steps change the results by less than this.
+_CONVERGED = 4e-4
+# Each loop that is tried alone costs a compilation.
+_MAX_LOOPS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Shortfall:
+    """A difference from the derivative that comes from a solver, and not from the formula.
+
+    Attributes:
+        where: The pass whose solver stopped short. `None` if both had converged.
+    """
+
+    where: Literal["forward", "backward"] | None
+
+
+class Solvers:
+    """The solvers in a function and in its rules.
+
+    Args:
+        example: An input at which the solvers are meant to converge.
+    """
+
+    def __init__(self, traced: TracedFunction, example: Probe) -> None:
+        self._traced, self._example = traced, example
+
+    def review(self, found: Mismatch, rng: np.random.Generator) -> Mismatch | Shortfall:
+        """The mismatch that remains once the solvers have converged, or else why none does."""
+        if not self._loops:
+            return found
+        probe, limit = found.probe, self._limit
+        # A derivative depends on the points around the probe, which may be an unstable fixed point.
+        beside = probe.at(
+            [x + 1e-6 * scale_at_zero(x) * rng.normal(size=x.shape) * (x == 0) for x in probe.xs]
+        )
+        settled = max(1e-6, 8 * limit.epsilon)
+        if max(max(_changes(limit, self._further, at)) for at in (probe, beside)) <= settled:
+            if found.extreme:  # the solver is too coarse for inputs of this size, which is fragile
+                return found
+            again = DerivativeComparison(limit, probe, rng)
+            if remaining := again.mismatch_at(found) or again.mismatch():
+                return remaining
+        return self.shortfall(probe)
+
+    def shortfall(self, probe: Probe) -> Shortfall:
+        """Which pass, if any, has a solver that stops short of its answer at `probe`."""
+        values, gradients = _changes(self._traced, self._limit, probe) if self._loops else (0, 0)
+        if values > _CONVERGED:
+            return Shortfall("forward")
+        return Shortfall("backward" if gradients > max(_CONVERGED, 100 * values) else None)
+
+    @functools.cached_property
+    def _loops(self) -> list[Any]:
+        """The loops that converge at the example."""
+        loops = [*iterations(self._traced.forward), *iterations(self._traced.rule)]
+        if not loops or self._converge(loops):
+            return loops
+        return [loop for loop in loops[:_MAX_LOOPS] if self._converge([loop])]
+
+    def _converge(self, loops: Sequence[Any]) -> bool:
+        longer = self._running_on(loops, _MORE_STEPS)
+        return max(_changes(self._traced, longer, self._example)) <= _SOLVED
+
+    @functools.cached_property
+    def _limit(self) -> TracedFunction:
+        return self._running_on(self._loops, _MORE_STEPS)
+
+    @functools.cached_property
+    def _further(self) -> TracedFunction:
+        # The two counts differ by an odd number, so that a cycle of two steps shows.
+        return self._running_on(self._loops, 2 * _MORE_STEPS + 1)
+
+    def _running_on(self, loops: Sequence[Any], steps: int) -> TracedFunction:
+        traced = self._traced
+        return traced.with_jaxprs(*(run_on(j, loops, steps) for j in (traced.forward, traced.rule)))
+
+
+def _changes(a: TracedFunction, b: TracedFunction, probe: Probe) -> tuple[float, float]:
+    """The relative differences between the values of two functions, and between their gradients."""
+    first, second = a.evaluate(probe), b.evaluate(probe)
+    return _change(first.ys, second.ys), _change(first.rule.grads, second.rule.grads)
+
+
+def _change(old: Arrays, new: Arrays) -> float:
+    if any(np.any(np.isfinite(a) != np.isfinite(b)) for a, b in zip(old, new, strict=True)):
+        return np.inf
+    return max_abs(*(a - b for a, b in zip(old, new, strict=True))) / (max_abs(*old, *new) or 1)

@@ -9,6 +9,7 @@ from flax import nnx
 from ferrax._util.arguments import require_whole
 from ferrax._util.files import PathLike
 from ferrax._util.nodes import dotted, is_key
+from ferrax.train.checkpoints._location import location_of
 from ferrax.train.checkpoints._store import Store
 from ferrax.train.checkpoints._structure import Structure
 
@@ -24,7 +25,7 @@ class Checkpoints:
 
     def __init__(self, folder: PathLike, *, keep: int = 3) -> None:
         require_whole(keep=keep)
-        self._store = Store(folder, keep)
+        self._location, self._keep = location_of(folder), keep
 
     def save(self, step: int, state: Any, notes: Any = None) -> None:
         """Write a model, an optimizer or a tuple of them, with notes that JSON can hold."""
@@ -37,23 +38,23 @@ class Checkpoints:
                 "This state could not be restored in place. Keep optax's state in an "
                 "nnx.Optimizer, and other arrays in nnx.Variable."
             ) from error
-        with self._store.locked():
-            if (newest := self._store.newest_step()) > step:
+        store = Store(self._location, self._keep)
+        with store.locked():
+            if (newest := store.newest_step()) > step:
                 raise ValueError(
-                    f"Step {newest} in {self._store} is later than step {step}. "
+                    f"Step {newest} in {store} is later than step {step}. "
                     "Restore it, or use another folder."
                 )
-            self._store.save(
-                step, _arrays_of(state), Structure.of(state), {"step": step, "user": notes}
-            )
+            store.save(step, _arrays_of(state), Structure.of(state), {"step": step, "user": notes})
 
     def restore(self, state: Any) -> tuple[int, Any]:
         """Fill `state` in place from the newest intact checkpoint.
 
         Returns its step and notes, or `(0, None)` if there is no checkpoint.
         """
-        with self._store.opened():
-            found = self._store.restore(_arrays_of(state), Structure.of(state))
+        store = Store(self._location, self._keep)
+        with store.opened():
+            found = store.restore(_arrays_of(state), Structure.of(state))
         if found is None:
             return 0, None
         arrays, notes = found

@@ -1,5 +1,6 @@
 """Orbax's `CheckpointManager`, set up for Ferrax's folders. Importing this module is slow."""
 
+import datetime
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,11 @@ _WRITTEN_NAME = re.compile(r"(step|frozen|draft)-[\d.]+(orbax-checkpoint-tmp.*)?
 _ITEM = "arrays"
 
 
+class _Step(ocp.step.Metadata):
+    # Orbax would read this from a file that format 1 lacks. Only the order of steps matters here.
+    commit_timestamp = datetime.datetime.min
+
+
 class _StepNames(ocp.step.NameFormat):
     """`step-000001200`, and then `step-000001200.1` if that step is saved again."""
 
@@ -30,10 +36,10 @@ class _StepNames(ocp.step.NameFormat):
     def find_all(self, base_path: Any) -> Iterator[Any]:
         for path in base_path.iterdir():
             if (found := _STEP_NAME.fullmatch(path.name)) and ocp.step.is_path_finalized(path):
-                yield ocp.step.Metadata(int(found[1]) * _REPEATS + int(found[2] or 0), path)
+                yield _Step(int(found[1]) * _REPEATS + int(found[2] or 0), path)
 
     def find_step(self, base_path: Any, step: int) -> Any:
-        return ocp.step.Metadata(step, base_path / self.build_name(step))
+        return _Step(step, base_path / self.build_name(step))
 
 
 class _ArraysAndRecord(ocp.PyTreeCheckpointHandler):
@@ -75,7 +81,6 @@ class Manager:
             step_name_format=_StepNames(),
             create=False,
             save_root_metadata=False,
-            lightweight_initialize=True,
             enable_async_checkpointing=False,  # that would copy the arrays in the caller's thread
             multiprocessing_options=self._processes,
         )

@@ -106,8 +106,8 @@ def fit(
             the loss and the optimizer keep their own dtypes. With float16 the loss is scaled, and
             steps that overflow are skipped.
         rewrites: As in `ferrax.grad`.
-        checkpoint_dir: A folder in which to save a checkpoint after each epoch and on Ctrl-C. If
-            it already holds one, the run resumes from there.
+        checkpoint_dir: A folder, or a bucket's URL, in which to save a checkpoint after each epoch
+            and on Ctrl-C or SIGTERM. If it already holds one, the run resumes from there.
         checkpoint_every: The number of steps between checkpoints within an epoch. By default one
             is saved every ten minutes.
         mesh: The devices to train on. A weight that is annotated or already split stays so, and

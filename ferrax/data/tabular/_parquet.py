@@ -82,6 +82,8 @@ def _as_text(column: Any) -> np.ndarray:
     if pa.types.is_duration(column.type):  # in seconds, as files differ in their unit
         per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
         column = pc.divide(column.cast(pa.int64()).cast(pa.float64(), safe=False), per_second)
+    elif pa.types.is_float16(column.type):  # PyArrow 16 cannot find its NaN
+        column = column.cast(pa.float32())
     text = column.cast(pa.large_string())
     if pa.types.is_boolean(column.type):
         text = pc.utf8_capitalize(text)  # as pandas writes them to a CSV file

@@ -13,7 +13,12 @@ from jax import Array
 
 from ferrax.kernels.losses import peak_and_others, soft_gradient, soft_losses
 from ferrax.kernels.portable.numerics import times
-from ferrax.kernels.portable.softmax import exp_below, log_softmax_grad, softmax_grad
+from ferrax.kernels.portable.softmax import (
+    exp_below,
+    log_softmax_grad,
+    softmax_grad,
+    unless_overflowed,
+)
 from ferrax.losses._labels import (
     class_totals,
     is_label,
@@ -74,7 +79,8 @@ def row_losses(
 
     peak, others = peak_and_others(logits, labels, is_label(logits, labels))
     chosen = widen(pick(stored, labels))
-    summary = Summary(peak, exp_below(chosen, peak), others)
+    own = exp_below(chosen, peak)
+    summary = Summary(peak, own, unless_overflowed(others, peak, others, own))
     losses = _label_losses(chosen, summary)
     if class_weights is not None:
         losses = times(spread(pick(class_weights, labels), jax.typeof(losses)), losses)

@@ -20,7 +20,7 @@ from ferrax.rules.arrays import (
     vary_with,
     widen,
 )
-from ferrax.rules.contexts import inside_a_rule
+from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Implementation
 from ferrax.rules.signatures import supply
@@ -186,13 +186,19 @@ def _positional(
 
 
 def _guarded(formula: Callable[..., Array]) -> Callable[..., Array]:
-    """An elementwise formula that passes NaN on, and gives 0 for 0 times a slope not finite."""
+    """An elementwise formula that passes NaN on, and gives 0 for 0 times a slope not finite.
+
+    In rewritten code that product is NaN, as in JAX.
+    """
 
     def unmasked(g: Array, *arrays: Array) -> Array:
         # A comparison would swallow a NaN. As a factor of g it survives transposition too.
         bad = functools.reduce(jnp.logical_or, map(jnp.isnan, arrays))
         with inside_a_rule(True):  # JAX may call this later, for a higher derivative
             return jnp.where(bad, g * jnp.where(bad, jnp.nan, 0), formula(g, *arrays))
+
+    if in_rewritten_code.value:
+        return unmasked
 
     @jax.custom_jvp
     def masked(g: Array, *arrays: Array) -> Array:

@@ -23,7 +23,7 @@ from ferrax.rules.arrays import (
     on_mesh_of,
     vary_with,
 )
-from ferrax.rules.contexts import inside_a_rule
+from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Choice, choose
 from ferrax.rules.selection import PORTABLE, current
@@ -86,13 +86,15 @@ class _Differentiable:
         self._label, self._passes, self.save = label, passes, save
         # JAX may trace a pass later, when the context that the op was called in has ended.
         self._selection = dataclasses.replace(current.value, **changes)
+        self._rewritten = in_rewritten_code.value
         self.with_tangents = jax.custom_jvp(self.primal)
         self.with_tangents.defjvp(self._jvp, symbolic_zeros=True)
 
     @contextlib.contextmanager
     def _within(self, name: str) -> Iterator[None]:
         scope = jax.named_scope(f"{self._label}.{name}")
-        with scope, inside_a_rule(True), current(self._selection):
+        rewritten = in_rewritten_code(self._rewritten)
+        with scope, inside_a_rule(True), current(self._selection), rewritten:
             yield
 
     def primal(self, *xs: Array) -> Any:

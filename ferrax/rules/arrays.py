@@ -69,7 +69,14 @@ def as_cotangent(grad: jax.Array, like: Any, what: str) -> jax.Array:
         stretched = [i for i, size in enumerate(like.shape, extra) if size != grad.shape[i]]
         grad = jnp.sum(widen(grad), (*range(extra), *stretched), keepdims=True)
         grad = jnp.squeeze(grad, tuple(range(extra)))
-    return spread(grad.astype(like.dtype), like)
+    return with_weak_type(spread(grad.astype(like.dtype), like), like.weak_type)
+
+
+def with_weak_type(x: jax.Array, weak: bool) -> jax.Array:
+    """`x`, weakly typed or not. A weak type is a Python scalar's: it yields to any other dtype."""
+    if jax.typeof(x).weak_type == weak:
+        return x
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=weak, sharding=None)
 
 
 def like_sharded(fn: Callable[..., Any], like: Any, out_sharding: Any = None) -> Callable[..., Any]:

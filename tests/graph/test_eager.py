@@ -56,3 +56,43 @@ def test_an_array_that_is_donated_is_used_once():
     double = jax.jit(lambda x: 2 * x, donate_argnums=0)
     got = fx.grad(lambda x: double(jnp.ones(3)).sum() * jax.nn.sigmoid(x))(20.0)
     np.testing.assert_allclose(got, 6 * math.exp(-20), rtol=1e-6)
+
+
+@pytest.mark.parametrize("product", [jnp.multiply, jax.lax.mul, fx.ops.mul, lambda x, m: x * m[:]])
+def test_a_numpy_array_is_read_when_it_is_used(product):
+    def fn(x):
+        mask, total = np.zeros(3, np.float32), 0
+        for i in range(3):
+            mask[:] = np.arange(3) == i
+            total += (i + 1) * jnp.sum(product(x, mask))
+        return total
+
+    np.testing.assert_array_equal(fx.grad(fn)(TABLE), [1, 2, 3])
+
+
+def test_what_carries_no_gradient_can_be_kept_and_branched_on():
+    log = []
+
+    def fn(x):
+        y = jax.nn.relu(fx.ops.add(x, 1.0))
+        log.append([jax.lax.stop_gradient(y), y > 0, jnp.floor(y), jnp.argmax(y)])
+        return jax.nn.sigmoid(y).sum() if y[0] > 0 else 0.0
+
+    np.testing.assert_allclose(fx.grad(fn)(jnp.array([19.0])), math.exp(-20), rtol=1e-6)
+    assert [[x.tolist() for x in entry] for entry in log] == [[[20], [True], [20], 0]]
+
+
+def test_a_value_that_vmap_or_an_outer_gradient_traces_still_works():
+    def fn(x):
+        return jax.nn.sigmoid(x) * jax.lax.stop_gradient(x)
+
+    want = 20 * math.exp(-20)
+    np.testing.assert_allclose(jax.vmap(fx.grad(fn))(jnp.array([20.0])), want, rtol=1e-6)
+    np.testing.assert_allclose(jax.grad(fx.grad(fn))(20.0), -want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("fn", [jnp.tanh, jax.nn.sigmoid, jax.nn.gelu, lambda x: 2 / x, jnp.expm1])
+def test_the_value_and_gradient_of_a_python_scalar_stay_weakly_typed(fn):
+    for wrap in (lambda f: f, jax.jit):
+        ours, plain = (wrap(m.value_and_grad(fn))(1.0) for m in (fx, jax))
+        assert [jax.typeof(x) for x in ours] == [jax.typeof(x) for x in plain]

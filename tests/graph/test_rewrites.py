@@ -1,7 +1,5 @@
 """Plain JAX code gets better gradients under `fx.grad`, and nothing else about it changes."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -11,23 +9,17 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rewriting import NESTINGS, fired
 from support import assert_close, assert_each_close, eager_and_jit, in_float64, normal, quick_jit
 
 import ferrax as fx
 from ferrax import losses, nn, ops
 from ferrax.graph import REWRITES
-from ferrax.graph.ir.jaxprs import equations, location
+from ferrax.graph.ir.jaxprs import location
 
-P = jax.P
 X = normal(4, 6)
 LABELS = np.array([0, 5, -1, 2])
 SLOPE_AT_20 = float(mpmath.exp(-20) / (1 + mpmath.exp(-20)) ** 2)
-
-
-def fired(fn, *args, **options):
-    traced = jax.make_jaxpr(fx.value_and_grad(fn, **options))(*args)
-    scopes = " ".join(str(e.source_info.name_stack) for e in equations(traced))
-    return set(re.findall(r"rewrite\.(\w+)", scopes))
 
 
 def pool(x, *args):
@@ -44,8 +36,7 @@ SPELLINGS = {
     "tanh": [jnp.tanh],
     "expm1": [jax.nn.elu],
     "div": [lambda x: x / (3 + x[:1] ** 2)],
-    "sqrt": [lambda x: jnp.linalg.norm(x, axis=1)],
-    "log": [lambda x: jnp.log(x * x)],
+    "where": [lambda x: jnp.where(x > 0, jnp.exp(x), x)],
     "swish": [jax.nn.silu],
     "gelu": [jax.nn.gelu],
     "softmax": [
@@ -150,12 +141,13 @@ def test_a_cast_to_eight_bits_is_kept():
     def fn(x):
         return jnp.log(jax.nn.sigmoid(x).astype(jnp.float8_e4m3fn).astype(x.dtype)).sum()
 
-    assert fired(fn, X) == {"sigmoid", "log"}
+    assert fired(fn, X) == {"sigmoid"}
 
 
 def test_every_rewrite_has_a_spelling():
     gpu_only = {"batch_norm_into_relu", "recompute_activations"}  # see test_gpu_rewrites.py
-    assert {*SPELLINGS, *gpu_only, "linear_into_cross_entropy"} == set(REWRITES)
+    elsewhere = {"linear_into_cross_entropy", "sqrt", "log"}
+    assert {*SPELLINGS, *gpu_only, *elsewhere} == set(REWRITES)
 
 
 @eager_and_jit
@@ -189,18 +181,6 @@ def test_tails_and_ranges(run, fn, x, value, slope):
 def test_kinks_and_ties_keep_the_value_of_jax(fn):
     grads = quick_jit(lambda x: [m.grad(lambda x: fn(x).sum())(x) for m in (fx, jax)])(0 * abs(X))
     np.testing.assert_array_equal(*grads)
-
-
-MESH = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
-NESTINGS = {
-    "jit": jax.jit,
-    "checkpoint": jax.checkpoint,
-    "cond": lambda f: lambda x: jax.lax.cond(x[0] > 0, f, jnp.cos, x),
-    "scan": lambda f: lambda x: jax.lax.map(f, x),
-    # The gradient reaches the carry only in the second step.
-    "carry": lambda f: lambda x: jax.lax.scan(lambda c, _: (x, f(c)), jnp.zeros(2), length=2)[1][1],
-    "shard_map": lambda f: jax.shard_map(f, mesh=MESH, in_specs=P("data"), out_specs=P("data")),
-}
 
 
 @pytest.mark.sampled

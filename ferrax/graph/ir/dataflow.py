@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
@@ -21,6 +22,8 @@ class Node:
         users: The values computed from it. `None` stands for an output of the jaxpr, or for an
             equation with a side effect.
         outputs: All outputs of its equation, this one included.
+        position: The index of its equation, or -1.
+        constant: For a constant of the jaxpr, its value, unless that is traced.
     """
 
     var: Any
@@ -29,6 +32,8 @@ class Node:
     active: bool = False
     users: list["Node | None"] = dataclasses.field(default_factory=list)
     outputs: Sequence["Node"] = ()
+    position: int = -1
+    constant: Any = None
 
     @property
     def type(self) -> Any:
@@ -54,10 +59,12 @@ class Graph:
     """The values of one jaxpr as nodes. Nested jaxprs are not expanded."""
 
     def __init__(self, jaxpr: Any, active: Sequence[bool] = ()) -> None:
-        jaxpr = opened(jaxpr)
+        consts, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
         variables = [*jaxpr.constvars, *jaxpr.invars]
         flags = [*[False] * (len(variables) - len(active)), *active]
         self.inputs = [Node(v, active=flag) for v, flag in zip(variables, flags, strict=True)]
+        for node, value in zip(self.inputs, consts, strict=False):
+            node.constant = None if isinstance(value, jax.core.Tracer) else value
         known = {node.var: node for node in self.inputs}
 
         def read(v: Any) -> Node:
@@ -72,7 +79,7 @@ class Graph:
                 Node(v, equation, sources, f) for v, f in zip(equation.outvars, flags, strict=True)
             ]
             for node in made:
-                known[node.var], node.outputs = node, made
+                known[node.var], node.outputs, node.position = node, made, len(self.steps)
             self.steps.append((equation, args, made))
             for arg in args:
                 arg.users += [None] if equation.effects or not made else made

@@ -8,8 +8,9 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
-from ferrax.graph.ir.jaxprs import equations, with_equations
-from ferrax.rules.contexts import as_calls
+from ferrax.graph.ir.jaxprs import with_equations
+from ferrax.rules.arrays import with_weak_type
+from ferrax.rules.contexts import as_calls, in_rewritten_code
 from ferrax.rules.selection import current
 
 # Keyed by the original jaxpr. A `jit` inside an eager `grad` would otherwise get a new jaxpr, and
@@ -22,19 +23,25 @@ class Proposal(NamedTuple):
 
     Attributes:
         name: The rewrite that proposed it.
-        extra_outputs: Nodes that `fn` returns after that one, such as a norm's statistics. They are
-            outputs of one earlier equation, and the new equations take that equation's place.
+        extra_outputs: Nodes that `fn` returns after that one, such as a norm's statistics. They come
+            earlier, and the new equations take the place of the first of them.
+        keeps_sources: `fn` gives its equations their own names and source lines.
     """
 
     name: str
     fn: Callable[..., Any]
     args: Sequence[Node]
     extra_outputs: Sequence[Node]
+    keeps_sources: bool
 
 
 class Proposals(Protocol):
     @property
-    def enters_checkpoints(self) -> bool: ...
+    def needs_a_cotangent(self) -> bool:
+        """Whether to skip a node whose users pass no gradient back, as a comparison does."""
+
+    def enters(self, equation: JaxprEqn) -> bool:
+        """Whether to rewrite the bodies of an equation."""
 
     def __call__(self, node: Node) -> Iterable[Proposal]:
         """The possible replacements for a node, the best first."""
@@ -63,33 +70,42 @@ def _rewrite_cached(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> A
 
 def _rewrite(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
     graph = Graph(jaxpr, active)
-    live, changed = set(graph.outputs), False
+    live, with_cotangent, changed = set(graph.outputs), set(graph.outputs), False
     kept: list[JaxprEqn] = []
-    deferred: dict[Node, tuple[list[JaxprEqn], Proposal]] = {}
+    deferred: dict[int, tuple[list[JaxprEqn], Proposal]] = {}
+    replaced: set[int] = set()
     # Walk backwards, so that a large pattern is found before its parts are replaced.
-    for equation, args, made in reversed(graph.steps):
-        splice = deferred.pop(made[0], None) if made else None
-        if not (splice or equation.effects) and live.isdisjoint(made):
+    for position, (equation, args, made) in reversed(list(enumerate(graph.steps))):
+        splice = deferred.pop(position, None)
+        if not splice and (position in replaced or (live.isdisjoint(made) and not equation.effects)):
             continue
-        if not splice and len(made) == 1 and made[0].active and not equation.effects:
-            splice = next(
-                filter(None, (_trace_proposal(made[0], p) for p in propose(made[0]))), None
-            )
+        flows = any(node.active and node in with_cotangent for node in made)
+        is_wanted = flows or not propose.needs_a_cotangent
+        if not splice and is_wanted and len(made) == 1 and made[0].active and not equation.effects:
+            free = (p for p in propose(made[0]) if replaced.isdisjoint(_positions(p)))
+            splice = next(filter(None, (_trace_proposal(made[0], p) for p in free)), None)
             if splice and splice[1].extra_outputs:  # their users may come before this node
-                deferred[splice[1].extra_outputs[0].outputs[0]] = splice
+                deferred[min(_positions(splice[1]))] = splice
+                replaced.update(_positions(splice[1]))
                 continue
         new = splice[0] if splice else [_with_bodies_rewritten(equation, args, propose)]
         changed |= new != [equation]
         kept.extend(reversed(new))
         live.update(splice[1].args if splice else args)
+        if flows:
+            with_cotangent.update(splice[1].args if splice else args)
     return with_equations(jaxpr, kept[::-1]) if changed else None
+
+
+def _positions(proposal: Proposal) -> list[int]:
+    return [node.position for node in proposal.extra_outputs]
 
 
 def _with_bodies_rewritten(
     equation: JaxprEqn, args: Sequence[Node], propose: Proposals
 ) -> JaxprEqn:
     name = ENTERED.get(equation.primitive.name)
-    if name is None or (equation.primitive.name == "remat2" and not propose.enters_checkpoints):
+    if name is None or not propose.enters(equation):
         return equation
     old, active = equation.params[name], activity(equation, [arg.active for arg in args])[0]
     if name == "branches":
@@ -120,14 +136,23 @@ def _within_shard_map(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
 
 def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Proposal] | None:
     """The equations that replace `node`, or None if the proposal fails or changes a type."""
-    name, fn, args, extra_outputs = proposal
+    name, fn, args, extra_outputs, keeps_sources = proposal
+    first = min((extra.position for extra in extra_outputs), default=node.position)
+    if any(arg.position >= first for arg in args):
+        return None
+
+    def run(*xs: Any) -> list[Any]:
+        first, *others = jax.tree.leaves(fn(*xs))
+        return [with_weak_type(first, node.type.weak_type), *others]
+
     try:
-        with node.equation.ctx.manager:
-            traced = jax.make_jaxpr(lambda *xs: fn(*xs))(*(arg.type for arg in args))
+        with node.equation.ctx.manager, in_rewritten_code(True):
+            traced = jax.make_jaxpr(run)(*(arg.type for arg in args))
     except Exception:  # the op refuses these types or shardings, so the original is kept
         return None
-    inner, steps = traced.jaxpr, list(equations(traced, lambda _: False))
-    if traced.consts or not steps or inner.outvars[0] not in steps[-1].outvars:
+    inner, steps = traced.jaxpr, _needed(traced.jaxpr)
+    made = {id(v) for step in steps for v in step.outvars}
+    if traced.consts or not made.issuperset(map(id, inner.outvars)):
         return None
     pairs = list(zip([*inner.outvars, *inner.invars], [node, *extra_outputs, *args], strict=True))
     if any(v.aval.update(weak_type=False) != n.type.update(weak_type=False) for v, n in pairs):
@@ -139,8 +164,15 @@ def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Pro
 
     source = node.equation.source_info
     source = source.replace(name_stack=source.name_stack.extend(REWRITE_SCOPE + name))
-    new = [
-        e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars), source_info=source)
-        for e in steps
-    ]
-    return new, proposal
+    new = [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in steps]
+    return new if keeps_sources else [e.replace(source_info=source) for e in new], proposal
+
+
+def _needed(jaxpr: Any) -> list[JaxprEqn]:
+    """The equations that lead to an output or have a side effect."""
+    live, kept = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]

@@ -21,13 +21,15 @@ class Call:
     """A call that is yet to be traced. Each argument is a node, another call or a plain value.
 
     Attributes:
-        extra_outputs: Other outputs of one earlier equation, which `fn` returns after its result.
+        extra_outputs: Earlier nodes, which `fn` returns after its result.
+        keeps_sources: `fn` gives its equations their own names and source lines.
     """
 
     fn: Callable[..., Any]
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extra_outputs: Sequence[Node] = ()
+    keeps_sources: bool = False
 
     def nodes(self) -> Iterator[Node]:
         for arg in (*self.args, *self.kwargs.values()):

@@ -78,16 +78,6 @@ def div(node: Node) -> Call | None:
     )
 
 
-def sqrt(node: Node) -> Call | None:
-    """`jnp.sqrt(x)`."""
-    return _replace_primitive(node, "sqrt", ops.sqrt)
-
-
-def log(node: Node) -> Call | None:
-    """`jnp.log(x)`."""
-    return _replace_primitive(node, "log", ops.log)
-
-
 def swish(node: Node) -> Call | None:
     """`jax.nn.silu(x)`."""
     if jax_function(node.equation) != "silu":

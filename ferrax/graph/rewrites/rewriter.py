@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import JaxprEqn, find_top_trace, jaxpr_as_fun
 
 from ferrax._util.nodes import is_node, take
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.eager import is_eager, keeping_arrays_concrete
+from ferrax.graph.ir.eager import can_run_and_record, is_eager, running_and_recording
+from ferrax.graph.ir.jaxprs import jax_function
 from ferrax.graph.ir.splicing import Proposal, rewritten
-from ferrax.graph.rewrites import _fusions, _substitutions
+from ferrax.graph.rewrites import _fusions, _masks, _substitutions
 from ferrax.graph.rewrites._patterns import Call
 from ferrax.graph.rewrites._recomputation import recompute_activations
 from ferrax.rules.contexts import as_calls
@@ -24,33 +25,33 @@ Rewrites = bool | Collection[str] | Mapping[str, bool]
 
 _PLACEHOLDER = object()
 
-# A rewrite is a function from a node to the call that replaces it. The first match is used, so a
-# larger pattern is listed before its parts.
+# A rewrite is a function from a node to the call that replaces it. Each pass sees the ops that
+# those before it put in. Within a pass the first match is used, so a larger pattern is listed
+# before its parts.
+_MAIN_PASS = (
+    _fusions.linear_into_cross_entropy,
+    _fusions.batch_norm_into_pool,
+    _fusions.batch_norm_into_relu,
+    _fusions.sigmoid_into_bce,
+    _fusions.log_of_softmax,
+    _fusions.log_of_sigmoid,
+    _fusions.log_of_sum_exp,
+    _substitutions.cross_entropy,
+    _substitutions.softmax,
+    _substitutions.log_softmax,
+    _substitutions.logsumexp,
+    _substitutions.max_pool,
+    _substitutions.gelu,
+    _substitutions.swish,
+    _substitutions.sigmoid,
+    _substitutions.tanh,
+    _substitutions.expm1,
+    _substitutions.div,
+)
+_MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
+_PASSES = (_MAIN_PASS, _MASK_PASS, (recompute_activations,))
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
-    finder.__name__: finder
-    for finder in (
-        _fusions.linear_into_cross_entropy,
-        _fusions.batch_norm_into_pool,
-        _fusions.batch_norm_into_relu,
-        _fusions.sigmoid_into_bce,
-        _fusions.log_of_softmax,
-        _fusions.log_of_sigmoid,
-        _fusions.log_of_sum_exp,
-        _substitutions.cross_entropy,
-        _substitutions.softmax,
-        _substitutions.log_softmax,
-        _substitutions.logsumexp,
-        _substitutions.max_pool,
-        _substitutions.gelu,
-        _substitutions.swish,
-        _substitutions.sigmoid,
-        _substitutions.tanh,
-        _substitutions.expm1,
-        _substitutions.log,
-        _substitutions.sqrt,
-        _substitutions.div,
-        recompute_activations,
-    )
+    finder.__name__: finder for finders in _PASSES for finder in finders
 }
 
 REWRITES: Mapping[str, str] = types.MappingProxyType(
@@ -64,7 +65,6 @@ class Rewriter:
     """A set of rewrites. Calling it with a node gives their proposals for that node."""
 
     names: tuple[str, ...]
-    enters_checkpoints: bool = True
 
     @classmethod
     def of(cls, rewrites: Rewrites) -> "Rewriter":
@@ -91,17 +91,27 @@ class Rewriter:
                 def run(*values: Any, found: Call = found, nodes: list[Node] = nodes) -> Any:
                     return found.run(dict(zip(nodes, values, strict=True)))
 
-                yield Proposal(name, run, nodes, found.extra_outputs)
+                yield Proposal(name, run, nodes, found.extra_outputs, found.keeps_sources)
+
+    @property
+    def needs_a_cotangent(self) -> bool:
+        return _FINDERS[self.names[0]] in _MASK_PASS
+
+    def enters(self, equation: JaxprEqn) -> bool:
+        if recompute_activations.__name__ in self.names:
+            # A checkpoint already recomputes its activations, so this would be a third time.
+            return equation.primitive.name != "remat2"
+        if self.needs_a_cotangent:  # JAX's functions guard their own branches
+            return equation.primitive.name != "jit" or not jax_function(equation)
+        return True
 
     def apply(self, traced: Any, active: Sequence[bool]) -> Any:
         """A jaxpr, rewritten wherever it depends on its `active` constants and inputs."""
-        # Recomputation is a second pass, because it looks for the ops that the first one puts in.
-        last = recompute_activations.__name__
-        traced = rewritten(traced, active, Rewriter(tuple(n for n in self.names if n != last)))
-        if last not in self.names or current.value.device.platform != "cuda":
-            return traced
-        # A checkpoint already recomputes its activations, so this would compute them a third time.
-        return rewritten(traced, active, Rewriter((last,), enters_checkpoints=False))
+        on_cuda = current.value.device.platform == "cuda"
+        for finders in _PASSES if on_cuda else _PASSES[:-1]:
+            if names := tuple(f.__name__ for f in finders if f.__name__ in self.names):
+                traced = rewritten(traced, active, Rewriter(names))
+        return traced
 
     def run(
         self, fn: Callable[..., Any], args: Sequence[Any], differentiated: Sequence[Any]
@@ -111,13 +121,15 @@ class Rewriter:
         Only arrays that are already tracers become abstract. Other arguments keep their values.
         """
         nodes, with_nodes = take(args, is_node)
-        tag, eager = object(), is_eager()
+        tag, eager, outer = object(), is_eager(), find_top_trace(())
+        if eager and not can_run_and_record():
+            return fn(*args)
         rebuilders: list[Any] = []
 
         def pure() -> list[Any]:
             with nnx.merge_context(tag, True) as merger:
                 inner = merger.merge(*before)
-            with keeping_arrays_concrete() if eager else contextlib.nullcontext():
+            with running_and_recording(outer) if eager else contextlib.nullcontext():
                 result = fn(*(with_nodes(inner) if nodes else args))
             returned, with_returned = take(result, is_node)
             with nnx.split_context(tag) as splitter:

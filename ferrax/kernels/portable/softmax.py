@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from ferrax._util.axes import Axis
 from ferrax.rules.arrays import spread
+from ferrax.rules.contexts import in_rewritten_code
 
 
 def masked(x: Array, where: ArrayLike | None, fill: float = -jnp.inf) -> Array:
@@ -35,6 +36,17 @@ def exp_below(x: Array, peak: Array) -> Array:
     return jnp.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
 
 
+def unless_overflowed(value: Array, peak: Array, others: Array, own: ArrayLike = 1) -> Array:
+    """`value` for each row whose sum of exp(x - peak) is `own + others`.
+
+    In rewritten code it is NaN if several entries are +inf, as they may be different numbers that
+    overflowed.
+    """
+    if not in_rewritten_code.value:
+        return value
+    return jnp.where((peak == jnp.inf) & (own + others > 1), jnp.nan, value)
+
+
 def _sum(x: Array, axis: Axis) -> Array:
     return jnp.sum(x, axis, keepdims=True)
 
@@ -47,8 +59,10 @@ def log_total(shifted: Array, axis: Axis) -> Array:
 
 
 def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
-    e = jnp.exp(shift(masked(x, where), axis))
-    return masked(e / jnp.maximum(_sum(e, axis), 1), where, 0)
+    x = masked(x, where)
+    e = jnp.exp(shift(x, axis))
+    total = jnp.maximum(_sum(e, axis), 1)
+    return masked(e / unless_overflowed(total, peak(x, axis), total, 0), where, 0)
 
 
 def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
@@ -56,7 +70,8 @@ def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array
     shifted, largest = shift(x, axis), jnp.finfo(x.dtype).max
     # Beside an entry at +inf, the others must be -inf. In any other row this factor is 1.
     stretch = 1 + jnp.maximum(peak(jnp.minimum(x, largest), axis) - np.nextafter(largest, 0), 0)
-    return masked(shifted * stretch - log_total(shifted, axis), where)
+    total = log_total(shifted, axis)
+    return masked(shifted * stretch - unless_overflowed(total, peak(x, axis), total), where)
 
 
 def _mended(grad: Array, p: Array, axis: Axis) -> Array:

@@ -1,0 +1,215 @@
+"""Under `fx.grad`, a selection silences an infinite slope, and nothing else does."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special as special
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_each_close, eager_and_jit, quick_jit
+from rewriting import NESTINGS, fired
+
+import ferrax as fx
+from ferrax import ops
+
+NAN, INF = math.nan, math.inf
+DATA = np.array([1.0, NAN, 3.0], np.float32)
+
+
+def gradient(fn, x):
+    return quick_jit(fx.grad(lambda x: jnp.sum(fn(x))))(np.asarray(x, np.float32))
+
+
+@jax.custom_vjp
+def own_root(x):
+    return jnp.sqrt(x)
+
+
+own_root.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, g: (g / (2 * jnp.sqrt(x)),))
+
+DROPPED = {
+    "both branches": (lambda x: jnp.where(x < 0, (-x) ** 1.5, x**1.5), [4, -4], [3, -3]),
+    "an overflow": (lambda x: jnp.where(x > 9, x, jnp.cosh(x) ** 2), [200, 0], [1, 0]),
+    "missing data": (lambda x: jnp.where(np.isnan(DATA), 0, (x - DATA) ** 2), [2] * 3, [2, 0, -2]),
+    "nansum": (lambda x: jnp.nansum(x * DATA), [2] * 3, [1, 0, 3]),
+    "a sum with a mask": (lambda x: jnp.log(x).sum(where=x > 0), [0, 2], [0, 0.5]),
+    "a shared scalar": (lambda p: jnp.where(DATA > 2, DATA**p, 0), 1, 3 * math.log(3)),
+    "a shared divisor": (lambda b: jnp.where(DATA > 0, DATA / b, 0), 2, -1),
+    "a mask from the branch": (lambda x: jnp.where((y := x**0.5) > 0, y, 0), [0, 4], [0, 0.25]),
+    "a branch used twice": (
+        lambda x: jnp.where(x > 0, y := jnp.sqrt(x), 0) + jnp.where(x > 1, 2 * y, 0),
+        [-1, 1, 4],
+        [0, 0.5, 0.75],
+    ),
+    "nested": (
+        lambda x: jnp.where(x > 0, jnp.where(x < 2, jnp.log(x), jnp.sqrt(x - 2)), x),
+        [0, 1, 6],
+        [1, 1, 0.25],
+    ),
+    "select": (lambda x: jnp.select([x < 0, x > 0], [(-x) ** 0.5, x**0.5]), [0, 4], [0, 0.25]),
+    "lax.select": (lambda x: jax.lax.select(x > 0, 1 / x, x), [0, 2], [1, -0.25]),
+    "a row": (
+        lambda x: jnp.where(DATA > 0, ((x[None] - DATA[:, None]) ** 2).sum(1), 0),
+        [0, 1],
+        [-8, -4],
+    ),
+    "a reshape": (lambda x: jnp.where(x[:, None] > 0, jnp.log(x)[:, None], 0), [0, 2], [0, 0.5]),
+    "a jit": (lambda x: jnp.where(x > 0, jax.jit(lambda x: x * jnp.log(x))(x), 0), [0, 1], [0, 1]),
+    "a custom_jvp": (lambda x: jnp.where(x > 0, special.logit(x), 0), [0, 0.5], [0, 4]),
+    "a custom_vjp": (lambda x: jnp.where(x > 0, own_root(x), 0), [-1, 4], [0, 0.25]),
+    "vmap": (jax.vmap(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0)), [-1, 4], [0, 0.25]),
+    "an index": (lambda x: jnp.log(x)[1], [0, 2], [0, 0.5]),
+    "labels": (lambda x: jnp.take_along_axis(jnp.log(x), np.array([1]), 0), [0, 2], [0, 0.5]),
+    "an overwritten element": (lambda x: jnp.log(x).at[0].set(0), [0, 2], [0, 0.5]),
+    "maximum": (lambda x: jnp.maximum(jnp.log(x), -9), [0, 2], [0, 0.5]),
+    "clip": (lambda x: jnp.clip(jnp.log(x), -9, 9), [0, 2], [0, 0.5]),
+    "max": (lambda x: jnp.log(x).max(), [0, 2], [0, 0.5]),
+    "relu": (lambda x: jax.nn.relu(jnp.log(x)), [0, 2], [0, 0.5]),
+    "an op": (lambda x: ops.maximum(jnp.log(x), -9.0), [0, 2], [0, 0.5]),
+    "a masked softmax": (
+        lambda x: jax.nn.softmax(jnp.log(x), where=x > 0)[1],
+        [0, 1, 1],
+        [0, 0.25, -0.25],
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", DROPPED)
+def test_a_dropped_branch_gives_exactly_zero(name):
+    fn, x, want = DROPPED[name]
+    assert_each_close(gradient(fn, x), want)
+
+
+@eager_and_jit
+def test_derivatives_of_any_order_and_mode_are_masked(run):
+    slope = fx.grad(DROPPED["both branches"][0])
+    assert_each_close(run(slope)(4.0), 3)
+    for second in (jax.grad, jax.jacfwd, fx.grad):
+        assert_each_close(run(second(slope))(4.0), 0.375)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_masks_reach_inside(nesting):
+    fn = NESTINGS[nesting](DROPPED["both branches"][0])
+    assert_each_close(gradient(fn, [4, -4]), [3, -3])
+
+
+LIMITS = {
+    "log-weights": (lambda w: jax.nn.logsumexp(jnp.log(w) + np.float32([3, 0])), [0, 1]),
+    "exp of log": (lambda x: jnp.exp(jnp.log(x)), [0, 1]),
+    "a squared root": (lambda x: jnp.sqrt(x) ** 2, [0, 1]),
+    "a saturated quotient": (lambda x: jnp.tanh(1 / x) + 1 / (1 + 1 / x), [0, 1]),
+    "a selected branch": (lambda x: jnp.where(x < 2, jnp.exp(jnp.log(x)), 0), [0, 1]),
+    "a tie": (lambda x: jax.nn.relu(jnp.sqrt(x)) ** 2, [0, 1]),
+    "overflowed logits": (lambda x: jax.nn.softmax(1e30 * x)[0], [1e10, 2e10]),
+    "their log": (lambda x: jax.nn.log_softmax(1e30 * x)[0], [1e10, 2e10]),
+    "their loss": (
+        lambda x: optax.softmax_cross_entropy_with_integer_labels(1e30 * x, np.array(0)),
+        [1e10, 2e10],
+    ),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_product_of_zero_and_infinity_stays_nan(name):
+    assert np.isnan(gradient(*LIMITS[name])[0])
+
+
+@pytest.mark.parametrize("name", ["sqrt", "log"])
+def test_the_masks_of_one_function_can_be_chosen(name):
+    def fn(x):
+        return jnp.where(x > 0, getattr(jnp, name)(x), 0)
+
+    assert fx.grad(fn, rewrites=[name])(0.0) == 0
+    assert np.isnan(fx.grad(fn, rewrites={"sqrt", "log"} - {name})(0.0))
+
+
+def test_an_op_keeps_its_own_convention():
+    assert_each_close(gradient(lambda x: jnp.where(x < 1, 0 * ops.div(x, x[:1]), 0), [0, 0]), [0, 0])
+
+
+def test_a_selection_of_linear_or_guarded_functions_is_left_alone():
+    for fn in (jax.nn.leaky_relu, jnp.var, lambda x: jnp.where(x > 0, x / 0.9, 0)):
+        assert "where" not in fired(lambda x, fn=fn: fn(x).sum(), DATA)
+    assert "where" not in fired(lambda x: jax.nn.leaky_relu(x * x).sum(), DATA)
+
+
+def test_a_long_chain_grows_the_program_linearly():
+    def chain(steps):
+        def fn(x):
+            for _ in range(steps):
+                x = jnp.where(x > 1, jnp.sqrt(x - 1), x * x)
+            return x
+
+        return len(jax.make_jaxpr(fx.grad(fn))(0.5).eqns)
+
+    assert chain(20) < 2.2 * chain(10)
+
+
+# Each function with its derivative, both of which NumPy can evaluate.
+UNARY = [
+    (lambda m, x: m.sqrt(x), lambda x: 0.5 / np.sqrt(x)),
+    (lambda m, x: m.log(x), lambda x: 1 / x),
+    (lambda m, x: 1 / x, lambda x: -1 / x**2),
+    (lambda m, x: m.exp(x), np.exp),
+    (lambda m, x: m.arcsin(x), lambda x: (1 - x * x) ** -0.5),
+    (lambda m, x: m.tanh(x), lambda x: np.cosh(x) ** -2.0),
+    (lambda m, x: x * x, lambda x: 2 * x),
+    (lambda m, x: -x, lambda x: -np.ones_like(x)),
+]
+EXPRESSIONS = st.recursive(
+    st.just(()),
+    lambda inner: (
+        st.tuples(st.sampled_from(UNARY), inner)
+        | st.tuples(st.sampled_from([-1.5, 0.0, 0.7]), inner, inner)
+    ),
+    max_leaves=4,
+)
+POINTS = np.array([-INF, -1e30, -2, -1, -0.5, 0, 0.5, 1, 2, 100, 1e30, INF], np.float32)
+
+
+def evaluated(expression, x):
+    match expression:
+        case ((fn, _), inner):
+            return fn(jnp, evaluated(inner, x))
+        case (bound, below, above):
+            return jnp.where(x < bound, evaluated(below, x), evaluated(above, x))
+    return x
+
+
+def by_the_chain_rule(expression, x):
+    """The value and the slope, from the selected branches alone. Both are NaN wherever one of their
+    steps is not an ordinary float32 number."""
+    match expression:
+        case ((fn, derivative), inner):
+            u, slope = by_the_chain_rule(inner, x)
+            result = np.array([fn(np, u), derivative(u), derivative(u) * slope])
+            is_ordinary = (np.abs(result) < 1e4) & ((np.abs(result) > 1e-4) | (u == 0))
+            return np.where(is_ordinary.all(0), result[::2], NAN)
+        case (bound, below, above):
+            return np.where(x < bound, by_the_chain_rule(below, x), by_the_chain_rule(above, x))
+    return np.array([x, np.ones_like(x)])
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(EXPRESSIONS)
+def test_random_programs_give_the_slope_of_the_selected_branch_or_what_jax_gives(expression):
+    def gradients(x):
+        return [m.grad(lambda x: evaluated(expression, x).sum())(x) for m in (fx, jax)]
+
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        x = POINTS.astype(np.float64)
+        (ours, plain), (_, want) = quick_jit(gradients)(x), by_the_chain_rule(expression, x)
+    known = np.isfinite(want)
+    # Each of up to 8 steps has a condition number below 1e4, in which one rounding is 1e-12.
+    np.testing.assert_allclose(np.asarray(ours)[known], want[known], rtol=8e-12)
+    if "where" not in str(jax.make_jaxpr(lambda x: evaluated(expression, x))(POINTS)):
+        assert np.all(np.isnan(ours)[np.isnan(plain) & (x == 0)])

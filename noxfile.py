@@ -48,7 +48,7 @@ def exhaustive(session: nox.Session) -> None:
 @nox.session
 def torch(session: nox.Session) -> None:
     """Compare layers, losses and weight files with PyTorch's."""
-    session.install(".[test]", TORCH)
+    session.install(".[test]", TORCH, "datasets")
     session.run("pytest", "-n", "auto", "-o", "addopts=--import-mode=importlib", "tests/torch")
 
 

@@ -1,6 +1,7 @@
 """One training step of each GPU workload, compiled for a GPU and not run."""
 
 import argparse
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -35,12 +36,19 @@ def explained(workload: Workload, ours: bool) -> fx.graph.Explanation:
     return fx.explain(step, *state, *workload.batch_types())
 
 
-def row(name: str, workload: Workload, target: str) -> list[str]:
+def explained_unchanged(workload: Workload) -> fx.graph.Explanation:
+    """The Flax model as it is usually written, with `fx.grad` and `fx.compile` swapped in."""
+    state = nnx.eval_shape(lambda: with_optimizer(workload.without_cudnn().model(nnx)))
+    step = fx.compile(step_with(functools.partial(flax_gradient, library=fx)), donate=True)
+    return fx.explain(step, *state, *workload.batch_types())
+
+
+def row(name: str, workload: Workload, target: str, unchanged: bool) -> list[str]:
     if target == "t4" and workload.dtype == jnp.bfloat16:  # which a T4 does not have
         workload = workload.but(dtype=jnp.float16)
     has_cudnn = jnp.dtype(workload.dtype).itemsize == 2 and target != "t4"
     ours, flax = (
-        explained(workload, True),
+        explained_unchanged(workload) if unchanged else explained(workload, True),
         explained(workload if has_cudnn else workload.without_cudnn(), False),
     )
     cells = [name]
@@ -54,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="parts of the names of the rows; by default all")
     parser.add_argument("--target", default="h100")
+    parser.add_argument("--unchanged", action="store_true", help="run the Flax models under Ferrax")
     args = parser.parse_args()
     chosen = {
         name: workload
@@ -61,7 +70,9 @@ def main() -> None:
         if any(part in name for part in args.names or [""])
     }
     with fx.target(args.target):
-        rows = [row(name, workload, args.target) for name, workload in chosen.items()]
+        rows = [
+            row(name, workload, args.target, args.unchanged) for name, workload in chosen.items()
+        ]
     print(f"Ferrax / Flax, compiled for {args.target} with jax {jax.__version__}, not run\n")
     print(markdown(["", "Modelled time, ms", "Peak memory, GiB", "Moved, GB"], rows))
 

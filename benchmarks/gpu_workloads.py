@@ -308,9 +308,9 @@ def ferrax_gradient(model: Any, x: Any, y: Any) -> Any:
     return fx.value_and_grad(lambda m: fx.losses.cross_entropy(m(x).astype(jnp.float32), y))(model)
 
 
-def flax_gradient(model: Any, x: Any, y: Any) -> Any:
+def flax_gradient(model: Any, x: Any, y: Any, library: Any = nnx) -> Any:
     def loss(model: Any) -> Any:
         logits = model(x).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
-    return nnx.value_and_grad(loss)(model)
+    return library.value_and_grad(loss)(model)

@@ -25,5 +25,3 @@ def fired(fn, *args, **options):
     traced = jax.make_jaxpr(fx.value_and_grad(fn, **options))(*args)
     scopes = " ".join(str(e.source_info.name_stack) for e in equations(traced))
     return set(re.findall(r"rewrite\.(\w+)", scopes))
-
-

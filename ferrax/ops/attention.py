@@ -170,6 +170,15 @@ _CUDNN = Implementation(
     **passes(gpu.forward, gpu.backward),
     why_unsupported=_on_operands(gpu.why_unsupported),
     why_slower=_on_operands(gpu.why_slower),
+    samples=[
+        {**dict.fromkeys("qkv", (1, 256, 2, 64)), "is_causal": True},
+        {"q": (2, 200, 4, 64), "k": (2, 136, 2, 64), "v": (2, 136, 2, 64)},
+        {**dict.fromkeys("qkv", (1, 65, 2, 64)), "mask": np.tri(65, k=-1, dtype=bool)},
+        {
+            **dict.fromkeys("qkv", (2, 128, 2, 64)),
+            **{"query_seq_lengths": [128, 77], "key_value_seq_lengths": [100, 128]},
+        },
+    ],
 )
 _CPU = Implementation(
     "cpu",

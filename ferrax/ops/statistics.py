@@ -13,6 +13,7 @@ from ferrax._util.axes import Axis, axes_of, count, dropped, kept, reduction_sam
 from ferrax.kernels.portable.moments import frame_of
 from ferrax.kernels.portable.numerics import exponent, power_of_two, scaled, times
 from ferrax.rules import rule
+from ferrax.rules.contexts import in_rewritten_code
 
 
 def _degrees_of_freedom(x: Array, axis: Axis, ddof: int) -> float:
@@ -31,9 +32,10 @@ def _sum_of_squares(u: Array, axis: Axis) -> Array:
 
 
 def _direction(u: Array, axis: Axis) -> Array:
-    """u / |u|, and 0 at the origin."""
+    """u / |u|, and 0 at the origin. In rewritten code it is NaN there, as in JAX."""
     squares = _sum_of_squares(u, axis)
-    return jnp.where(squares == 0, 0, u / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    at_origin = jnp.nan if in_rewritten_code.value else 0
+    return jnp.where(squares == 0, at_origin, u / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def _var(x: Array, axis: Axis, keepdims: bool, ddof: int) -> Array:

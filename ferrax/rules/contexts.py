@@ -8,9 +8,9 @@ inside_a_rule = jax.make_user_context(default_value=False)
 # While this is set, each op stays one named `jit` call in a trace, as the graph compiler needs.
 as_calls = jax.make_user_context(default_value=False)
 
-# Set for the ops that a rewrite puts in. The user wrote JAX there, and did not agree to the two
+# Set for the ops that a rewrite puts in. The user wrote JAX there, and did not agree to the
 # conventions of Ferrax's ops that can hide a NaN: that a zero cotangent masks an infinite slope,
-# and that entries at +inf share a softmax equally.
+# that entries at +inf share a softmax equally, and that a norm has the slope 0 at the origin.
 in_rewritten_code = jax.make_user_context(default_value=False)
 
 # The `checkpoint_name` of small values that take a whole pass to find, such as a norm's statistics.

@@ -30,6 +30,7 @@ class Implementation:
         plain_jax: Both passes are ordinary JAX code, which can be differentiated and lowered for
             any platform. Leave it `False` for a Pallas, FFI or library kernel. Higher derivatives
             and exports then use the portable rule, for which the op also saves its arguments.
+        samples: Calls that it supports, for `ferrax check`, in the form of those of `ferrax.rule`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Implementation:
     why_unsupported: Callable[..., str | None] = lambda: None
     why_slower: Callable[..., str | None] = lambda: None
     plain_jax: bool = False
+    samples: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         if self.name == PORTABLE or not re.fullmatch(r"[\w.-]+", self.name):

@@ -4,7 +4,6 @@ Each test imitates such a change, and then checks the results.
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp

@@ -10,8 +10,8 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_each_close, eager_and_jit, quick_jit
 from rewriting import NESTINGS, fired
+from support import assert_each_close, eager_and_jit, quick_jit
 
 import ferrax as fx
 from ferrax import ops
@@ -132,7 +132,9 @@ def test_the_masks_of_one_function_can_be_chosen(name):
 
 
 def test_an_op_keeps_its_own_convention():
-    assert_each_close(gradient(lambda x: jnp.where(x < 1, 0 * ops.div(x, x[:1]), 0), [0, 0]), [0, 0])
+    assert_each_close(
+        gradient(lambda x: jnp.where(x < 1, 0 * ops.div(x, x[:1]), 0), [0, 0]), [0, 0]
+    )
 
 
 def test_a_selection_of_linear_or_guarded_functions_is_left_alone():

@@ -18,12 +18,19 @@ from ferrax.graph import REWRITES
 from ferrax.graph.ir.jaxprs import location
 
 X = normal(4, 6)
-LABELS = np.array([0, 5, -1, 2])
+LABELS = np.array([0, 5, -1, 2], np.int32)
 SLOPE_AT_20 = float(mpmath.exp(-20) / (1 + mpmath.exp(-20)) ** 2)
 
 
 def pool(x, *args):
     return nnx.max_pool(x.reshape(1, 4, 3, 2), *args)
+
+
+def convolve(x, *options):
+    layout = ("NWC", "WIO", "NWC")
+    return jax.lax.conv_general_dilated(
+        x[None], x.reshape(2, 6, 2), *options, dimension_numbers=layout
+    )
 
 
 def spelled_softmax(x):
@@ -37,6 +44,23 @@ SPELLINGS = {
     "expm1": [jax.nn.elu],
     "div": [lambda x: x / (3 + x[:1] ** 2)],
     "where": [lambda x: jnp.where(x > 0, jnp.exp(x), x)],
+    "norm": [
+        lambda x: jnp.linalg.norm(x, axis=1),
+        lambda x: jnp.linalg.norm(x, keepdims=True),
+        lambda x: jnp.sqrt(jnp.sum(x**2, 0)),
+        lambda x: jnp.std(x, 0, ddof=1, keepdims=True),
+        jax.vmap(jnp.std),
+    ],
+    "variance": [
+        lambda x: jnp.mean(x * x, 1) - jnp.mean(x, 1) ** 2,
+        lambda x: jnp.mean(x**2, 0, keepdims=True) - jnp.square(jnp.mean(x, 0, keepdims=True)),
+    ],
+    "normalization": [jax.nn.standardize, lambda x: x / jnp.sqrt(jnp.mean(x**2) + 0.1)],
+    "attention": [lambda x: jax.nn.softmax(x @ x.T) @ x],
+    "conv": [
+        lambda x: convolve(x, (1,), "SAME"),
+        lambda x: convolve(x, (2,), [(2, -1)], (2,), (2,)),
+    ],
     "swish": [jax.nn.silu],
     "gelu": [jax.nn.gelu],
     "softmax": [
@@ -115,11 +139,6 @@ def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name, spel
 @pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "sigmoid_into_bce"])
 def test_each_fires_in_half_precision_too(name):
     assert fired(lambda x: SPELLINGS[name][0](x).sum(), X.astype(jnp.bfloat16)) == {name}
-
-
-def test_the_softmax_in_the_attention_of_flax_is_found():
-    q = X.reshape(1, 4, 3, 2)
-    assert fired(lambda q: nnx.dot_product_attention(q, q, q).sum(), q) == {"softmax"}
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,14 @@ class ImplementationUse(NamedTuple):
     calls: int
 
 
+class NearMiss(NamedTuple):
+    """A large pattern that a rewrite found in a module but did not replace, and why."""
+
+    rewrite: str
+    module: str | None
+    reason: str
+
+
 class Explanation:
     """What `explain` returns. It prints as a table, and a notebook also draws its graph.
 
@@ -34,6 +42,8 @@ class Explanation:
             `"backward"` or `"update"`), `rule`, `rewrite`, `flops` and `saved_bytes`.
         rules: The hand-written rules in use, by label.
         rewrites: The names of the rewrites that fired.
+        near_misses: Attention or a large cross-entropy that was not replaced: the `rewrite`, the
+            `module` and the `reason`.
         saved_bytes: What the forward pass makes and the backward pass reads. XLA may keep less.
         flops: Two for each product in a matmul or a convolution, and one for each element of
             other arithmetic. A `scan` counts every step, a `cond` its dearest branch, and a
@@ -55,6 +65,8 @@ class Explanation:
         self.steps = tuple(steps_of(program))
         self.rules = tuple(dict.fromkeys(step.rule for step in self.steps if step.rule))
         self.rewrites = tuple(dict.fromkeys(step.rewrite for step in self.steps if step.rewrite))
+        misses = (NearMiss(m.rewrite, s.module, m.reason) for s in self.steps for m in s._misses)
+        self.near_misses = tuple(dict.fromkeys(misses))
         self.saved_bytes = sum(step.saved_bytes for step in self.steps)
         self.flops = sum(step.flops for step in self.steps)
         uses = collections.Counter(
@@ -110,6 +122,7 @@ class Explanation:
         notes = [
             f"Rules: {', '.join(self.rules) or 'none'}",
             f"Rewrites: {', '.join(self.rewrites) or 'none'}",
+            *self._about_near_misses(),
             f"Saved for the backward pass: {size(self.saved_bytes)}",
             f"FLOPs: {amount(self.flops)}",
             f"Peak memory: {size(self.peak_bytes)} ({size(self.temporary_bytes)} temporary)",
@@ -120,6 +133,18 @@ class Explanation:
             *self._about_the_gpu(),
         ]
         return Table(["Module", "Ops", "Saved", "FLOPs"], rows, 2, notes)
+
+    def _about_near_misses(self) -> list[str]:
+        places = collections.defaultdict(list)
+        for miss in self.near_misses:
+            places[miss.rewrite, miss.reason].append(miss.module)
+        return [
+            f"Not rewritten: {rewrite}"
+            + f" in {first}" * bool(first)
+            + f" and {len(others)} more" * bool(others)
+            + f", as {reason}"
+            for (rewrite, reason), (first, *others) in places.items()
+        ]
 
     def _about_the_gpu(self) -> list[str]:
         if self.kernels is None or self.device_bytes is None:

@@ -21,7 +21,7 @@ from ferrax.graph.ir.jaxprs import (
     scope,
     without_dead_code,
 )
-from ferrax.graph.ir.splicing import REWRITE_SCOPE
+from ferrax.graph.ir.splicing import REWRITE_SCOPE, Miss
 from ferrax.rules.implementations import Choice
 
 Phase = Literal["forward", "backward", "update"]
@@ -55,6 +55,7 @@ class Step:
     saved_bytes: int = 0
     _sources: Sequence["Step"] = dataclasses.field(default=(), repr=False)
     _choice: Choice | None = dataclasses.field(default=None, repr=False)
+    _misses: Sequence[Miss] = dataclasses.field(default=(), repr=False)
 
     @property
     def implementation(self) -> str | None:
@@ -156,6 +157,7 @@ class _StepRecorder(Interpreter):
             flops,
             _sources=[arg.step for arg in args if arg.step],
             _choice=_choice(equation, self._scope) if op and op.rule.implementations else None,
+            _misses=Miss.in_scope(self._scope),
         )
         for arg in args if backward else ():
             if arg.step and arg.step.phase == "forward" and arg not in self._saved:

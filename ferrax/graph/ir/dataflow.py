@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from ferrax.graph.ir.jaxprs import CALLS, opened, scan_layout
+from ferrax.graph.ir.jaxprs import CALLS, declared_op, opened, scan_layout
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +24,8 @@ class Node:
         outputs: All outputs of its equation, this one included.
         position: The index of its equation, or -1.
         constant: For a constant of the jaxpr, its value, unless that is traced.
+        within: What `inlined` found for it.
+        is_inlined: Whether `inlined` made it, so that it can be no argument of a new call.
     """
 
     var: Any
@@ -34,6 +36,8 @@ class Node:
     outputs: Sequence["Node"] = ()
     position: int = -1
     constant: Any = None
+    within: "Node | None" = None
+    is_inlined: bool = False
 
     @property
     def type(self) -> Any:
@@ -86,6 +90,24 @@ class Graph:
         self.outputs = [read(v) for v in jaxpr.outvars]
         for node in self.outputs:
             node.users.append(None)
+
+
+def inlined(node: Node) -> Node:
+    """For the result of a `jit`, the same value in its body, linked to the call's arguments.
+
+    An op stays whole.
+    """
+    if node.primitive != "jit" or declared_op(node.equation):
+        return node
+    if node.within is None:
+        inner = Graph(node.equation.params["jaxpr"], [arg.active for arg in node.args])
+        outer = dict(zip(inner.inputs[::-1], node.args[::-1], strict=False))
+        for each in (*inner.inputs, *(x for _, _, made in inner.steps for x in made)):
+            each.args = [outer.get(arg, arg) for arg in each.args]
+            each.is_inlined = True
+        result = inner.outputs[node.outputs.index(node)]
+        node.within = inlined(outer.get(result, result))
+    return node.within
 
 
 _ACTIVE_OUTPUTS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()

@@ -1,5 +1,6 @@
 """Putting the calls that rewrites propose into a jaxpr, at every depth."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -23,8 +24,8 @@ class Proposal(NamedTuple):
 
     Attributes:
         name: The rewrite that proposed it.
-        extra_outputs: Nodes that `fn` returns after that one, such as a norm's statistics. They come
-            earlier, and the new equations take the place of the first of them.
+        extra_outputs: Nodes that `fn` returns after that one, such as a norm's statistics. They
+            come earlier, and the new equations take the place of the first of them.
         keeps_sources: `fn` gives its equations their own names and source lines.
     """
 
@@ -35,6 +36,22 @@ class Proposal(NamedTuple):
     keeps_sources: bool
 
 
+class Miss(NamedTuple):
+    """A large pattern that was found but could not be replaced, and why."""
+
+    rewrite: str
+    reason: str
+
+    def scope(self) -> str:
+        """As a named scope, which travels with a cached trace."""
+        reason = re.sub(r"[^\w ,.:;'=<>+-]", " ", self.reason)
+        return f"missed={self.rewrite}[{reason}]"
+
+    @classmethod
+    def in_scope(cls, scope: str) -> list["Miss"]:
+        return [cls(*found) for found in re.findall(r"missed=(\w+)\[(.*?)\]", scope)]
+
+
 class Proposals(Protocol):
     @property
     def needs_a_cotangent(self) -> bool:
@@ -43,8 +60,11 @@ class Proposals(Protocol):
     def enters(self, equation: JaxprEqn) -> bool:
         """Whether to rewrite the bodies of an equation."""
 
-    def __call__(self, node: Node) -> Iterable[Proposal]:
-        """The possible replacements for a node, the best first."""
+    def __call__(self, node: Node) -> Iterable[Proposal | Miss]:
+        """The possible replacements for a node, the best first.
+
+        Asking for the next one means that the last did not fit.
+        """
 
 
 REWRITE_SCOPE = "rewrite."
@@ -77,24 +97,40 @@ def _rewrite(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
     # Walk backwards, so that a large pattern is found before its parts are replaced.
     for position, (equation, args, made) in reversed(list(enumerate(graph.steps))):
         splice = deferred.pop(position, None)
-        if not splice and (position in replaced or (live.isdisjoint(made) and not equation.effects)):
+        if not splice and (
+            position in replaced or (live.isdisjoint(made) and not equation.effects)
+        ):
             continue
         flows = any(node.active and node in with_cotangent for node in made)
         is_wanted = flows or not propose.needs_a_cotangent
+        misses: list[Miss] = []
         if not splice and is_wanted and len(made) == 1 and made[0].active and not equation.effects:
-            free = (p for p in propose(made[0]) if replaced.isdisjoint(_positions(p)))
-            splice = next(filter(None, (_trace_proposal(made[0], p) for p in free)), None)
+            for found in propose(made[0]):
+                if isinstance(found, Miss):
+                    misses.append(found)
+                elif replaced.isdisjoint(_positions(found)):
+                    splice = _trace_proposal(made[0], found)
+                if splice:
+                    break
             if splice and splice[1].extra_outputs:  # their users may come before this node
                 deferred[min(_positions(splice[1]))] = splice
                 replaced.update(_positions(splice[1]))
                 continue
         new = splice[0] if splice else [_with_bodies_rewritten(equation, args, propose)]
+        for miss in misses:
+            new = [each.replace(source_info=_within(each, miss.scope())) for each in new]
         changed |= new != [equation]
         kept.extend(reversed(new))
         live.update(splice[1].args if splice else args)
         if flows:
             with_cotangent.update(splice[1].args if splice else args)
     return with_equations(jaxpr, kept[::-1]) if changed else None
+
+
+def _within(equation: JaxprEqn, scope: str) -> Any:
+    """The source information of an equation, in one more named scope."""
+    source = equation.source_info
+    return source.replace(name_stack=source.name_stack.extend(scope))
 
 
 def _positions(proposal: Proposal) -> list[int]:
@@ -138,7 +174,7 @@ def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Pro
     """The equations that replace `node`, or None if the proposal fails or changes a type."""
     name, fn, args, extra_outputs, keeps_sources = proposal
     first = min((extra.position for extra in extra_outputs), default=node.position)
-    if any(arg.position >= first for arg in args):
+    if any(arg.position >= first or arg.is_inlined for arg in args):
         return None
 
     def run(*xs: Any) -> list[Any]:
@@ -162,8 +198,7 @@ def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Pro
     def renamed(variables: Sequence[Any]) -> list[Any]:
         return [v if isinstance(v, Literal) else names.get(v, v) for v in variables]
 
-    source = node.equation.source_info
-    source = source.replace(name_stack=source.name_stack.extend(REWRITE_SCOPE + name))
+    source = _within(node.equation, REWRITE_SCOPE + name)
     new = [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in steps]
     return new if keeps_sources else [e.replace(source_info=source) for e in new], proposal
 

@@ -15,6 +15,7 @@ from ferrax.graph.ir.jaxprs import bind, jax_function
 from ferrax.graph.rewrites import _substitutions
 from ferrax.graph.rewrites._patterns import (
     Call,
+    NearMiss,
     call,
     declared,
     feeds_only,
@@ -23,6 +24,7 @@ from ferrax.graph.rewrites._patterns import (
     operands,
 )
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
+from ferrax.graph.rewrites._views import is_float
 from ferrax.ops.fused_norms import pooled_batch_norm, rectified_batch_norm
 from ferrax.rules import Op
 from ferrax.rules.selection import current
@@ -41,13 +43,8 @@ def _arguments_of(node: Node, op: Op[...], find_plain: Finder) -> dict[str, Any]
     return dict(plain.kwargs) if plain else declared(node, op)
 
 
-def _is_float(node: Node) -> bool:
-    """Whether it has 16 bits or more. A cast to fewer quantizes, so it must not be skipped."""
-    return jnp.issubdtype(node.type.dtype, jnp.floating) and node.type.dtype.itemsize > 1
-
-
 def _is_cast(node: Node) -> bool:
-    return node.primitive == "convert_element_type" and _is_float(node) and _is_float(node.args[0])
+    return node.primitive == "convert_element_type" and is_float(node) and is_float(node.args[0])
 
 
 def _indexing(node: Node) -> Callable[..., Any] | None:
@@ -97,7 +94,7 @@ def _widened(x: Any, dtype: Any) -> Any:
     if isinstance(x, Call):
         kwargs = {name: _widened(arg, dtype) for name, arg in x.kwargs.items()}
         return Call(x.fn, [_widened(arg, dtype) for arg in x.args], kwargs)
-    narrow = isinstance(x, Node) and _is_float(x) and x.type.dtype.itemsize < dtype.itemsize
+    narrow = isinstance(x, Node) and is_float(x) and x.type.dtype.itemsize < dtype.itemsize
     return call(jnp.astype, x, dtype) if narrow else x
 
 
@@ -208,7 +205,7 @@ def _product(node: Node) -> dict[str, Any] | None:
         x, kernel, precision = found["a"], found["b"], found["precision"]
     else:
         return None
-    if kernel.type.ndim != 2 or not all(_is_float(each) for each in (x, kernel)):
+    if kernel.type.ndim != 2 or not all(is_float(each) for each in (x, kernel)):
         return None
     options = {"precision": precision, "logits_dtype": node.type.dtype}
     return {"x": x, "kernel": kernel, "tied": kernel.primitive == "transpose", **options}
@@ -222,9 +219,10 @@ def linear_into_cross_entropy(node: Node) -> Call | None:
     logits = loss.pop("logits")
     if jax.export.is_symbolic_dim(logits.type.size) or logits.type.size < LARGE_LOGITS:
         return None
-    projection = _projection(logits)
-    if projection is None or not feeds_only(logits, node):
-        return None
+    if not feeds_only(logits, node):
+        raise NearMiss("the logits are also used elsewhere")
+    if (projection := _projection(logits)) is None:
+        raise NearMiss("the logits are not x @ kernel + bias, or that is also used elsewhere")
     # Logits are often cast up for the sake of the loss. The products keep the dtype that they had.
     return Call(losses.linear_cross_entropy, kwargs=projection | loss | {"dtype": node.type.dtype})
 

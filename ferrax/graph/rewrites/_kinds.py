@@ -69,7 +69,9 @@ def kind_of(node: Node) -> Kind | None:
 
 
 def _is_ordinary(node: Node) -> bool:
-    return node.literal is not None and bool(np.all(np.isfinite(node.literal) & (node.literal != 0)))
+    return node.literal is not None and bool(
+        np.all(np.isfinite(node.literal) & (node.literal != 0))
+    )
 
 
 def _steps_within(call: Node) -> frozenset[tuple[str, Kind]] | None:
@@ -122,6 +124,7 @@ def _is_elementwise(jaxpr: Any) -> bool:
 
 _ELEMENTWISE = {
     *(name for name, kind in _PRIMITIVES.items() if kind in (Kind.LINEAR, Kind.NONLINEAR)),
-    *"select_n max min clamp eq ne lt le gt ge and or not xor is_finite sign floor ceil".split(),
-    *"round stop_gradient bitcast_convert_type shift_left shift_right_arithmetic".split(),
+    *("select_n", "max", "min", "clamp", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
+    *("xor", "is_finite", "sign", "floor", "ceil", "round", "stop_gradient", "shift_left"),
+    *("bitcast_convert_type", "shift_right_arithmetic"),
 }

@@ -31,10 +31,11 @@ _MOST_REPEATED = 64
 
 # These have an infinite slope at a finite input. Indexing, `max` and the like are too common to
 # mask every function before them, so they mask only these.
-_SINGULAR = frozenset(
-    "acos acosh asin atanh cbrt div erf_inv log log1p pow rsqrt sqrt reciprocal digamma lgamma "
-    "arccos arccosh arcsin arctan2 atan2 xlogy".split()
-)
+_SINGULAR = {
+    *("sqrt", "rsqrt", "cbrt", "pow", "div", "reciprocal", "log", "log1p", "log2", "xlogy"),
+    *("asin", "acos", "acosh", "atanh", "atan2", "arcsin", "arccos", "arccosh", "arctan2"),
+    *("erf_inv", "lgamma", "digamma"),
+}
 
 
 def where(node: Node) -> Call | None:
@@ -70,7 +71,7 @@ def _masking(root: Node, rewrite: str, needed: str | None) -> Call | None:
 
 def _region(root: Node) -> list[Node]:
     """The steps from the first nonlinear functions of a selection's branches to it, in order."""
-    # For each step, whether a `where` comes after it. Before others, only the elements are followed.
+    # For each step, whether a `where` follows. If none does, sums and broadcasts end the region.
     under_where = {root: "select_n" in functions_in(root)}
     pending, taken, repeated = [(-root.position, 0, root)], set[Node](), set[Node]()
     while pending:
@@ -82,7 +83,9 @@ def _region(root: Node) -> list[Node]:
             repeated.add(node)
         taken.add(node)
         for arg in filter(kind_of, node.args):
-            if under_where[node] or (arg.type.size >= node.type.size and name_of(arg) != "reduce_sum"):
+            if under_where[node] or (
+                arg.type.size >= node.type.size and name_of(arg) != "reduce_sum"
+            ):
                 if arg not in under_where:
                     heapq.heappush(pending, (-arg.position, len(under_where), arg))
                 is_where = "select_n" in functions_in(arg)
@@ -202,7 +205,7 @@ class _Masked:
 
 
 def _read(values: dict[Node, Any], step: _Step) -> list[Any]:
-    return [values[arg] if arg in values else arg.literal for arg in step.args]
+    return [values.get(arg, arg.literal) for arg in step.args]
 
 
 def _mask_of_argument(step: _Step, i: int, mask: _Mask | None, args: list[Any]) -> _Mask | None:

@@ -47,6 +47,10 @@ class Call:
         return self.fn(*map(value, self.args), **{k: value(v) for k, v in self.kwargs.items()})
 
 
+class NearMiss(Exception):
+    """Raised by a rewrite that found its pattern but cannot replace it. `explain` shows why."""
+
+
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
     return Call(fn, args, kwargs)
 

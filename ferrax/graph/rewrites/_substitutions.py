@@ -22,6 +22,7 @@ from ferrax.graph.rewrites._patterns import (
 )
 from ferrax.ops.pooling import max_pool as _max_pool
 from ferrax.rules import Op
+from ferrax.rules.selection import current
 
 
 def _replace_primitive(node: Node, name: str, op: Op[...]) -> Call | None:
@@ -236,3 +237,24 @@ def max_pool(node: Node) -> Call | None:
         return None
     sizes, strides, padding = zip(*axes, strict=True)
     return call(_max_pool, x=node.args[0], window_shape=sizes, strides=strides, padding=padding)
+
+
+def conv(node: Node) -> Call | None:
+    """On a CPU, a convolution with its channels last, as `nnx.Conv` has them."""
+    if node.primitive != "conv_general_dilated" or current.value.device.platform != "cpu":
+        return None
+    params, rank = node.equation.params, node.type.ndim
+    data, kernel = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    if params["dimension_numbers"] != (data, kernel, data) or params["batch_group_count"] != 1:
+        return None
+    return call(
+        ops.conv,
+        *node.args,
+        strides=params["window_strides"],
+        padding=params["padding"],
+        input_dilation=params["lhs_dilation"],
+        kernel_dilation=params["rhs_dilation"],
+        feature_group_count=params["feature_group_count"],
+        precision=params["precision"],
+        preferred_element_type=params["preferred_element_type"],
+    )

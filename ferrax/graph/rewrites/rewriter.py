@@ -14,9 +14,9 @@ from ferrax._util.nodes import is_node, take
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.ir.eager import can_run_and_record, is_eager, running_and_recording
 from ferrax.graph.ir.jaxprs import jax_function
-from ferrax.graph.ir.splicing import Proposal, rewritten
-from ferrax.graph.rewrites import _fusions, _masks, _substitutions
-from ferrax.graph.rewrites._patterns import Call
+from ferrax.graph.ir.splicing import Miss, Proposal, rewritten
+from ferrax.graph.rewrites import _attention, _fusions, _masks, _norms, _substitutions
+from ferrax.graph.rewrites._patterns import Call, NearMiss
 from ferrax.graph.rewrites._recomputation import recompute_activations
 from ferrax.rules.contexts import as_calls
 from ferrax.rules.selection import current
@@ -28,7 +28,11 @@ _PLACEHOLDER = object()
 # A rewrite is a function from a node to the call that replaces it. Each pass sees the ops that
 # those before it put in. Within a pass the first match is used, so a larger pattern is listed
 # before its parts.
+_NORM_PASS = (_norms.normalization,)
 _MAIN_PASS = (
+    _attention.attention,
+    _norms.variance,
+    _norms.norm,
     _fusions.linear_into_cross_entropy,
     _fusions.batch_norm_into_pool,
     _fusions.batch_norm_into_relu,
@@ -41,6 +45,7 @@ _MAIN_PASS = (
     _substitutions.log_softmax,
     _substitutions.logsumexp,
     _substitutions.max_pool,
+    _substitutions.conv,
     _substitutions.gelu,
     _substitutions.swish,
     _substitutions.sigmoid,
@@ -49,7 +54,8 @@ _MAIN_PASS = (
     _substitutions.div,
 )
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
-_PASSES = (_MAIN_PASS, _MASK_PASS, (recompute_activations,))
+_PASSES = (_NORM_PASS, _MAIN_PASS, _MASK_PASS, (recompute_activations,))
+_LARGE_PATTERNS = (_attention.attention, _fusions.linear_into_cross_entropy)
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder for finders in _PASSES for finder in finders
 }
@@ -79,10 +85,13 @@ class Rewriter:
             return cls(tuple(name for name in _FINDERS if given.get(name, True)))
         return cls(tuple(name for name in _FINDERS if name in given))
 
-    def __call__(self, node: Node) -> Iterator[Proposal]:
+    def __call__(self, node: Node) -> Iterator[Proposal | Miss]:
         for name in self.names:
             try:
                 found = _FINDERS[name](node)
+            except NearMiss as miss:
+                yield Miss(name, str(miss))
+                continue
             except Exception:  # an unexpected primitive or type means that there is no match
                 continue
             if found:
@@ -92,6 +101,8 @@ class Rewriter:
                     return found.run(dict(zip(nodes, values, strict=True)))
 
                 yield Proposal(name, run, nodes, found.extra_outputs, found.keeps_sources)
+                if _FINDERS[name] in _LARGE_PATTERNS:
+                    yield Miss(name, "the op does not take these arguments or their shardings")
 
     @property
     def needs_a_cotangent(self) -> bool:

@@ -1,0 +1,313 @@
+"""Rewrites of norms and other statistics, as Flax, Equinox and `jax.numpy` write them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ferrax import ops
+from ferrax.graph.ir.constants import constant_scalar
+from ferrax.graph.ir.dataflow import Node, inlined
+from ferrax.graph.ir.jaxprs import jax_function
+from ferrax.graph.rewrites._patterns import Call, call, feeds_only, nearest
+from ferrax.graph.rewrites._views import View, arranged, is_float
+from ferrax.rules.arrays import widen
+
+
+class _Mean(NamedTuple):
+    """The mean of `x` over `axes`.
+
+    Attributes:
+        where: A mask of the elements that count, as a view along the axes of `x`.
+        ddof: By how much the divisor is less than the count.
+        psum: The parameters of a `psum` that averages it further, over devices.
+        spans: The pattern's axes that the result varies along.
+    """
+
+    x: View
+    axes: tuple[int, ...]
+    where: View | None
+    ddof: float
+    psum: dict[str, Any] | None
+    spans: list[Any]
+
+    def is_like(self, other: "_Mean") -> bool:
+        return self[1:] == other[1:]
+
+
+def _sum_of(view: View) -> tuple[Node, tuple[int, ...]] | None:
+    if view.node.primitive != "reduce_sum":
+        return None
+    return view.node.args[0], tuple(map(int, view.node.equation.params["axes"]))
+
+
+def _mean_of(view: View) -> _Mean | None:
+    if stacked := _unstacked(view):
+        view = stacked[0]
+    total, count = view.arguments("div") or (None, None)
+    if total is None or count is None:
+        return None
+    psum = stacked[1] if stacked else None
+    if (summed := _sum_of(total)) is None:
+        return None
+    (terms, axes), n = summed, constant_scalar(count.node)
+    x, size = View.of(terms).uncast(), math.prod(terms.type.shape[i] for i in axes)
+    if n is not None:
+        return _Mean(x, axes, None, size - n, psum, total.spans)
+    # With a mask, it is sum(where(mask, x, 0)) / sum(mask).
+    counted, branches = _sum_of(count), x.bare().arguments("select_n")
+    if not (counted and branches) or counted[1] != axes or count.spans != total.spans:
+        return None
+    mask = _as_mask(View.of(counted[0]))
+    if mask.node.type.dtype != bool or mask != _as_mask(branches[0]):
+        return None
+    if constant_scalar(branches[1].node) != 0 or counted[0].type.shape != terms.type.shape:
+        return None
+    return _Mean(x.bare().argument(2).uncast(), axes, mask, 0, psum, total.spans)
+
+
+def _as_mask(view: View) -> View:
+    view = view.bare()
+    while view.node.primitive == "convert_element_type" and view.node.type.dtype != bool:
+        view = view.argument(0).bare()
+    return view
+
+
+def _unstacked(view: View) -> tuple[View, dict[str, Any]] | None:
+    """The local mean and the `psum`, if this is `pmean(stack(means))[i]`, as Flax writes it."""
+    if view.node.primitive != "slice" or (mean := view.node.args[0]).primitive != "div":
+        return None
+    total, (index, *starts) = mean.args[0], view.node.equation.params["start_indices"]
+    if total.primitive not in ("psum", "psum_invariant") or any(starts):
+        return None
+    stack, params = total.args[0], total.equation.params
+    if stack.primitive != "stack" or stack.equation.params["axis"] != 0:
+        return None
+    if view.node.type.shape != (1, *stack.args[index].type.shape):
+        return None
+    groups = params.get("axis_index_groups")
+    devices = constant_scalar(mean.args[1])
+    psum = {"axis_name": params["axes"], "axis_index_groups": groups, "devices": devices}
+    return View(stack.args[index], view.axes[1:]).bare(), psum
+
+
+def _root_of_square(view: View) -> View | None:
+    name, args = view.node.primitive, view.node.args
+    is_square = name == "square" or (name == "mul" and args[0] is args[1])
+    if is_square or (name == "integer_pow" and view.node.equation.params["y"] == 2):
+        return view.argument(0).uncast()
+    return None
+
+
+def _is_whole(x: View) -> bool:
+    """Whether a view is of a real array in the pattern's own layout."""
+    return is_float(x.node) and x.axes == tuple(range(x.node.type.ndim))
+
+
+class _Spread(NamedTuple):
+    """The mean of squares that `mean` describes, about the mean `center` or, with none, about 0."""
+
+    mean: _Mean
+    center: View | None
+
+
+def _spread_of(view: View) -> _Spread | None:
+    bounds = view.arguments("max")
+    for bound, other in zip(bounds, bounds[::-1], strict=True):
+        if constant_scalar(bound.node) == 0:
+            view = other
+    if terms := view.arguments("sub"):
+        return _one_pass_variance(*terms)
+    squares = _mean_of(view)
+    x = squares and _root_of_square(squares.x.bare())
+    if not (squares and x):
+        return None
+    if (terms := x.bare().arguments("sub")) and (mean := _mean_of(terms[1])):
+        kept = [axis for axis in terms[0].spans if axis not in squares.axes]
+        is_centered = mean[:3] == (x.bare().argument(0).uncast(), *squares[1:3])
+        if is_centered and mean.spans == kept and not (mean.ddof or mean.psum):
+            return _Spread(squares._replace(x=mean.x), terms[1])
+    return _Spread(squares._replace(x=x), None)
+
+
+def _one_pass_variance(first: View, second: View) -> _Spread | None:
+    """mean(x^2) - mean(x)^2, which cancels if the mean is large."""
+    center, squares = _root_of_square(second), _mean_of(first)
+    mean = center and _mean_of(center.bare())
+    if not (center and mean and squares and mean.is_like(squares)) or mean.ddof:
+        return None
+    return _Spread(mean, center.bare()) if _root_of_square(squares.x.bare()) == mean.x else None
+
+
+def variance(node: Node) -> Call | None:
+    """`mean(x**2) - mean(x)**2`, as in Flax's group norm, subtracts the mean before squaring."""
+    terms = View.of(node).arguments("sub")
+    spread = _one_pass_variance(*terms) if terms else None
+    if spread is None or spread.center is None or not _is_whole(spread.mean.x):
+        return None
+    mean, like = spread.mean, spread.mean.x.node.type
+    order = range(like.ndim)
+
+    def stable(x: Array, where: Array | None) -> Array:
+        mask = None if mean.where is None else arranged(where, mean.where.axes, order)  # type: ignore[arg-type]
+
+        def average(values: Array) -> Array:
+            local = jnp.mean(values, mean.axes, keepdims=True, where=mask)
+            if mean.psum is None:
+                return local
+            options = dict(mean.psum)
+            return jax.lax.psum(local / options.pop("devices"), **options)
+
+        x = widen(x).astype(jnp.promote_types(x.dtype, node.type.dtype))
+        deviation = x - jax.lax.stop_gradient(average(x))
+        result = average(jnp.square(deviation)) - jnp.square(average(deviation))
+        return _as_node(result, mean, node)
+
+    return call(stable, mean.x.node, mean.where and mean.where.node)
+
+
+def _as_node(statistic: Array, mean: _Mean, node: Node) -> Array:
+    """A statistic in the layout and dtype of the node that it replaces."""
+    statistic = statistic.reshape([size for size in statistic.shape if size != 1])
+    return arranged(statistic, mean.spans, range(node.type.ndim)).astype(node.type.dtype)
+
+
+def norm(node: Node) -> Call | None:
+    """`jnp.linalg.norm`, `jnp.std` and `sqrt(sum(x**2))` neither overflow nor underflow."""
+    is_call = jax_function(node.equation) in ("norm", "_std")
+    view = View.of(inlined(node)).bare() if is_call else View.of(node)
+    (under,) = view.arguments("sqrt") or [None]
+    if under is None or not is_float(node):
+        return None
+    if (summed := _sum_of(under)) and (x := _root_of_square(View.of(summed[0]).bare())):
+        mean, op, options = _Mean(x, summed[1], None, 0, None, under.spans), ops.norm, {}
+    elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof.is_integer():
+        mean, op, options = spread.mean, ops.std, {"ddof": int(spread.mean.ddof)}
+    else:
+        return None
+    if mean.where or mean.psum or not _is_whole(mean.x):
+        return None
+
+    def run(x: Array) -> Array:
+        wide = x.astype(jnp.promote_types(x.dtype, node.type.dtype))
+        return _as_node(op(wide, mean.axes, **options), mean, node)
+
+    return call(run, mean.x.node)
+
+
+def normalization(node: Node) -> Call | None:
+    """A layer, RMS or batch norm, with its scale and bias, becomes Ferrax's op."""
+    if node.primitive not in ("convert_element_type", "add", "mul", "div") or not is_float(node):
+        return None
+    if not nearest(node, lambda each: each.primitive in ("rsqrt", "sqrt"), 6):
+        return None
+    view = View.of(node).bare()
+    terms = view.arguments("add")
+    pairs = [(0, 1), (1, 0)] if terms else []
+    for product, bias in [(terms[i], view.argument(j).source()) for i, j in pairs] or [
+        (view, None)
+    ]:
+        if found := _normalization(node, product, bias):
+            return found
+    return None
+
+
+def _products(view: View, depth: int = 2) -> Iterator[tuple[View, list[View]]]:
+    """Each way to read a view as a product of 1 / sqrt(something) and up to `depth` others."""
+    bare = view.bare()
+    if bare.node.primitive == "rsqrt":
+        yield bare.arguments("rsqrt")[0], []
+    if bare.node.primitive == "div" and depth:
+        for under in bare.arguments("div")[1].arguments("sqrt"):
+            is_one = constant_scalar(bare.node.args[0]) == 1
+            yield under, [] if is_one else [bare.argument(0)]
+    for i in (0, 1) if bare.node.primitive == "mul" and depth else ():
+        for under, others in _products(bare.argument(i), depth - 1):
+            yield under, [*others, bare.argument(1 - i)]
+
+
+def _normalization(node: Node, product: View, bias: View | None) -> Call | None:
+    for under, factors in _products(product):
+        terms = under.arguments("add")
+        for spread_view, epsilon_view in zip(terms, terms[::-1], strict=True):
+            epsilon, spread = constant_scalar(epsilon_view.node), _spread_of(spread_view)
+            if epsilon is None or spread is None or not _fits(spread.mean, node):
+                continue
+            for factor in factors:
+                if centers := _centers(factor, spread):
+                    scale = next((other.source() for other in factors if other is not factor), None)
+                    statistics = centers[-1].node, spread_view.node
+                    return _as_op(node, spread, scale, bias, epsilon, statistics)
+    return None
+
+
+def _fits(mean: _Mean, node: Node) -> bool:
+    """Whether the mean is of an array like `node`, and is broadcast back along its own axes."""
+    kept = [axis for axis in mean.x.spans if axis not in mean.axes]
+    same = _is_whole(mean.x) and mean.x.node.type.shape == node.type.shape
+    return same and mean.spans == kept and not (mean.ddof or mean.psum)
+
+
+def _centers(factor: View, spread: _Spread) -> list[View]:
+    """The terms of `factor`, if it is x less the center that the spread is measured from."""
+    x = spread.mean.x
+    if factor.uncast() == x:
+        return [x] if spread.center is None else []
+    terms = factor.bare().arguments("sub")
+    if not terms or factor.bare().argument(0).uncast() != x:
+        return []
+    if spread.center is None:
+        return terms if constant_scalar(terms[1].node) == 0 else []
+    mean = _mean_of(terms[1])
+    return terms if mean and mean.x == x and mean.is_like(spread.mean) else []
+
+
+def _as_op(
+    node: Node,
+    spread: _Spread,
+    scale: View | None,
+    bias: View | None,
+    epsilon: float,
+    statistics: Sequence[Node],
+) -> Call | None:
+    mean, rank = spread.mean, node.type.ndim
+    views = {"x": mean.x, "scale": scale, "bias": bias, "where": mean.where}
+    given = {name: view for name, view in views.items() if view}
+    affine = [view for view in (scale, bias) if view]
+    count = math.prod(node.type.shape[axis] for axis in mean.axes)
+    # A gate or a residual connection is as large as x, and is no part of the norm.
+    if any(view.node.type.size == node.type.size > count for view in affine):
+        return None
+    if (bias and spread.center is None) or not all(is_float(view.node) for view in affine):
+        return None
+    dtype = jnp.result_type(node.type.dtype, *(v.node.type for v in (mean.x, *affine)))
+    feature = mean.spans[0] if len(mean.spans) == 1 else None
+    is_batch_norm = spread.center is not None and feature is not None and feature > min(mean.axes)
+    is_batch_norm &= all(view.spans == [feature] for view in affine)
+    first = min(each.position for each in statistics)
+    returned = (
+        statistics if is_batch_norm and not all(feeds_only(s, node) for s in statistics) else ()
+    )
+    if any(v.node.position >= first for v in given.values()) or any(
+        s.is_inlined for s in statistics
+    ):
+        returned = ()
+
+    def run(**values: Array) -> list[Array]:
+        arrays = {name: arranged(x, given[name].axes, range(rank)) for name, x in values.items()}
+        arrays |= {name: x.astype(dtype) for name, x in arrays.items() if name != "where"}
+        if not is_batch_norm:
+            op: Any = ops.layer_norm if spread.center else ops.rms_norm
+            return [op(**arrays, axis=mean.axes, epsilon=epsilon).astype(node.type.dtype)]
+        arrays |= {name: arrays[name].ravel() for name in ("scale", "bias") if name in arrays}
+        options: Any = {"feature_axis": feature, "epsilon": epsilon, "return_statistics": True}
+        y, *found = ops.batch_norm(**arrays, **options)
+        pairs = zip(found, returned, strict=False)
+        return [x.reshape(n.type.shape).astype(n.type.dtype) for x, n in [(y, node), *pairs]]
+
+    return Call(
+        run, kwargs={name: view.node for name, view in given.items()}, extra_outputs=returned
+    )

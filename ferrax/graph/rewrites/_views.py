@@ -1,0 +1,115 @@
+"""Following a value back through casts and changes of layout, without losing track of its axes.
+
+Libraries write the same norm or attention with different reshapes and transposes, and `vmap` adds
+more. So a large pattern is matched on views, and not on the exact graph.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ferrax.graph.ir.constants import constant_scalar
+from ferrax.graph.ir.dataflow import Node, inlined
+
+
+class View(NamedTuple):
+    """A node, with the axis of the pattern that each of its own axes lies along.
+
+    An axis of size 1 may have `None`.
+    """
+
+    node: Node
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, node: Node) -> "View":
+        return cls(node, tuple(range(node.type.ndim)))
+
+    @property
+    def spans(self) -> list[Any]:
+        """The pattern's axes that it varies along, in its own order."""
+        return [
+            axis for axis, size in zip(self.axes, self.node.type.shape, strict=True) if size != 1
+        ]
+
+    def argument(self, i: int) -> "View":
+        """An argument of an elementwise primitive, which is a scalar or has the same rank."""
+        arg = self.node.args[i]
+        return View(arg, self.axes if arg.type.ndim else ())
+
+    def arguments(self, primitive: str) -> list["View"]:
+        """The bare arguments if this is that elementwise primitive, and otherwise none."""
+        if self.node.primitive != primitive:
+            return []
+        return [self.argument(i).bare() for i in range(len(self.node.args))]
+
+    def lineage(self, *, narrowing: bool = True) -> list["View"]:
+        """This view and each earlier one of the same elements, even inside a `jit`."""
+        views = [self]
+        while before := views[-1]._before(narrowing):
+            views.append(before)
+        return views
+
+    def bare(self) -> "View":
+        """The step that computes these elements, for matching."""
+        return self.lineage()[-1]
+
+    def source(self) -> "View":
+        """The first value that has these elements with the same digits, and can be an argument."""
+        views = self.lineage(narrowing=False)
+        return next((view for view in reversed(views) if not view.node.is_inlined), self)
+
+    def uncast(self) -> "View":
+        """The same array before any casts to a wider float."""
+        before = self.node.primitive == "convert_element_type" and self._before(narrowing=False)
+        return before.uncast() if before else self
+
+    def _before(self, narrowing: bool) -> "View | None":
+        node, axes = self
+        if node.primitive == "jit" and (inner := inlined(node)) is not node:
+            return View(inner, axes)
+        if not node.args:
+            return None
+        name, params, source = node.primitive, node.equation.params, node.args[0]
+        if name == "convert_element_type" and is_float(node) and is_float(source):
+            keeps_digits = node.type.dtype == jnp.promote_types(node.type.dtype, source.type.dtype)
+            return View(source, axes) if narrowing or keeps_digits else None
+        if name == "pvary":
+            return View(source, axes)
+        if name == "broadcast_in_dim":
+            return View(source, tuple(axes[i] for i in params["broadcast_dimensions"]))
+        if name == "transpose":
+            order = list(params["permutation"])
+            return View(source, tuple(axes[order.index(i)] for i in range(len(order))))
+        if name in ("reshape", "squeeze") and _long(source) == _long(node):
+            if name == "reshape" and params["dimensions"] is not None:
+                return None
+            spans = iter(self.spans)
+            return View(source, tuple(None if n == 1 else next(spans) for n in source.type.shape))
+        if name == "select_n" and (which := constant_scalar(source)) is not None:
+            return self.argument(1 + int(which))
+        return None
+
+
+def _long(node: Node) -> list[int]:
+    return [size for size in node.type.shape if size != 1]
+
+
+def is_float(node: Node) -> bool:
+    """Whether it has 16 bits or more. A cast to fewer quantizes, so it must not be skipped."""
+    return jnp.issubdtype(node.type.dtype, jnp.floating) and node.type.dtype.itemsize > 1
+
+
+def arranged(x: Array, axes: Sequence[Any], order: Sequence[Any]) -> Array:
+    """An array whose axes lie along `axes`, with one axis for each of `order`, in that order.
+
+    The axes that it lacks get size 1. Those that `order` lacks must have size 1.
+    """
+    sizes = {axis: size for axis, size in zip(axes, x.shape, strict=True) if size != 1}
+    kept = list(sizes)
+    permutation = [kept.index(axis) for axis in order if axis in sizes]
+    if permutation != sorted(permutation):
+        x = x.reshape(list(sizes.values())).transpose(permutation)
+    return x.reshape([sizes.get(axis, 1) for axis in order])

@@ -26,6 +26,7 @@ class Exact:
     slope: Callable[[Any], Any]
     above: float = -np.inf  # the domain's lower end
     ill_conditioned: bool = False
+    below: float = np.inf
 
 
 def sigmoid(x: Any) -> Any:
@@ -53,6 +54,15 @@ def gelu_slope(x: Any) -> Any:
 def mish_slope(x: Any) -> Any:
     s = softplus(x)
     return mp.tanh(s) + x * sigmoid(x) * mp.sech(s) ** 2
+
+
+def sinc_slope(x: Any) -> Any:
+    with mp.extraprec(250):  # the difference cancels near 0
+        return (mp.cospi(x) - mp.sincpi(x)) / x
+
+
+def squareplus(x: Any) -> Any:
+    return (x + mp.hypot(x, 2)) / 2 if x > 0 else 2 / (mp.hypot(x, 2) - x)
 
 
 def clip(x: Any, low: float, high: float) -> Any:
@@ -125,6 +135,16 @@ FUNCTIONS = {
     "log1p": Exact(ops.log1p, mp.log1p, lambda x: 1 / (1 + x), above=-1),
     "sin": Exact(ops.sin, mp.sin, mp.cos),
     "cos": Exact(ops.cos, mp.cos, lambda x: -mp.sin(x)),
+    "arcsin": Exact(ops.arcsin, mp.asin, lambda x: (1 - x**2) ** -0.5, above=-1, below=1),
+    "arccos": Exact(ops.arccos, mp.acos, lambda x: -((1 - x**2) ** -0.5), above=-1, below=1),
+    "arcsinh": Exact(ops.arcsinh, mp.asinh, lambda x: (x**2 + 1) ** -0.5),
+    "arccosh": Exact(ops.arccosh, mp.acosh, lambda x: (x**2 - 1) ** -0.5, above=1),
+    "sinc": Exact(ops.sinc, mp.sincpi, sinc_slope, ill_conditioned=True),
+    "i0": Exact(
+        ops.i0, lambda x: mp.besseli(0, x), lambda x: mp.besseli(1, x), above=-91, below=91
+    ),
+    "soft_sign": Exact(ops.soft_sign, lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2),
+    "squareplus": Exact(ops.squareplus, squareplus, lambda x: squareplus(x) / mp.hypot(x, 2)),
     "erf": Exact(
         ops.erf, mp.erf, lambda x: 2 / mp.sqrt(mp.pi) * mp.exp(-(x**2)), ill_conditioned=True
     ),
@@ -151,7 +171,9 @@ def inputs(exact: Exact, dtype: Any, count: int) -> np.ndarray:
         x = np.concatenate([wide, rng.uniform(-90, 90, n), rng.normal(0, 4, n)]).astype(dtype)
     with np.errstate(invalid="ignore"):
         value = x.astype(np.float64)
-    return x[np.isfinite(value) & (np.abs(value) > FLOOR) & (value > exact.above)]
+    return x[
+        np.isfinite(value) & (np.abs(value) > FLOOR) & (exact.above < value) & (value < exact.below)
+    ]
 
 
 def allowance(fn: Callable[..., Any], want: np.ndarray, *arrays: np.ndarray) -> np.ndarray:

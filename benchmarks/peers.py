@@ -31,6 +31,7 @@ def in_torch(name: str) -> Callable[[Any], Any] | None:
         "gelu": functools.partial(functional.gelu, approximate="tanh"),
         "gelu_exact": functional.gelu,
         "leaky_relu": functools.partial(functional.leaky_relu, negative_slope=0.1),
+        "squareplus": lambda x: (x + torch.sqrt(x * x + 4)) / 2,
         "swish": functional.silu,
     }
     if name in special:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from ferrax._util.equinox import differentiable_part
 from ferrax._util.nodes import is_node, is_variable, leaves
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 
@@ -33,9 +34,13 @@ def value_and_grad(
         positions = positions_of(argnums, len(args))
         stateful = any(map(_holds_nodes, (*args, *kwargs.values())))
 
+        parts = {i: differentiable_part(args[i], allow_int) for i in _indices(positions)}
+        args = tuple(parts[i][0] if i in parts else x for i, x in enumerate(args))
+
         # NNX tracks changes only to modules among the positional arguments.
         def positional(*packed: Any) -> Any:
-            return fn(*packed[:-1], **packed[-1])
+            whole = (parts[i][1](x) if i in parts else x for i, x in enumerate(packed[:-1]))
+            return fn(*whole, **packed[-1])
 
         def rewritten(*packed: Any) -> Any:
             arrays = differentiated(packed, positions)
@@ -66,7 +71,8 @@ def grad(
     2.06e-09
 
     The gradient of a module is an `nnx.State` of its `nnx.Param`s, as `nnx.Optimizer` takes it.
-    What `fn` changes in a module, such as batch statistics, stays changed.
+    What `fn` changes in a module, such as batch statistics, stays changed. That of an Equinox
+    module is as from `eqx.filter_grad`.
 
     Args:
         fn: Returns a scalar or, with `has_aux`, `(scalar, aux)`.
@@ -97,7 +103,7 @@ def differentiated(args: Sequence[Any], argnums: Argnums) -> list[Any]:
     found = []
     for argnum in argnums if isinstance(argnums, Sequence) else [argnums]:
         picked = argnum if isinstance(argnum, nnx.DiffState) else nnx.DiffState(argnum, nnx.Param)
-        for leaf in leaves(args[picked.argnum]):
+        for leaf in leaves(differentiable_part(args[picked.argnum])[0]):
             is_module = is_node(leaf) and not is_variable(leaf)
             found += jax.tree.leaves(nnx.state(leaf, picked.filter) if is_module else leaf)
     return found
@@ -108,6 +114,11 @@ def positions_of(argnums: Argnums, count: int) -> Any:
     if isinstance(argnums, Sequence):
         return tuple(_position(argnum, count) for argnum in argnums)
     return _position(argnums, count)
+
+
+def _indices(positions: Any) -> list[int]:
+    each = positions if isinstance(positions, tuple) else [positions]
+    return [getattr(position, "argnum", position) for position in each]
 
 
 def _holds_nodes(argument: Any) -> bool:

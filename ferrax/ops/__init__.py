@@ -10,7 +10,9 @@ from ferrax.ops.activations import (
     mish,
     sigmoid,
     silu,
+    soft_sign,
     softplus,
+    squareplus,
     swish,
     tanh,
 )
@@ -18,7 +20,19 @@ from ferrax.ops.arithmetic import add, add_scalar, div, mul, mul_scalar, neg, su
 from ferrax.ops.attention import dot_product_attention
 from ferrax.ops.convolution import conv, conv_transpose
 from ferrax.ops.dropout import dropout
-from ferrax.ops.elementary import cos, erf, exp, expm1, log, log1p, logaddexp, sin
+from ferrax.ops.elementary import (
+    cos,
+    erf,
+    exp,
+    expm1,
+    i0,
+    log,
+    log1p,
+    logaddexp,
+    logaddexp2,
+    sin,
+    sinc,
+)
 from ferrax.ops.embedding import embedding
 from ferrax.ops.gradient_tools import (
     clip_gradient,
@@ -26,6 +40,7 @@ from ferrax.ops.gradient_tools import (
     scale_gradient,
     straight_through,
 )
+from ferrax.ops.inverse_trigonometry import arccos, arccosh, arcsin, arcsinh, arctan2
 from ferrax.ops.linalg import matmul
 from ferrax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from ferrax.ops.pooling import (
@@ -65,6 +80,11 @@ __all__ = [
     "adaptive_max_pool",
     "add",
     "add_scalar",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan2",
     "avg_pool",
     "batch_norm",
     "binary_step",
@@ -93,6 +113,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "hard_tanh",
+    "i0",
     "layer_norm",
     "leaky_relu",
     "log",
@@ -100,6 +121,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logaddexp",
+    "logaddexp2",
     "logsumexp",
     "lstm",
     "matmul",
@@ -130,11 +152,14 @@ __all__ = [
     "silu",
     "simple_rnn",
     "sin",
+    "sinc",
     "sinusoidal_positions",
+    "soft_sign",
     "softmax",
     "softplus",
     "sqrt",
     "square",
+    "squareplus",
     "std",
     "straight_through",
     "sub",

@@ -248,3 +248,63 @@ def glu(x: ArrayLike, axis: int = -1) -> Array:
     """
     a, b = jnp.split(x, 2, axis)
     return a * jax.nn.sigmoid(b)
+
+
+def _soft_sign(x: Array) -> Array:
+    return jnp.where(jnp.isinf(x), jnp.sign(x), jax.nn.soft_sign(x))
+
+
+# The quotient rule would cancel in both tails.
+@rule(
+    grads={"x": lambda g, x: g * jnp.square(1 / (1 + jnp.abs(x)))},
+    value=_soft_sign,
+    formula="g / (1 + |x|)^2",
+    elementwise=True,
+    kinks={"x": [0]},
+)
+def soft_sign(x: ArrayLike) -> Array:
+    """x / (1 + |x|).
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(soft_sign(jnp.array([-3.0, 1.0])))
+    [-0.75  0.5 ]
+    """
+    return jax.nn.soft_sign(x)
+
+
+def _root_and_tail(x: Array, b: Array) -> tuple[Array, Array]:
+    """r = sqrt(x^2 + b), which does not overflow, and (r - |x|) / 2, which does not cancel."""
+    size, is_large = jnp.where(x < 0, -x, x), jnp.abs(x) > 2.0**60
+    small = jnp.where(is_large, 0, x)
+    root = jnp.where(is_large, size, jnp.sqrt(small * small + b))
+    return root, (b / 4) / (root / 2 + size / 2)
+
+
+def _squareplus(x: Array, b: Array) -> Array:
+    return jnp.maximum(x, 0) + jnp.where(b == 0, 0, _root_and_tail(x, b)[1])
+
+
+def _squareplus_grad(g: Array, x: Array, b: Array) -> Array:
+    root, tail = _root_and_tail(x, b)
+    # XLA would turn tail / root into one quotient, whose divisor can overflow.
+    share = tail * (1 / root)
+    return g * jnp.where(x < 0, share, 1 - share)
+
+
+@rule(
+    grads={"x": _squareplus_grad, "b": lambda g, x, b: g / (4 * _root_and_tail(x, b)[0])},
+    value=_squareplus,
+    formula="x: g * y / sqrt(x^2 + b); b: g / (4 * sqrt(x^2 + b))",
+    elementwise=True,
+    domain={"b": (0, math.inf)},
+)
+def squareplus(x: ArrayLike, b: ArrayLike = 4.0) -> Array:
+    """(x + sqrt(x^2 + b)) / 2, a smooth ReLU with no exponential.
+
+    Shapes: `x` and `b` broadcast to the shape of the result.
+
+    >>> print(squareplus(jnp.array([0.0, 1.5])))
+    [1. 2.]
+    """
+    return jax.nn.squareplus(x, b)

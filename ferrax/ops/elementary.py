@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable.numerics import polynomial
 from ferrax.ops.activations import sigmoid
 from ferrax.rules import rule
 
@@ -150,3 +151,89 @@ def logaddexp(a: ArrayLike, b: ArrayLike) -> Array:
     1000.69
     """
     return jnp.logaddexp(a, b)
+
+
+def _logaddexp2_slope(a: Array, b: Array) -> Array:
+    """2^a / (2^a + 2^b). Scaling a and b before subtracting them would lose their difference."""
+    return sigmoid(math.log(2) * jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b))
+
+
+@rule(
+    grads={
+        "a": lambda g, a, b: g * _logaddexp2_slope(a, b),
+        "b": lambda g, a, b: g * _logaddexp2_slope(b, a),
+    },
+    formula="a: g * sigmoid(log(2) * (a - b)); b: g * sigmoid(log(2) * (b - a))",
+    elementwise=True,
+)
+def logaddexp2(a: ArrayLike, b: ArrayLike) -> Array:
+    """log2(2^a + 2^b).
+
+    Shapes: `a` and `b` broadcast to the shape of the result.
+
+    >>> print(f"{logaddexp2(1000.0, 1000.0):.2f}")
+    1001.00
+    """
+    return jnp.logaddexp2(a, b)
+
+
+# The Taylor series of sinc'(x) / x in x^2. These terms reach float64's precision for |x| < 1 / 2.
+_SINC_SERIES = [
+    (-1) ** k * 2 * k * math.pi ** (2 * k) / math.factorial(2 * k + 1) for k in range(11, 0, -1)
+]
+
+
+def _angle(x: Array) -> Array:
+    """pi * x less its whole turns, which are taken out first, while that is exact."""
+    return math.pi * jnp.where(jnp.isinf(x), 0, x - 2 * jnp.round(x / 2))
+
+
+def _sinc(x: Array) -> Array:
+    is_small = jnp.abs(x) < 0.5
+    large = jnp.where(is_small, 1, x)
+    return jnp.where(is_small, jnp.sinc(x), jnp.sin(_angle(large)) / (math.pi * large))
+
+
+def _sinc_slope(x: Array) -> Array:
+    is_small = jnp.abs(x) < 0.5  # where the closed form would cancel
+    small, large = jnp.where(is_small, x, 0), jnp.where(is_small, 1, x)
+    closed_form = (jnp.cos(_angle(large)) - _sinc(large)) / large
+    return jnp.where(is_small, small * polynomial(_SINC_SERIES, small * small), closed_form)
+
+
+@rule(
+    grads={"x": lambda g, x: g * _sinc_slope(x)},
+    value=_sinc,
+    formula="g * (cos(pi * x) - y) / x, and its series near 0",
+    elementwise=True,
+)
+def sinc(x: ArrayLike) -> Array:
+    """sin(pi * x) / (pi * x), and 1 at 0.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{sinc(0.5):.4f}")
+    0.6366
+    """
+    return jnp.sinc(x)
+
+
+def _i1(x: Array) -> Array:
+    is_tiny = jnp.abs(x) < 1e-8  # where the derivative of |x| would spoil the second derivative
+    other = jnp.clip(jnp.where(is_tiny, 1, x), -2000, 2000)
+    root = jnp.exp(jnp.abs(other) / 2)  # exp(|x|) would overflow before the result does
+    return jnp.where(is_tiny, x / 2, jax.lax.bessel_i1e(other) * root * root)
+
+
+@rule(grads={"x": lambda g, x: g * _i1(x)}, formula="g * I1(x)", elementwise=True)
+def i0(x: ArrayLike) -> Array:
+    """The modified Bessel function of the first kind and order 0.
+
+    y = the sum over k of (x / 2)^(2k) / k!^2.
+
+    Shapes: the result has the shape of `x`.
+
+    >>> print(f"{i0(1.0):.4f}")
+    1.2661
+    """
+    return jnp.i0(x)

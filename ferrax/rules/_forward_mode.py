@@ -5,13 +5,16 @@ push-forward, with the accuracy of the rule.
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core.primitives import custom_lin_p
+from jax.interpreters import batching, mlir
 
 from ferrax.rules.arrays import is_float
 
@@ -84,3 +87,22 @@ def _ones_cotangent(x: Any) -> Any:
     if jnp.issubdtype(jnp.result_type(x), jnp.inexact):
         return jnp.ones_like(x)
     return np.zeros(np.shape(x), jax.dtypes.float0)
+
+
+def _refuse_forward_mode(*_: Any, bwd: Any = None, **__: Any) -> NoReturn:
+    """JAX's own error, with the way out if the rule is a Ferrax op's."""
+    message = "can't apply forward-mode autodiff (jvp) to a custom_vjp function."
+    if os.path.dirname(__file__) in (
+        getattr(getattr(bwd, "debug_info", None), "func_src_info", "") or ""
+    ):
+        message += (
+            " It is a Ferrax op. Wrap the function that calls it, such as a model or a solver's "
+            "vector field, in fx.forward_mode(...)."
+        )
+    raise TypeError(message)
+
+
+# The error comes long after the op has returned, from the primitive that stands for its tangent.
+custom_lin_p.def_impl(_refuse_forward_mode)
+batching.primitive_batchers[custom_lin_p] = _refuse_forward_mode
+mlir.register_lowering(custom_lin_p, _refuse_forward_mode, cacheable=False)

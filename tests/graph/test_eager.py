@@ -96,3 +96,21 @@ def test_the_value_and_gradient_of_a_python_scalar_stay_weakly_typed(fn):
     for wrap in (lambda f: f, jax.jit):
         ours, plain = (wrap(m.value_and_grad(fn))(1.0) for m in (fx, jax))
         assert [jax.typeof(x) for x in ours] == [jax.typeof(x) for x in plain]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda f: lambda x: jax.jvp(f, [x], [x]),
+        lambda f: jax.jit(lambda x: jax.jvp(jax.vmap(f), [x], [x])),
+        jax.jacfwd,
+        lambda f: lambda x: jax.linearize(f, x)[1](x),
+    ],
+)
+def test_forward_mode_through_an_op_names_the_way_out(forward):
+    with pytest.raises(TypeError, match=r"forward-mode.*fx\.forward_mode"):
+        forward(fx.ops.tanh)(TABLE)
+    own = jax.custom_vjp(jnp.tanh)
+    own.defvjp(lambda x: (jnp.tanh(x), None), lambda _, g: (g,))
+    with pytest.raises(TypeError, match=r"forward-mode.*custom_vjp function\.(?! It)"):
+        forward(own)(TABLE)

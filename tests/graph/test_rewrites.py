@@ -50,6 +50,7 @@ SPELLINGS = {
         lambda x: jnp.sqrt(jnp.sum(x**2, 0)),
         lambda x: jnp.std(x, 0, ddof=1, keepdims=True),
         jax.vmap(jnp.std),
+        lambda x: jnp.linalg.norm(x, 3, 0) + jnp.nanstd(x, 0),
     ],
     "variance": [
         lambda x: jnp.mean(x * x, 1) - jnp.mean(x, 1) ** 2,
@@ -61,6 +62,13 @@ SPELLINGS = {
         lambda x: convolve(x, (1,), "SAME"),
         lambda x: convolve(x, (2,), [(2, -1)], (2,), (2,)),
     ],
+    "elementwise": [
+        jax.nn.softplus,
+        jax.vmap(jnp.sinc),
+        jax.vmap(jax.nn.log_sigmoid, 1),
+        lambda x: jnp.logaddexp(x, x[:1]) + jnp.arctan2(x, 2.0) + jax.nn.squareplus(x, 0.5),
+    ],
+    "prod": [lambda x: jnp.prod(x, 1), lambda x: jnp.cumprod(x, 0)],
     "swish": [jax.nn.silu],
     "gelu": [jax.nn.gelu],
     "softmax": [

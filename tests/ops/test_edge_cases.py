@@ -150,7 +150,8 @@ LIMITS = {
     "celu": (-1.5, 0, INF, 1), "selu": (-1.7580993408473766, 0, INF, 1.0507009873554805),
     "relu6": (0, 0, 6, 0), "hard_sigmoid": (0, 0, 1, 0), "hard_tanh": (-1, 0, 1, 0),
     "leaky_relu": (-INF, 0.1, INF, 1), "erf": (-1, 0, 1, 0), "reciprocal": (0, 0, 0, 0),
-    "binary_step": (0, 0, 1, 0), "abs": (INF, -1, INF, 1),
+    "binary_step": (0, 0, 1, 0), "abs": (INF, -1, INF, 1), "sinc": (0, 0, 0, 0),
+    "soft_sign": (-1, 0, 1, 0), "squareplus": (0, 0, INF, 1), "arcsinh": (-INF, 0, INF, 0),
 }
 # fmt: on
 

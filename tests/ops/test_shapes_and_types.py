@@ -137,7 +137,7 @@ def test_python_scalars_and_empty_arrays(name):
     assert kind(lambda: op(2.0, *extra) * half)[0] == jnp.bfloat16
     assert kind(op, half, *extra)[0] == jnp.bfloat16
     assert jax.eval_shape(jax.grad(lambda x: op(x, *extra).sum()), half).shape == (2, 0)
-    assert float(op(2, *extra)) == pytest.approx(float(op(2.0, *extra)))
+    assert float(op(2, *extra)) == pytest.approx(float(op(2.0, *extra)), nan_ok="arc" in name)
 
 
 def test_each_gradient_has_its_own_operands_dtype():

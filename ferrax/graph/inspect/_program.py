@@ -13,6 +13,7 @@ import jax.extend
 import numpy as np
 from flax import nnx
 
+from ferrax._util.equinox import for_jit, from_jit
 from ferrax._util.nodes import by_name, dotted, is_node, is_variable, leaves, take
 from ferrax.graph.ir.jaxprs import declared_op, donated_inputs, equations
 from ferrax.graph.jit._compile import Compiled, unbound
@@ -68,6 +69,7 @@ class Program:
         is_input: Callable[[Any], bool] = is_array,
     ) -> None:
         self._fn, args = plain_call(fn, args)
+        args, kwargs = for_jit((args, kwargs))
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         static = set(map(id, leaves([given.get(key) for key in static_keys(fn, len(args))])))
         compiled = isinstance(getattr(fn, "__func__", fn), Compiled)
@@ -129,7 +131,7 @@ class Program:
                 object.__setattr__(
                     module, "__class__", _labelled(type(module), index, _is_pytree(module))
                 )
-            args, kwargs = self._arguments(nodes, data)
+            args, kwargs = from_jit(self._arguments(nodes, data))
             old = {
                 id(x): id(given)
                 for x, (_, given) in zip(jax.tree.leaves(state), self.inputs, strict=False)

@@ -5,18 +5,22 @@ import dataclasses
 import functools
 import operator
 import os
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 import jax
 from flax import nnx
 
+from ferrax._util.equinox import for_jit, from_jit, is_equinox
 from ferrax._util.nodes import by_name, is_node, is_variable, leaves, positional_names
 from ferrax.graph.ir.eager import is_transformed
 from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
 from ferrax.graph.jit._recompiles import Recompiles
 from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure, snapshots_are_reliable
+from ferrax.graph.jit._stages import Calling, Lowered, Traced
 from ferrax.graph.jit._variables import UNCHANGED, assign, copy_shared, unshare_variables
 
 
@@ -34,7 +38,7 @@ class _Restructured(Exception):
 
 
 class Compiled:
-    """What `compile` returns. Call it as the function, or inspect the program with `lower`.
+    """What `compile` returns. Call it as the function, or use `trace`, `lower` or `eval_shape`.
 
     A call takes one of two paths. The fast one passes the variables' values, as a flat list, to a
     plain `jax.jit`. Calls that it cannot serve go through `nnx.jit`.
@@ -53,7 +57,7 @@ class Compiled:
         self._snapshots = Snapshots()
         self._flat = self._flat_jit()
         self._nnx_jits: dict[tuple[Any, ...], Any] = {}
-        self._restructured: set[Structure] = set()
+        self._lock = threading.RLock()
         # Within `grad` or `vmap` nothing can be donated, as the caller still needs its arrays.
         self._without_donation = Compiled(fn, backend, False, options) if donate else None
 
@@ -65,34 +69,91 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._without_donation and is_transformed():
             return self._without_donation(*args, **kwargs)
-        return self._run(False, (*self._owner, *args), kwargs)
+        args, kwargs = for_jit(((*self._owner, *args), kwargs))
+        with self._running():
+            if self._flat and snapshots_are_reliable():
+                with contextlib.suppress(_Restructured):
+                    return self._run_flat(self._flat, args, kwargs)
+            return self._run_nnx(self._nnx_jit(args, kwargs), args, kwargs)
 
-    def lower(self, *args: Any, **kwargs: Any) -> Any:
-        """Trace and lower without running, to read the text, the costs or the memory needed."""
-        return self._run(True, (*self._owner, *args), kwargs)
+    def trace(self, *args: Any, **kwargs: Any) -> Traced:
+        """Trace without running. The result has the `jaxpr`, and can `lower`."""
+        args, kwargs = for_jit(((*self._owner, *args), kwargs))
+        with self._running():
+            if self._flat and snapshots_are_reliable():
+                with contextlib.suppress(_Restructured):
+                    _, structure, flat, named = self._flattened(args, kwargs)
+                    traced = self._flat.trace(weakref.ref(structure), *flat, **named)
+                    run = functools.partial(self._run_executable, structure)
+                    return Traced(traced, Calling(run, lambda out: from_jit(out[0])))
+            if self._devices:
+                args, kwargs = moved((args, kwargs), self._devices)
+            jitted = self._nnx_jit(args, kwargs)
+            result = from_jit(jitted.eval_shape(*args, **kwargs))
+            run = functools.partial(self._run_executable, None)
+            return Traced(jitted.trace(*args, **kwargs), Calling(run, lambda _: result))
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Trace and lower without running, to read the text, the costs or the memory needed.
+
+        `.compile()` then gives a function that takes the same modules and updates them.
+        """
+        with self._running():
+            return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the result. Nothing is run or changed."""
+        return self.trace(*args, **kwargs).out_info
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _run(self, lower: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        placement: Any = contextlib.nullcontext()
+    def _running(self) -> Any:
+        """The context of a call. A donating one waits for any other, whose results it needs."""
+        stack = contextlib.ExitStack()
+        if self._donate:
+            stack.enter_context(self._lock)
         if self._devices:
-            placement = jax.default_device(self._devices[0])
-        with placement:
-            if self._flat and snapshots_are_reliable():
-                with contextlib.suppress(_Restructured):
-                    return self._run_flat(lower, args, kwargs)
-            if self._devices:
-                args, kwargs = moved((args, kwargs), self._devices)
-            if self._donate and not lower:
-                unshare_variables(leaves((args, kwargs)))
-            jitted = self._nnx_jit(args, kwargs)
-            return (jitted.lower if lower else jitted)(*args, **kwargs)
+            stack.enter_context(jax.default_device(self._devices[0]))
+        return stack
 
-    def _run_flat(self, lower: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_executable(
+        self, expected: Structure | None, executable: Any, args: Any, kwargs: Any
+    ) -> Any:
+        def run(structure: Any, *flat: Any, **named: Any) -> Any:
+            if expected is None or not structure().equals(expected):
+                raise TypeError(
+                    "The modules differ from those that this program was compiled for, in their "
+                    "layers or in a setting such as eval(). Lower and compile it again."
+                )
+            return executable(*flat, **named)
+
+        args, kwargs = for_jit(((*self._owner, *args), kwargs))
+        with self._running():
+            if expected is None:
+                return self._run_nnx(executable, args, kwargs)
+            return self._run_flat(run, args, kwargs)
+
+    def _run_nnx(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._devices:
+            args, kwargs = moved((args, kwargs), self._devices)
+        if self._donate:
+            unshare_variables(leaves((args, kwargs)))
+        return from_jit(jitted(*args, **kwargs))
+
+    def _run_flat(self, jitted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        snapshot, structure, args, kwargs = self._flattened(args, kwargs)
+        result, changed = jitted(weakref.ref(structure), *args, **kwargs)
+        assign(snapshot.variables, changed)
+        return from_jit(result)
+
+    def _flattened(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Snapshot, Structure, tuple[Any, ...], dict[str, Any]]:
+        """The snapshot of the NNX objects, and the arguments of the bare `jax.jit`."""
         flat, tree = jax.tree.flatten((args, kwargs), is_leaf=is_node)
         snapshot, structure = self._snapshots.of(list(filter(is_node, flat)))
-        if structure in self._restructured:
+        if structure.is_changed_by_the_function:
             raise _Restructured
         data = [_PLACEHOLDER if is_node(x) else x for x in flat]
         values, arrays = snapshot.values(), snapshot.arrays
@@ -102,11 +163,7 @@ class Compiled:
         if self._donate:
             values = copy_shared(values, [*data, *arrays])
         args, kwargs = jax.tree.unflatten(tree, data)
-        if lower:
-            return self._flat.lower(structure, values, arrays, *args, **kwargs)
-        result, changed = self._flat(structure, values, arrays, *args, **kwargs)
-        assign(snapshot.variables, changed)
-        return result
+        return snapshot, structure, (values, arrays, *args), kwargs
 
     def _static_keys(self) -> set[Any]:
         keys = {*self._options.get("static_argnums", ()), *self._options.get("static_argnames", ())}
@@ -136,10 +193,9 @@ class Compiled:
         ):
             return None
 
-        def step(
-            structure: Structure, values: Any, arrays: Any, /, *args: Any, **kwargs: Any
-        ) -> Any:
-            return self._trace(structure, values, arrays, args, kwargs)
+        # `structure` is a weak reference: `jax.clear_caches` misses one cache of static arguments.
+        def step(structure: Any, values: Any, arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._trace(structure(), values, arrays, args, kwargs)
 
         step.__name__ = step.__qualname__ = getattr(self._fn, "__name__", "step")
         return jax.jit(
@@ -166,7 +222,7 @@ class Compiled:
         distinct = len({*map(id, returned), *map(id, before.variables)})
         only_new = all(map(is_variable, returned)) and distinct == len(returned) + len(old)
         if not (only_new and (before.is_current() or before.equals(Snapshot(nodes)))):
-            self._restructured.add(structure)
+            structure.is_changed_by_the_function = True
             raise _Restructured
 
         def if_changed(value: Any, old_flat: Any) -> Any:
@@ -178,7 +234,8 @@ class Compiled:
 
     def _record_and_call(self, *args: Any, **kwargs: Any) -> Any:
         self._recompiles.record(by_name(self._fn, args, kwargs))
-        return self._fn(*args, **kwargs)
+        args, kwargs = from_jit((args, kwargs))
+        return for_jit(self._fn(*args, **kwargs))
 
     def _nnx_jit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         donated: tuple[Any, ...] = ()
@@ -200,7 +257,7 @@ class Compiled:
 
 def unbound(fn: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """A plain function, and the module that must go in front of its arguments, if any."""
-    if isinstance(fn, nnx.Module):
+    if isinstance(fn, nnx.Module) or is_equinox(fn):
         return type(fn).__call__, (fn,)
     if isinstance(fn, types.MethodType) and is_node(fn.__self__):
         return fn.__func__, (fn.__self__,)

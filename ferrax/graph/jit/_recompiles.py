@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.extend.backend import register_backend_cache
 
 from ferrax._util.nodes import dotted, is_node, is_variable
 
@@ -38,12 +39,16 @@ class Recompiles:
         self.reasons: list[str] = []
         self._name = name
         self._last: dict[str, Any] | None = None
+        register_backend_cache(self, "ferrax.compile")
+
+    def cache_clear(self) -> None:
+        """`jax.clear_caches` calls this. The last arguments may hold a lambda over their model."""
+        self._last = None
 
     def record(self, arguments: Mapping[str, Any]) -> None:
-        last, self._last = self._last, {}
-        for name, argument in arguments.items():
-            self._last.update(_describe(name, argument, set()))
-        if last is None or not (changes := list(_changes(last, self._last))):
+        new = dict(pair for name, x in arguments.items() for pair in _describe(name, x, set()))
+        last, self._last = self._last, new
+        if last is None or not (changes := list(_changes(last, new))):
             return
         more = (
             f"; and {len(changes) - _MAX_CHANGES_SHOWN} more"

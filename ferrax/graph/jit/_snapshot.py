@@ -7,6 +7,7 @@ went through. Later calls compare the containers' contents by identity, in loops
 import functools
 import itertools
 import operator
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
+from jax.extend.backend import register_backend_cache
 
 from ferrax._util.nodes import is_node, is_variable
 
@@ -30,6 +32,10 @@ class Structure:
     def __init__(self, snapshot: "Snapshot") -> None:
         self.graphdef, self.contents = snapshot.graphdef, snapshot.contents
         self.template = jax.tree.map(lambda _: 0, snapshot.state)
+        self.is_changed_by_the_function = False
+
+    def equals(self, other: "Structure") -> bool:
+        return self is other or _same_structure(self, other)
 
     def build(self, values: Sequence[Any], arrays: Sequence[Any]) -> Any:
         """New objects of this structure, which hold these variable values and plain arrays."""
@@ -122,7 +128,7 @@ def _static_part(x: Any) -> Any:
     return None if is_separate else x
 
 
-def _same_structure(a: Structure | Snapshot, b: Snapshot) -> bool:
+def _same_structure(a: Structure | Snapshot, b: Structure | Snapshot) -> bool:
     try:
         return bool(a.contents == b.contents and a.graphdef == b.graphdef)
     except ValueError:  # an array among the static attributes
@@ -139,12 +145,24 @@ class Snapshots:
     def __init__(self) -> None:
         self._recent: dict[tuple[Any, ...], tuple[Snapshot, Structure, Any]] = {}
         self._structures: list[Structure] = []
+        self._lock = threading.RLock()
+        register_backend_cache(self, "ferrax.compile")
+
+    def cache_clear(self) -> None:
+        """`jax.clear_caches` calls this. A lambda in a structure may keep its model alive."""
+        with self._lock:
+            self._recent.clear()
+            self._structures.clear()
 
     def of(self, nodes: Sequence[Any]) -> tuple[Snapshot, Structure]:
         key = (*map(id, nodes), *map(type, nodes))
         known = self._recent.get(key)
         if known and known[0].is_current():
             return known[:2]
+        with self._lock:
+            return self._take(key, nodes)
+
+    def _take(self, key: tuple[Any, ...], nodes: Sequence[Any]) -> tuple[Snapshot, Structure]:
         snapshot = Snapshot(nodes)
         structure = self._structure(snapshot)
         self._recent.pop(key, None)
@@ -156,8 +174,8 @@ class Snapshots:
             recent = self._recent
             weak_refs = [weakref.ref(node, lambda _: recent.pop(key, None)) for node in nodes]
             recent[key] = snapshot, structure, weak_refs
-            if len(recent) > _MAX_SNAPSHOTS:
-                recent.pop(next(iter(recent)), None)
+            for oldest in list(recent)[:-_MAX_SNAPSHOTS]:  # any thread may free an object meanwhile
+                recent.pop(oldest, None)
         return snapshot, structure
 
     def _structure(self, snapshot: Snapshot) -> Structure:

@@ -62,7 +62,7 @@ def kind_of(node: Node) -> Kind | None:
     if body(node.equation) is not None:
         if name == "relu":
             return Kind.SELECTING
-        return Kind.NONLINEAR if _is_elementwise(body(node.equation)) else None
+        return Kind.NONLINEAR if is_elementwise(body(node.equation)) else None
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)
@@ -104,7 +104,7 @@ def is_selection(node: Node) -> bool:
     return bool(functions_in(node, Kind.SELECTING)) and not is_guarded
 
 
-def _is_elementwise(jaxpr: Any) -> bool:
+def is_elementwise(jaxpr: Any) -> bool:
     """Whether each element of the result depends only on the same element of each argument."""
     graph = Graph(jaxpr)
     varying = set(graph.inputs)
@@ -117,7 +117,7 @@ def _is_elementwise(jaxpr: Any) -> bool:
             axes = range(made[0].type.ndim - args[0].type.ndim, made[0].type.ndim)
             if tuple(equation.params["broadcast_dimensions"]) != tuple(axes):
                 return False
-        elif not (_is_elementwise(inner) if inner is not None else name in _ELEMENTWISE):
+        elif not (is_elementwise(inner) if inner is not None else name in _ELEMENTWISE):
             return False
     return True
 

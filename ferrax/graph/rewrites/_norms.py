@@ -12,6 +12,7 @@ from ferrax import ops
 from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import jax_function
+from ferrax.graph.rewrites._functions import rescaled
 from ferrax.graph.rewrites._patterns import Call, call, feeds_only, nearest
 from ferrax.graph.rewrites._views import View, arranged, is_float
 from ferrax.rules.arrays import widen
@@ -177,6 +178,8 @@ def _as_node(statistic: Array, mean: _Mean, node: Node) -> Array:
 
 def norm(node: Node) -> Call | None:
     """`jnp.linalg.norm`, `jnp.std` and `sqrt(sum(x**2))` neither overflow nor underflow."""
+    if found := rescaled(node):
+        return found
     is_call = jax_function(node.equation) in ("norm", "_std")
     view = View.of(inlined(node)).bare() if is_call else View.of(node)
     (under,) = view.arguments("sqrt") or [None]

@@ -15,7 +15,7 @@ from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.ir.eager import can_run_and_record, is_eager, running_and_recording
 from ferrax.graph.ir.jaxprs import jax_function
 from ferrax.graph.ir.splicing import Miss, Proposal, rewritten
-from ferrax.graph.rewrites import _attention, _fusions, _masks, _norms, _substitutions
+from ferrax.graph.rewrites import _attention, _functions, _fusions, _masks, _norms, _substitutions
 from ferrax.graph.rewrites._patterns import Call, NearMiss
 from ferrax.graph.rewrites._recomputation import recompute_activations
 from ferrax.rules.contexts import as_calls
@@ -52,6 +52,8 @@ _MAIN_PASS = (
     _substitutions.tanh,
     _substitutions.expm1,
     _substitutions.div,
+    _functions.elementwise,
+    _functions.prod,
 )
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
 _PASSES = (_NORM_PASS, _MAIN_PASS, _MASK_PASS, (recompute_activations,))

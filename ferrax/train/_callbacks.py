@@ -23,7 +23,8 @@ class Callback:
     def on_scores(self, run: Run, step: int, scores: dict[str, float]) -> None:
         """Called with the loss and metrics of each step, in order, without waiting for the device.
 
-        It lags a few steps behind `run.step`, and catches up before the epoch or the run ends.
+        It lags four steps behind `run.step`, or up to 100 if the run's state is under 1 MiB, and
+        catches up before the epoch or the run ends.
         """
 
     def on_epoch(self, run: Run) -> None:

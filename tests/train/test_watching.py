@@ -49,7 +49,8 @@ class Record(Callback):
         self.lags.append(run.step - step)
 
 
-def test_the_scores_of_each_step_come_in_order_and_behind_the_queue():
+def test_the_scores_of_each_step_come_in_order_and_behind_the_queue(monkeypatch):
+    monkeypatch.setattr("ferrax.train.loop._trainer._TINY_STATE", 0)
     metrics, record = ["grad_norm", "learning_rate"], Record()
     history = fit(metrics=metrics, clip_norm=0.1, callbacks=[record], validation=BATCHES)
     want = expected(BATCHES, 0.1)

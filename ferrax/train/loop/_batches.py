@@ -71,7 +71,7 @@ def is_list_of_numbers(x: Any) -> bool:
 
 def rows_in_batch(batch: Any) -> int:
     """The length of a batch's arrays. If they differ, as nodes and edges do, the shortest one's."""
-    shapes = [np.shape(x) for x in jax.tree.leaves(batch)]
+    shapes = [x.shape for x in jax.tree.leaves(batch)]
     lengths = [shape[0] for shape in shapes if shape]
     # A lone number is usually the label of one example, unless whole batches stand beside it.
     if not lengths or (() in shapes and (len(lengths) < 2 or max(map(len, shapes)) < 2)):

@@ -75,13 +75,13 @@ class Objective:
 
     def rows(self, batch: Any) -> int:
         """The number of examples in a batch. With a loss, that is the number of targets."""
-        rows = rows_in_batch(batch)
-        if self.function is None and isinstance(batch, tuple | list) and len(batch) == 2:
-            shapes = [getattr(x, "shape", ()) for x in batch]
-            if len(shapes[0]) == len(shapes[1]) == 1 and shapes[0] != shapes[1]:
-                raise not_a_batch(batch)
-            return shapes[1][0] if shapes[1] else rows
-        return rows
+        is_pair = self.function is None and isinstance(batch, tuple | list) and len(batch) == 2
+        if not (is_pair and (targets := getattr(batch[1], "shape", ()))):
+            return rows_in_batch(batch)
+        inputs = getattr(batch[0], "shape", ())
+        if len(inputs) == len(targets) == 1 and inputs != targets:
+            raise not_a_batch(batch)
+        return targets[0]
 
     def __call__(self, model: Any, batch: Any, dtype: Any = None) -> dict[Any, Array]:
         """Return the scores in this order: the loss if there is one, the metrics, the `Count`s."""

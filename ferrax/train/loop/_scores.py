@@ -1,5 +1,6 @@
 """The scores of one step, which stay on the device until they are read."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ class StepScores:
     __slots__ = ("_parts", "rows", "step")
 
     def __init__(self, step: int, rows: int, names: Sequence[Any], values: Any) -> None:
-        self.step, self.rows, self._parts = step, rows, [(names, values)]
+        self.step, self.rows = step, rows
+        self._parts = [(names, values)]
 
     def add_update(self, names: Sequence[Any], values: Any) -> None:
         """Add the metrics of the update from accumulated gradients that follows this step."""
@@ -27,15 +29,16 @@ class StepScores:
 
     def is_finite(self) -> bool:
         """Whether the loss was finite, and the gradients did not overflow at every loss scale."""
-        values = np.asarray(self._parts[0][1])
-        return bool(np.isfinite(values[0]) and not values[-1])
+        values = self._fetched()[0][1]
+        return math.isfinite(values[0]) and not values[-1]
 
     def with_counts(self) -> dict[Any, float]:
-        return {
-            name: value
-            for names, values in self._parts
-            for name, value in zip(names, np.asarray(values).tolist(), strict=False)
-        }
+        return {k: x for part in self._fetched() for k, x in zip(*part, strict=False)}
 
     def values(self) -> dict[str, float]:
         return {k: value for k, value in self.with_counts().items() if not isinstance(k, Count)}
+
+    def _fetched(self) -> list[tuple[Sequence[Any], list[float]]]:
+        if not isinstance(self._parts[-1][1], list):
+            self._parts = [(names, np.asarray(x).tolist()) for names, x in self._parts]
+        return self._parts

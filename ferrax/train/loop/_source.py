@@ -76,7 +76,8 @@ class Source:
 
     def share_of(self, batch: Any) -> float:
         """The rows of the newest batch, as a share of those in the first batch of its pass."""
-        return rows_in_batch(batch) / self._full_rows
+        rows = rows_in_batch(batch) if self.rows is None else len(jax.tree.leaves(batch)[0])
+        return rows / self._full_rows
 
     def sample_fingerprint(self) -> int:
         """A checksum of some rows, if the source makes the batches."""

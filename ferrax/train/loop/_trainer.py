@@ -34,6 +34,9 @@ Weights = tuple[list[Any], list[Any]]
 _MAX_LOGGED, _MIN_LOGGED, _MAX_LOGGED_BYTES = 100, 8, 2**28
 # A step's scores are read once this many later steps are queued, which keep the device busy.
 _STEPS_AHEAD = 4
+# With a smaller state than this, scores are read only at checks. Waiting for one takes about 40 us
+# on a CPU, which is a quarter of such a model's step.
+_TINY_STATE = 2**20
 # The model keeps a device array of up to this many bytes while steps run.
 _SMALL_ARRAY = 2**16
 
@@ -63,6 +66,7 @@ class Trainer:
         self.checked_steps = self.finished_rows = self.compiled_steps = 0
         self.compile_seconds = 0.0
         self._carry: Any = steps.start()
+        self._is_tiny = sum(x.nbytes for x in jax.tree.leaves(self._carry)) < _TINY_STATE
         self._homes = jax.tree.map(home_of, self._carry)
         self._accept()
 
@@ -134,7 +138,7 @@ class Trainer:
         logged = len(self._log)
         if logged >= (_MIN_LOGGED if self._logged_bytes >= _MAX_LOGGED_BYTES else _MAX_LOGGED):
             self.check()
-        else:
+        elif not self._is_tiny:
             self._read_scores(leave=_STEPS_AHEAD)
 
     def check(self) -> None:

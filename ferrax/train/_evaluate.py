@@ -16,6 +16,7 @@ from ferrax import graph
 from ferrax._util.arguments import require_whole
 from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._batches import is_list_of_numbers, rows_in_batch
+from ferrax.train.loop._explicit import Call, with_axes_as_needed
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Means, Objective, call_model
 from ferrax.train.loop._prefetch import placer
@@ -25,16 +26,19 @@ from ferrax.train.loop._source import Source
 _MAX_QUEUED_BATCHES = 16
 
 
-def _in_eval_mode(model: nnx.Module) -> nnx.Module:
+def _in_eval_mode(model: nnx.Module, layout: Layout | None) -> nnx.Module:
     model = nnx.clone(model)
     model.eval()
+    if layout is not None:
+        layout.place(model)
     return model
 
 
-def _run_eagerly(fn: Callable[..., Any], model: nnx.Module, batch: Any) -> None:
+def _run_eagerly(fn: Call, model: nnx.Module, batch: Any, layout: Layout | None) -> None:
     """Call `fn` outside jit, where ops see values and raise for a label or id out of range."""
     if jax.process_count() == 1:
-        fn(_in_eval_mode(model), jax.tree.map(np.asarray, batch))
+        with mesh_context(layout.mesh if layout else None):
+            with_axes_as_needed(fn, layout)(_in_eval_mode(model, layout), batch)
 
 
 def _results(
@@ -44,9 +48,7 @@ def _results(
 
     Results are yielded several batches late, so that reading one does not leave the device idle.
     """
-    model = _in_eval_mode(model)
-    if layout is not None:
-        layout.place(model)
+    model = _in_eval_mode(model, layout)
     queue: collections.deque[tuple[Any, Any]] = collections.deque()
     for batch in map(placer(source, layout), source.epoch()):
         rows_in_batch(batch)  # raises for what is not a batch
@@ -66,7 +68,7 @@ class Scorer:
         self._names: list[Any] = []
 
         def score(model: Any, batch: Any) -> jax.Array:
-            scores = objective(model, batch)
+            scores = with_axes_as_needed(objective, layout)(model, batch)
             self._names = list(scores)
             return jnp.stack(list(scores.values()))
 
@@ -77,7 +79,7 @@ class Scorer:
         for batch, result in _results(self._compiled, model, source, self._layout):
             scores = dict(zip(self._names, on_host(result).tolist(), strict=True))
             if not (ran_eagerly or all(map(math.isfinite, scores.values()))):
-                _run_eagerly(self._objective, model, batch)
+                _run_eagerly(self._objective, model, batch, self._layout)
                 ran_eagerly = True
             means.add(scores, self._objective.rows(batch))
         return means.result()
@@ -128,9 +130,9 @@ def _outputs(model: nnx.Module, inputs: Any) -> Any:
     return outputs
 
 
-@functools.cache
-def _forward() -> Callable[..., Any]:
-    return graph.compile(_outputs)
+@functools.lru_cache(maxsize=8)
+def _forward(layout: Layout | None) -> Callable[..., Any]:
+    return graph.compile(with_axes_as_needed(_outputs, layout))
 
 
 def _has_nan(tree: Any) -> bool:
@@ -165,11 +167,12 @@ def predict(
     require_whole(batch_size=batch_size)
     if isinstance(inputs, list) and not is_list_of_numbers(inputs):
         inputs = iter(inputs)  # or Source would take two batches for an (x, y) pair
+    layout = layout_for(model, mesh, data_axes)
     source, parts, warned = Source("inputs", inputs, batch_size), [], False
-    for batch, result in _results(_forward(), model, source, layout_for(model, mesh, data_axes)):
+    for batch, result in _results(_forward(layout), model, source, layout):
         parts.append(jax.tree.map(on_host, result))
         if not warned and _has_nan(parts[-1]) and not _has_nan(batch):
-            _run_eagerly(_outputs, model, batch)
+            _run_eagerly(_outputs, model, batch, layout)
             warned = True
             warnings.warn(
                 "The model gave NaN for inputs that have none. Look for an id out of range, "

@@ -96,6 +96,35 @@ def test_a_model_that_was_built_on_the_mesh_and_resumed(kind, named, alone, tmp_
     assert model.layers[0].kernel[...].sharding == NamedSharding(mesh, jax.P(None, "model"))
 
 
+class WithActivationsPlaced(nnx.Module):
+    """The MLP, with the annotation on its output that its kind of mesh calls for."""
+
+    def __init__(self, kind):
+        self.layers, self.kind = mlp(*TENSOR, eager=True).layers, kind
+
+    def __call__(self, x):
+        for layer in self.layers[:-1]:
+            x = layer(x)
+        if self.kind == AxisType.Explicit:
+            return self.layers[-1](x, out_sharding=jax.P("data"))
+        return jax.lax.with_sharding_constraint(self.layers[-1](x), jax.P("data"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_a_model_that_places_its_activations(kind, alone):
+    mesh = mesh_of(kind, data=2, model=2)
+    with jax.set_mesh(mesh):
+        model = WithActivationsPlaced(kind)
+    assert_close(fit(model, mesh=mesh, shard_state=True, validation=(X, T)), alone, terms=16)
+    error = np.mean((fx.predict(model, X, mesh=mesh) - T) ** 2)
+    assert_close(error, alone[0]["val_loss"][-1], terms=80)
+    assert np.isnan(fx.evaluate(model, (X, T * np.nan), loss=fx.losses.mse, mesh=mesh)["loss"])
+    cause = "batch.0 is not finite" if kind == AxisType.Auto else ""
+    with pytest.raises(FloatingPointError, match=f"at step 1(.|\n)*{cause}"):
+        fit(model, (X * np.inf, T), mesh=mesh)
+
+
 def test_shard_keeps_annotations_and_placements():
     model, mesh = mlp(TENSOR[0]), mesh_of(data=2, model=2)
     last = model.layers[4].kernel

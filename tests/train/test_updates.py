@@ -230,6 +230,7 @@ RATES = {
     "named": lambda: optax.named_chain(("a", optax.clip(1)), ("b", optax.sgd(0.25))),
     "wrapped": lambda: optax.MultiSteps(optax.apply_if_finite(optax.sgd(schedule), 3), 1),
     "groups": lambda: optax.partition({0: optax.sgd(0.1), 1: optax.adam(0.25)}, {"a": 0, "b": 1}),
+    "optimistic": lambda: optax.optimistic_gradient_descent(0.5, alpha=0.5),
     "muon": lambda: optax.contrib.muon(0.25),
 }
 

@@ -1,11 +1,11 @@
 """Finding the step at which a run stopped being finite, and saying why."""
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 
 from ferrax import graph
@@ -49,27 +49,38 @@ def replay(
 
 def diagnosis(steps: Steps, before: Carry, batch: Any, step: int, fault: str) -> Exception:
     """The error for a step that started from `before`. With one process, it names the op."""
-    report = None
+    report, detail = None, ""
     if batch is not None and jax.process_count() == 1:
-        params, state, batch = jax.tree.map(np.asarray, (before.params, before.state, batch))
-        with jax.set_mesh(None):
-            model = steps.model.module(*jax.device_put((params, state)))
-            try:  # outside jit, ops see values and can name a label that is out of range
-                steps.scores(nnx.clone(model), batch)
-            except ValueError as op_error:
+        model = steps.model.module(before.params, before.state)
+
+        def loss(model: Any, batch: Any) -> Any:
+            return steps.scores(model, batch)["loss"]
+
+        try:
+            if op_error := _error_outside_jit(loss, nnx.clone(model), batch):
                 op_error.add_note(f"At step {step}. The model has the weights from before it.")
                 return op_error
-
-            def loss(model: Any, batch: Any) -> Any:
-                return steps.scores(model, batch)["loss"]
-
             report = graph.find_nan(loss, model, batch, rewrites=steps.settings.rewrites)
+            detail = f"\n{report}" if report else ""
+        except Exception as failure:  # such as memory running out, which must not hide the NaN
+            detail = f"\nThe search for the op ended in a {type(failure).__name__}."
     if report and report.phase == "backward":
         fault = "gradients"
-    advice = "Look for NaN or infinity in the data, or lower the learning rate."
     error = FloatingPointError(
-        f"The {fault} stopped being finite at step {step}. The model has the "
-        f"weights from before that step. {advice}" + (f"\n{report}" if report else "")
+        f"The {fault} stopped being finite at step {step}. The model has the weights from before "
+        f"that step. Look for NaN or infinity in the data, or lower the learning rate.{detail}"
     )
     error.report = report  # type: ignore[attr-defined]
     return error
+
+
+def _error_outside_jit(loss: Callable[..., Any], *args: Any) -> ValueError | None:
+    """Outside `jit`, ops see values, and can name a label that is out of range."""
+    try:
+        loss(*args)
+    except ValueError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        # JAX's own errors are not about values: on a mesh, it refuses some code outside `jit` only.
+        if not frame.f_globals.get("__name__", "").startswith("jax."):
+            return error
+    return None

@@ -1,5 +1,6 @@
 """Computing the loss and metrics of a batch, and averaging them over batches."""
 
+import collections
 import dataclasses
 import inspect
 import numbers
@@ -113,7 +114,8 @@ class Objective:
                 f"The loss has shape {jnp.shape(loss)}, but must be one number a batch. "
                 "Take its mean."
             )
-        scores = {} if loss is None else {"loss": jnp.asarray(loss, float)}
+        # Unlike a dict, this keeps its order as a pytree.
+        scores = collections.OrderedDict({} if loss is None else {"loss": jnp.asarray(loss, float)})
         scores |= {name: jnp.mean(x, dtype=float) for name, x in metrics.items()}
         if self.batch_weight is not None:
             weight = _weight_of(batch, self.batch_weight)

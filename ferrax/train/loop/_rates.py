@@ -55,6 +55,10 @@ def _factors(update: Callable[..., Any], before: Any, after: Any) -> list[Any]:
         return [update(jnp.ones(()), before)[0]]
     if maker == "reduce_on_plateau":
         return [after.scale]
+    if maker == "scale_by_optimistic_gradient":  # `optimistic_adam` passes its rate as alpha
+        if callable(own["alpha"]):
+            raise _Unknown
+        return [own["alpha"]]
     if maker == "chain":
         return _of_members(own["update_fns"], before, after)
     if maker == "named_chain":

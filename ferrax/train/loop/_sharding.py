@@ -45,19 +45,23 @@ class Layout:
     Attributes:
         data_axes: The axes that the rows of a batch are spread over.
         split: Split the state over the data axes too, besides following its annotations.
+        explicit_axes: The axes that were explicit in the user's mesh.
+        requested: The path and the `PartitionSpec` of each array that the user has split.
     """
 
     mesh: Mesh
     data_axes: tuple[str, ...]
     split: bool = False
+    explicit_axes: tuple[str, ...] = ()
+    requested: tuple[tuple[Any, Any], ...] = ()
 
     @classmethod
     def of(cls, node: Any, mesh: Mesh, data_axes: Axes = None, split: bool = False) -> "Layout":
         """The layout for a model. It warns of each annotation that the mesh cannot follow."""
-        mesh = with_auto_axes(mesh)
+        given, mesh = mesh, with_auto_axes(mesh)
         arrays = list(_arrays(nnx.state(node)))
-        found = ((path, _requested(variable, x, mesh)[1]) for path, variable, x in arrays)
-        faults = [f"{dotted(path)} {fault}" for path, fault in found if fault]
+        found = [(path, *_requested(variable, x, mesh)) for path, variable, x in arrays]
+        faults = [f"{dotted(path[:-1])} {fault}" for path, _, fault in found if fault]
         if faults:
             warnings.warn(
                 f"{faults[0]}, so it is replicated there"
@@ -68,7 +72,8 @@ class Layout:
         if data_axes is None:
             model_axes = _model_axes(arrays, mesh)
             data_axes = [a for a in mesh.axis_names if a in _DATA_AXIS_NAMES or a not in model_axes]
-        return cls(mesh, _checked_axes(data_axes, mesh), split)
+        requested = tuple((path, _named(mesh, spec).spec) for path, spec, _ in found if any(spec))
+        return cls(mesh, _checked_axes(data_axes, mesh), split, given.explicit_axes, requested)
 
     @property
     def replicated(self) -> NamedSharding:
@@ -109,13 +114,11 @@ class Layout:
             if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(batch)):
                 return batch
             batch = self._joined(batch)
-        by_rows = _named(self.mesh, [self.data_axes])
-        parts = _size(self.mesh, self.data_axes)
+        return jax.tree.map(lambda x: put(x, self.batch_sharding(x)), batch)
 
-        def place(x: Any) -> jax.Array:
-            return put(x, by_rows if np.ndim(x) and not len(x) % parts else self.replicated)
-
-        return jax.tree.map(place, batch)
+    def batch_sharding(self, x: Any) -> NamedSharding:
+        divides = np.ndim(x) and not len(x) % _size(self.mesh, self.data_axes)
+        return _named(self.mesh, [self.data_axes] if divides else [])
 
     def _joined(self, share: Any) -> Any:
         """The whole batch, from the share of each process."""
@@ -168,8 +171,8 @@ def _model_axes(arrays: Sequence[tuple[Any, Any, Any]], mesh: Mesh) -> set[str]:
 def _arrays(state: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each array, with its path and the variable that holds it."""
     for path, variable in jax.tree.leaves_with_path(state, is_leaf=is_variable):
-        for x in jax.tree.leaves(variable):
-            yield path, variable, x
+        for inner, x in jax.tree.leaves_with_path(variable):
+            yield (*path, *inner), variable, x
 
 
 def _requested(variable: Any, x: Any, mesh: Mesh) -> tuple[Spec, str]:

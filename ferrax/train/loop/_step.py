@@ -1,6 +1,7 @@
 """The compiled steps of a run, as pure functions of flat lists of arrays."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ferrax import graph
 from ferrax._util.nodes import is_key
 from ferrax.graph.ir.forwarding import origins
 from ferrax.graph.rewrites.rewriter import Rewrites
+from ferrax.train.loop._explicit import with_axes_as_needed
 from ferrax.train.loop._flat_model import (
     FlatModel,
     key_data,
@@ -85,6 +87,8 @@ class Steps:
     ) -> None:
         self.model = FlatModel(model, trained, settings.layout)
         self.objective, self.settings = objective, settings
+        score = functools.partial(objective, dtype=settings.dtype)
+        self._score = with_axes_as_needed(score, settings.layout)
         self._optimizer = Optimizer(optimizer, settings.clip_norm)
         self.names: list[Any] = []
         self.update_names: list[Any] = []
@@ -151,8 +155,7 @@ class Steps:
         )
 
     def scores(self, model: Any, batch: Any) -> dict[Any, Array]:
-        dtype = self.settings.dtype
-        return self.objective(in_precision(model, dtype), batch, dtype)
+        return self._score(in_precision(model, self.settings.dtype), batch)
 
     def _start(self, params: list[Array]) -> Carry:
         optimizer = self._optimizer.init(self.model.params_tree.unflatten(params))
@@ -221,9 +224,8 @@ class Steps:
 
     def _call(self, params: list[Array], state: list[Array], batch: Any) -> Any:
         """The scores, and the `params + state` that the call started and ended with."""
-        dtype = self.settings.dtype
-        module = in_precision(self.model.module(params, state), dtype)
-        return self.model.call(lambda m: self.objective(m, batch, dtype), module)
+        module = in_precision(self.model.module(params, state), self.settings.dtype)
+        return self.model.call(lambda m: self._score(m, batch), module)
 
     def _gradients(
         self, params: list[Array], state: list[Array], batch: Any, scale: LossScale | None

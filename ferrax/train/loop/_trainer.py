@@ -226,11 +226,11 @@ class Trainer:
         # An accelerator may round differently each time, and then fail earlier.
         self.reset(again.carry if again.good == good else self.last_good)
         del again
-        self._carry = None
+        before, self._carry = self._carry._replace(optimizer=[], gradients=[]), None
         batches = [entry[0] for entry in log[: good + 1] if entry is not None]
         self.checked_steps += len(batches)
-        last = batches[-1] if batches else None
-        raise diagnosis(self.steps, self.last_good, last, self.checked_steps, fault)
+        last = self._place(batches[-1]) if batches else None
+        raise diagnosis(self.steps, before, last, self.checked_steps, fault)
 
 
 @jax.jit

@@ -17,7 +17,8 @@ from rich.text import Text
 
 from ferrax.cli._output import STYLES, BadInput, console, one_line
 from ferrax.rules import Op
-from ferrax.verify.report.results import SEVERITY, Report
+from ferrax.rules.selection import PORTABLE
+from ferrax.verify.report.results import NOT_RUN, SEVERITY, Report
 from ferrax.verify.targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
 
 MAX_ELEMENTS = 10_000_000  # the largest array that --shape may ask for
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json or len(targets) == 1:
             done = list(reports)
         else:
-            done = _print_table(reports, max(len(target.name) for target in targets))
+            done = _print_table(reports, max(map(_width, targets)))
     ok = all(report.ok(strict=args.strict) for report in done)
     if args.json:
         verdict = min((report.verdict for report in done), key=SEVERITY.index)
@@ -96,6 +97,13 @@ def _in_parallel(check: Any, targets: Sequence[Target]) -> Iterator[Report]:
         pool.shutdown(cancel_futures=True)
 
 
+def _width(target: Target) -> int:
+    """The longest of a target's name and the indented names of its implementations."""
+    others = target.fn.rule.implementations if isinstance(target.fn, Op) else ()
+    names = [PORTABLE, *(other.name for other in others)] if others else []
+    return max([len(target.name), *(len(name) + 2 for name in names)])
+
+
 def _print_table(reports: Iterator[Report], width: int) -> list[Report]:
     """Print each report's row as soon as it is ready, and return all the reports."""
     out, done = console(), []
@@ -110,7 +118,14 @@ def _print_table(reports: Iterator[Report], width: int) -> list[Report]:
         row = Text(f"{one_line(report.name):<{width}}  ")
         row.append(f"{report.verdict:<12}", STYLES[report.verdict])
         out.print(row + f"  {report.probes:>6}  {saved:>11}  {plain:>14}")
+        for name, outcome in report.implementations.items():
+            if not outcome.startswith(NOT_RUN):
+                out.print(Text.assemble(f"  {name:<{width - 2}}  ", (outcome, STYLES[outcome])))
     verdicts = [report.verdict for report in done]
     counts = ", ".join(f"{verdicts.count(v)} {v}" for v in reversed(SEVERITY) if v in verdicts)
     out.print(f"\n{len(done)} rules: {counts}")
+    for report in done:
+        for name, outcome in report.implementations.items():
+            if outcome.startswith(NOT_RUN):
+                out.print(one_line(f"{report.name} ({name}) was {outcome}"), soft_wrap=True)
     return done

@@ -1,6 +1,7 @@
 """`ferrax train`: check a model's rules, then train it on a user's data or the bundled digits."""
 
 import argparse
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from ferrax.data.dataset import Dataset, from_arrays, read_dataset, rows_of
 from ferrax.data.files import DataError, shown
 from ferrax.data.preprocessing import Encoder, Target
 from ferrax.data.tabular.examples import TableOptions
-from ferrax.graph.ir.jaxprs import ops_used
+from ferrax.rules import implementation
 from ferrax.verify import check
+from ferrax.verify.implementations import implementations_used
 
 _FEWEST_ROWS = 10
 _SMALL_DATASET = 2000  # with fewer rows, a tenth of them is too small a validation set
@@ -70,12 +72,14 @@ def _run(args: argparse.Namespace) -> int:
         say, result, bundle, reason, own_test=bool(dataset.test_rows), digits=args.data is None
     )
 
-    for op in ops_used(lambda m: loss(m(training[0][:2]), training[1][:2]), model):
-        report = check(op, quick=True)
+    # Which implementation an op gets depends on its shapes, so the trace takes a whole batch.
+    x, y = (part[: _batch_size(len(training[0]))] for part in training)
+    for op, name in implementations_used(lambda m: loss(m(x), y), model):
+        with implementation(name) if name else contextlib.nullcontext():
+            report = check(op, quick=True)
         result["rules"][report.name] = report.verdict
-        out.print(
-            Text.assemble(f"{'rule':15}{report.name}: ", (report.verdict, STYLES[report.verdict]))
-        )
+        label = f"{report.name} ({name})" if name else report.name
+        out.print(Text.assemble(f"{'rule':15}{label}: ", (report.verdict, STYLES[report.verdict])))
         if not report.ok():
             out.print(str(report), soft_wrap=True)
             if args.json:
@@ -148,11 +152,15 @@ def _layers(shape: list[int], rows: int) -> dict[str, Any]:
     return {"hidden_features": [256, 256], "dropout": 0.1}
 
 
+def _batch_size(rows: int) -> int:
+    return 32 if rows < _SMALL_DATASET else 128 if rows < 200_000 else 512
+
+
 def _fit(
     model: Any, training: Any, loss: Callable[..., Any], args: argparse.Namespace
 ) -> train.History:
     rows, is_image = len(training[0]), training[0].ndim > 2
-    batch_size = 32 if rows < _SMALL_DATASET else 128 if rows < 200_000 else 512
+    batch_size = _batch_size(rows)
     # The test rows must not influence the model. With enough training rows, a tenth of those is
     # held out to choose the best epoch.
     validation, callbacks = None, []

@@ -11,10 +11,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ferrax.verify._check import check
     from ferrax.verify.report._finding import Finding
-    from ferrax.verify.report.results import Report
+    from ferrax.verify.report.results import KernelError, Report
 
-__all__ = ["Finding", "Report", "check"]
-_MODULES = {"Finding": "report._finding", "Report": "report.results", "check": "_check"}
+__all__ = ["Finding", "KernelError", "Report", "check"]
+_MODULES = {
+    "Finding": "report._finding",
+    "KernelError": "report.results",
+    "Report": "report.results",
+    "check": "_check",
+}
 
 
 def __getattr__(name: str) -> Any:

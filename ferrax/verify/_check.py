@@ -1,23 +1,19 @@
 """`check`, which checks each example call of a function and merges the reports."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from ferrax.rules import Op, registry
-from ferrax.verify.checks._coverage import gaps
-from ferrax.verify.checks._example import ExampleCheck
-from ferrax.verify.checks._transforms import brief
+from ferrax.rules.selection import current
+from ferrax.verify.checks._suite import Call, Suite
 from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs import samples
-from ferrax.verify.inputs._call import Domain, example_call_of, name_of
+from ferrax.verify.inputs._call import Domain, name_of
 from ferrax.verify.inputs._custom_rules import has_surrogate, is_ferrax, outer_rules
-from ferrax.verify.inputs._discrete import Variation, variations
-from ferrax.verify.report._finding import Finding
-from ferrax.verify.report._merging import merged
 from ferrax.verify.report.results import Report
 
 
@@ -30,6 +26,8 @@ def check(
     seed: int = 0,
     kwargs: Mapping[str, Any] | None = None,
     quick: bool = False,
+    examples: Callable[[int], Any] | None = None,
+    sizes: Iterable[int] | None = None,
 ) -> Report:
     """Test the custom gradient rules in a function or a module.
 
@@ -49,76 +47,67 @@ def check(
             op needs no example, as it has its own samples.
         reference: A function of the same arguments whose `jax.grad` is right. For a module it
             takes the module first. By default, `fn` with each rule replaced by its plain body.
+            With a reference, a Pallas, FFI or library kernel is run as it is, in its own dtype.
         domain: An open interval `(low, high)` for all inputs, or a dict of them by name or
             position. By default, wherever the function is finite.
         seed: The seed of the random inputs and cotangents.
         kwargs: Keyword arguments of the example.
         quick: Test only the first derivative, and only at inputs like the first example.
+        examples: A function from a size, such as a number of tokens, to a tuple of arguments. It
+            may stand in place of `example_args`. A size that `fn` refuses gives a warning.
+        sizes: The sizes to pass to it. By default, one that the usual block sizes divide, two that
+            leave a partial block, and one that is less than a block.
     """
     if not callable(fn):
         raise TypeError(f"check takes a function or a module, not {type(fn).__name__}.")
-    rng = np.random.default_rng(seed)
-    if example_args or kwargs:
+    sizes = _validated_sizes(examples, sizes)
+    suite = Suite(fn, reference, domain, seed, quick)
+    calls: list[Call] = []
+    if example_args or (kwargs and not examples):
         calls = [(example_args, kwargs or {})]
-    elif isinstance(fn, Op):
-        bound = (fn.rule.signature.bind(**sample) for sample in samples.calls(fn.rule, rng))
-        calls = [(example.args, example.kwargs) for example in bound]
-    else:
+    elif not examples:
+        calls = _declared_calls(fn, suite.rng)
+    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
+        for call in calls[: 1 if quick else None]:
+            if not suite.is_wrong:
+                suite.add(call)
+        if examples:
+            suite.add_sizes(examples, sizes, kwargs or {})
+        # Ferrax's own ops declare samples with masks and repeated indices.
+        if not (quick or (isinstance(fn, Op) and fn.rule.package == "ferrax")):
+            suite.add_variations()
+        if suite.reports[0].probes and not isinstance(fn, Op):
+            suite.reports += _deliberate_ops(suite.checks[0].traced.forward, seed)
+    return suite.report()
+
+
+def _validated_sizes(examples: Any, sizes: Iterable[int] | None) -> list[int] | None:
+    if examples is not None and not callable(examples):
+        raise TypeError(
+            "examples= must be a function from a size to a tuple of arguments, such as "
+            f"lambda n: (jnp.ones((n, 64)),), not {type(examples).__name__}."
+        )
+    if sizes is None:
+        return None
+    if examples is None:
+        raise ValueError("sizes= lists the sizes to pass to examples=. Add examples=.")
+    listed = list(sizes) if isinstance(sizes, Iterable) else []
+    if not listed or not all(isinstance(n, int | np.integer) and n > 0 for n in listed):
+        raise ValueError(f"sizes= must list positive integers, such as [128, 129], not {sizes!r}.")
+    return listed
+
+
+def _declared_calls(fn: Any, rng: np.random.Generator) -> list[Call]:
+    """An op's samples. If an implementation is selected by name, those that it supports."""
+    if not isinstance(fn, Op):
         raise TypeError(
             f"check needs example arguments for {name_of(fn)}, as in check(fn, jnp.ones(3)). "
             "Only an op declared with ferrax.rule brings its own."
         )
-    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        checks, reports = [], list[Report]()
-        for call in calls:
-            checks.append(ExampleCheck(example_call_of(fn, *call), reference, domain, rng))
-            reports.append(checks[-1].report(thorough=not (reports or quick)))
-            if quick or reports[-1].verdict == "wrong":
-                break
-        # Ferrax's own ops declare samples with masks and repeated indices.
-        declares_its_own = isinstance(fn, Op) and fn.rule.package == "ferrax"
-        if reports[0].rules and not (quick or declares_its_own):
-            for variation in variations(calls[0], checks[0].traced.forward):
-                if merged(reports).verdict == "wrong":
-                    break
-                checks.append(
-                    ExampleCheck(example_call_of(fn, *variation.example), reference, domain, rng)
-                )
-                reports.append(_report_with(variation, checks[-1]))
-        if reports[0].probes and not isinstance(fn, Op):
-            reports += _deliberate_ops(checks[0].traced.forward, seed)
-        missed = list(gaps([each.coverage for each in checks]))
-    findings = tuple(gap for gap in missed if isinstance(gap, Finding))
-    warnings = tuple(gap for gap in missed if isinstance(gap, str))
-    if merged(reports).verdict != "wrong":  # or else the check may have ended before some rules
-        reports.append(Report("", findings, warnings=warnings))
-    return merged(reports)
-
-
-def _report_with(variation: Variation, example_check: ExampleCheck) -> Report:
-    """The report on an example with other masks or indices, with findings that say so."""
-    try:
-        report = example_check.report(thorough=False)
-    except Exception as error:  # a function that refuses these arguments gives no wrong gradient
-        return Report("", warnings=(f"{variation.description}, it raises {brief(error)}",))
-
-    def explained(finding: Finding) -> Finding:
-        advice = "If the rule never gets such an array, close over it to keep it fixed"
-        doubtful = variation.may_be_invalid and finding.verdict == "wrong"
-        return dataclasses.replace(
-            finding,
-            verdict="inconclusive" if doubtful else finding.verdict,
-            message=f"{variation.description}, {finding.message}. {advice}",
-        )
-
-    # Where the function or the reference is NaN, as for a softmax of nothing, no gradient is right.
-    findings = () if example_check.is_undefined else tuple(map(explained, report.findings))
-    undefined = f"{variation.description}, the function or its reference is NaN"
-    return dataclasses.replace(
-        report,
-        findings=findings or tuple(explained(f) for f in report.findings if f.verdict == "wrong"),
-        warnings=(undefined,) * example_check.is_undefined,
-    )
+    selected = [each for each in fn.rule.implementations if each.name == current.value.name]
+    supported = selected and samples.supported_calls(fn, selected[0], rng)[0]
+    bound = (fn.rule.signature.bind(**call) for call in supported or samples.calls(fn.rule, rng))
+    return [(call.args, call.kwargs) for call in bound]
 
 
 def _deliberate_ops(forward: Any, seed: int) -> Iterator[Report]:

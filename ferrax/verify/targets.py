@@ -16,6 +16,7 @@ import numpy as np
 
 from ferrax.rules import Op, registry
 from ferrax.verify._check import check
+from ferrax.verify.implementations import check_implementations
 from ferrax.verify.report.results import Report
 
 # The shape of each required argument of a function that comes with no example.
@@ -34,7 +35,10 @@ class Target:
         example = example or self.example
         if example is None and not isinstance(self.fn, Op):
             example = [random_array(DEFAULT_SHAPE, "float32", i) for i in range(self._required())]
-        report = check(self.fn, *(example or ()), **options)
+        if isinstance(self.fn, Op):
+            report = check_implementations(self.fn, example or (), **options)
+        else:
+            report = check(self.fn, *(example or ()), **options)
         return dataclasses.replace(report, name=self.name)
 
     def _required(self) -> int:

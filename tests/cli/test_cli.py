@@ -7,6 +7,7 @@ import pytest
 from support import OPS
 
 from ferrax.cli import _check, _train, main
+from ferrax.rules.selection import current
 from ferrax.verify import Finding, Report
 
 RULES = """
@@ -70,6 +71,16 @@ def test_train_stops_at_a_wrong_rule(monkeypatch, capsys):
     monkeypatch.setattr(_train, "check", lambda op, quick: Report("op", (Finding("wrong", "no"),)))
     assert main(["train"]) == 1
     assert "accuracy" not in capsys.readouterr().out
+
+
+def test_train_checks_the_implementations_that_its_model_gets(monkeypatch, capsys):
+    def only_the_selected_fails(op, quick):
+        return Report(op.rule.name, (Finding("wrong", "no"),) * (current.value.name == "cpu"))
+
+    monkeypatch.setattr(_train, "implementations_used", lambda *_: [(OPS["conv"], "cpu")])
+    monkeypatch.setattr(_train, "check", only_the_selected_fails)
+    assert main(["train"]) == 1
+    assert "conv (cpu): wrong" in capsys.readouterr().out
 
 
 def test_rules_lists_every_op(capsys):

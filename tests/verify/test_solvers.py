@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 
 import ferrax as fx
 
+exhaustive = pytest.mark.exhaustive
 W, X = 0.1 * normal(3, 3), normal(3)
 
 
@@ -44,14 +45,14 @@ def fixed_point(loop, steps=100, adjoint_steps=None, fault=lambda x: 1):
 
 @pytest.mark.slow
 def test_a_right_implicit_rule_gets_one_verdict_however_its_loop_is_written():
-    reports = [fx.check(fixed_point(loop), W, X) for loop in (with_fori, with_while, with_scan)]
+    reports = [fx.check(fixed_point(loop), W, X) for loop in (with_fori, with_while)]
     # 1 - z * z cancels where tanh saturates.
-    assert [report.verdict for report in reports] == ["fragile"] * 3, reports
+    assert [report.verdict for report in reports] == ["fragile"] * 2, reports
     assert all("loses all its digits" in str(report) for report in reports)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loop", [with_fori, with_while])
+@pytest.mark.parametrize("loop", [pytest.param(with_fori, marks=exhaustive), with_while])
 @pytest.mark.parametrize(
     "fault", [lambda x: 1.0003, lambda x: jnp.where(jnp.abs(x) > 3, 2, 1)], ids=["near", "far"]
 )
@@ -64,7 +65,7 @@ def test_a_solver_that_stops_short_near_the_example_is_named():
     forward = fx.check(fixed_point(with_while, steps=3), W, X, quick=True)
     assert forward.verdict == "inconclusive", forward
     assert "stops short" in forward.findings[0].message
-    backward = fx.check(fixed_point(with_fori, adjoint_steps=2), W, X, quick=True)
+    backward = fx.check(fixed_point(with_scan, adjoint_steps=2), W, X, quick=True)
     assert backward.verdict == "wrong", backward
     assert "in the backward pass stops short" in backward.findings[0].cause
 
@@ -124,14 +125,14 @@ def through_a_symmetric_matrix(method, factor=1.0, second_order=lambda x: x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [library_cg, written_out_cg])
+@pytest.mark.parametrize("method", [library_cg, pytest.param(written_out_cg, marks=exhaustive)])
 def test_a_rule_may_rely_on_a_structure_that_the_function_keeps(method):
     report = fx.check(through_a_symmetric_matrix(method), normal(3, 3), X)
     assert report.verdict == "pass", report
     assert fx.check(through_a_symmetric_matrix(method, 1.001), normal(3, 3), X).verdict == "wrong"
 
 
-@pytest.mark.slow
+@exhaustive
 def test_a_wrong_second_derivative_is_found_through_the_structure(capsys):
     fn = through_a_symmetric_matrix(library_cg, second_order=jax.lax.stop_gradient)
     report = fx.check(fn, normal(3, 3), X)

@@ -17,8 +17,11 @@ from ferrax.rules import Op
 from ferrax.rules.implementations import Choice
 from ferrax.rules.selection import current
 from ferrax.verify.checks._coverage import Coverage
+from ferrax.verify.checks._kernels import KernelCheck, has_kernel
 from ferrax.verify.checks._runner import Runner
 from ferrax.verify.checks._transforms import brief
+from ferrax.verify.checks._trials import Trials
+from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, ExampleCall, name_of, traced_function_of
 from ferrax.verify.inputs._custom_rules import (
@@ -26,13 +29,15 @@ from ferrax.verify.inputs._custom_rules import (
     applied_rules,
     autodiff_reference,
     has_surrogate,
+    is_declared,
     outer_rules,
     rules_to_test,
     stopped_gradients,
     without_rules,
 )
-from ferrax.verify.inputs._search import Search
+from ferrax.verify.inputs._search import Search, thresholds
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program
+from ferrax.verify.numerics._honest_error import coarsest_dtype
 from ferrax.verify.numerics._traced import TOLERANCE, Probe, TracedFunction, max_abs, pullback_of
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._measurements import curves, saved_bytes
@@ -58,6 +63,15 @@ class ExampleCheck:
         self.traced = traced_function_of(call, reference=self._reference_of)
         self.coverage = Coverage()
         self.is_undefined = False  # whether the function or its reference is NaN at the example
+        self.error: Exception | None = None  # what it raised, if it could not be traced or run
+
+    def refusal(self) -> Exception | None:
+        """The error with which the function or its gradient refuses these arguments, if it does."""
+        try:
+            self.traced.rule  # noqa: B018
+        except Exception as error:  # the user's code may raise anything
+            self.error = error
+        return self.error
 
     def report(self, thorough: bool) -> Report:
         """Run the check. Unless `thorough`, test only the first derivative near the example."""
@@ -65,10 +79,34 @@ class ExampleCheck:
             return Report(self.name, (failure,))
         self.traced.reference  # noqa: B018  (outside the try, so that a bad reference= raises)
         try:
-            return self._run_checks(thorough)
+            report = self._check_kernel(thorough) if self._is_kernel else self._run_checks(thorough)
         except Exception as error:  # the function may contain any primitive or callback
-            reason = f"it cannot be run in float64 ({brief(error)})"
+            self.error = error
+            how = (
+                f"on this {jax.default_backend()}" if has_kernel(self.traced.rule) else "in float64"
+            )
+            reason = f"it cannot be run {how} ({brief(error)})"
             return Report(self.name, (Finding("inconclusive", reason),))
+        report = dataclasses.replace(
+            report,
+            findings=(*report.findings, *self._applied_rules()),
+            warnings=(*report.warnings, *self._fallbacks()),
+            rules=tuple(dict.fromkeys(rule.name for rule in self._targets)),
+        )
+        return self._with_measurements(report) if thorough else report
+
+    @functools.cached_property
+    def _is_kernel(self) -> bool:
+        """Whether to run the function as it is, and to trust its reference.
+
+        A float32 kernel whose reference is only its own body is left to finite differences.
+        """
+        traced = self.traced
+        if traced.reference is None or has_kernel(traced.reference) or not has_kernel(traced.rule):
+            return False
+        is_declared_op = bool(self._targets) and all(map(is_declared, self._targets))
+        is_trusted = self.reference is not None or is_declared_op
+        return is_trusted or coarsest_dtype(traced).itemsize < 4
 
     @functools.cached_property
     def _targets(self) -> list[CustomRule]:
@@ -142,6 +180,7 @@ class ExampleCheck:
         kinks = (
             [k for ks in self.declaration.kinks.values() for k in ks] if self.declaration else []
         )
+        kinks += thresholds(traced.reference) if self._is_kernel else []
         varied = [x.role == "data" for x in inputs]
         search = Search(traced, self.call.example, self.domains, varied, kinks, self.rng)
         large = sum(x.value.size for x in inputs) > _LARGE_INPUT
@@ -205,18 +244,25 @@ class ExampleCheck:
         self.coverage = Coverage(main.trials.variants, main.exercised, main.trials.without_gradient)
         if surrogate and self.reference is not None:
             findings = [self._downgrade_if_true_derivative(finding) for finding in findings]
-        report = Report(
+        warnings = (*main.warnings, *(self._warnings(main, surrogate) if thorough else ()))
+        return Report(self.name, tuple(findings), warnings=warnings, probes=main.probes)
+
+    def _check_kernel(self, thorough: bool) -> Report:
+        traced, rules = self.traced, self._targets
+        whole = UnitUnderTest(traced, rules[0] if len(rules) == 1 else None, self.call.source())
+        kernel = KernelCheck(whole, self.rng, self.reference is not None)
+        kernel.run(self._probes(traced, thorough), transforms=thorough)
+        self.is_undefined = kernel.is_undefined
+        trials = Trials(whole, rules, self.rng)
+        reached = trials.reached(self._probes(traced, False))
+        self.coverage = Coverage(trials.variants, reached, trials.without_gradient)
+        return Report(
             self.name,
-            tuple(findings),
-            warnings=(
-                *main.warnings,
-                *self._fallbacks(),
-                *(self._warnings(main, surrogate) if thorough else ()),
-            ),
-            rules=tuple(dict.fromkeys(rule.name for rule in self._targets)),
-            probes=main.probes,
+            tuple(kernel.findings),
+            warnings=(*kernel.warnings, *self._held_fixed()),
+            probes=kernel.probes,
+            errors=kernel.errors,
         )
-        return self._with_measurements(report) if thorough else report
 
     def _unconfirmed(self, main: Runner) -> Iterator[Finding]:
         if not main.confirmed:
@@ -227,6 +273,8 @@ class ExampleCheck:
                 "its kernel runs only in half precision, where finite differences are too coarse "
                 "to confirm a gradient. Pass the same function in plain JAX as reference=",
             )
+
+    def _applied_rules(self) -> Iterator[Finding]:
         if place := next(applied_rules(self.traced.forward), None):
             yield Finding(
                 "inconclusive",
@@ -255,14 +303,17 @@ class ExampleCheck:
             if choice and choice.name != wanted and choice.reason.startswith(f"{wanted}:"):
                 yield f"the {choice.name} implementation was tested in place of {choice.reason}"
 
+    def _held_fixed(self) -> Iterator[str]:
+        for name in self.call.without_gradient:
+            yield f"{name} was held fixed, as it gets no gradient. Pass an array to test it"
+
     def _warnings(self, main: Runner, surrogate: bool) -> Iterator[str]:
         forward = self.traced.forward
         if not self._targets and self.reference is None:
             yield "it has no custom rule to test"
         if (tolerance := main.traced.tolerance) > TOLERANCE:
             yield f"it works only in half precision, so an error below {tolerance:.1%} would pass"
-        for name in self.call.without_gradient:
-            yield f"{name} was held fixed, as it gets no gradient. Pass an array to test it"
+        yield from self._held_fixed()
         if surrogate:
             yield "compared with the intended gradient, which is not the derivative"
         elif not self.declaration:
@@ -284,7 +335,7 @@ class ExampleCheck:
         elementwise = [
             i for i, own in enumerate(traced.elementwise) if own and traced.types[i].size
         ]
-        if elementwise:
+        if elementwise and not self._is_kernel:
             blamed = [f.argument for f in report.findings]
             i = next((i for i in elementwise if traced.names[i] in blamed), elementwise[0])
             # Plot over the domain. An infinite end is cut at -4 or 4, leaving a width of at least

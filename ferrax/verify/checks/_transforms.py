@@ -105,39 +105,57 @@ def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
     return None
 
 
-def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding | str]:
-    """The batched gradient must equal that of each probe alone. A failure to batch only warns."""
-    traced = unit.traced
+def batched_pullback(traced: TracedFunction, count: int) -> Any:
+    """The jaxpr of the pullback of the function under `vmap`."""
 
     def batched(xs: Sequence[Any], rest: Sequence[Any]) -> list[Any]:
         return jax.vmap(traced.fn, (0, None))(xs, rest)
 
-    def stacked(types: Sequence[Any]) -> list[Any]:
-        return [jax.ShapeDtypeStruct((len(probes), *like.shape), like.dtype) for like in types]
+    xs, gs = (
+        [jax.ShapeDtypeStruct((count, *like.shape), like.dtype) for like in types]
+        for types in (traced.types, traced.output_types)
+    )
+    return jax.make_jaxpr(pullback_of(batched))(xs, traced.rest_types, gs)
 
+
+def stacked(probes: Sequence[Probe]) -> list[Any]:
+    """The arguments of `batched_pullback`."""
+    xs, gs = (
+        [np.stack(arrays) for arrays in zip(*(getattr(p, field) for p in probes), strict=True)]
+        for field in ("xs", "gs")
+    )
+    return [*xs, *probes[0].rest, *gs]
+
+
+def has_own_batching(traced: TracedFunction) -> bool:
+    """Whether the user chose how something is batched. JAX's own primitives batch correctly."""
+    used = {equation.primitive.name for equation in equations(traced.rule)}
+    return bool(used & {"pure_callback", "ffi_call", "custom_vmap_call"})
+
+
+def batching_fault(unit: UnitUnderTest) -> Finding:
+    return unit.finding(
+        "wrong",
+        "under vmap the gradient is not that of each example alone",
+        cause="a callback's vmap_method, or a custom_vmap rule",
+    )
+
+
+def under_vmap(unit: UnitUnderTest, probes: Sequence[Probe]) -> Iterator[Finding | str]:
+    """The batched gradient must equal that of each probe alone. A failure to batch only warns."""
+    traced = unit.traced
     try:
-        jaxpr = jax.make_jaxpr(pullback_of(batched))(
-            stacked(traced.types), traced.rest_types, stacked(traced.output_types)
-        )
+        jaxpr = batched_pullback(traced, len(probes))
     except Exception as error:  # the user's rule or a primitive in it may raise anything
         yield f"it does not work under vmap ({brief(error)})"
         return
-    used = {equation.primitive.name for equation in equations(traced.rule)}
-    if not used & {"pure_callback", "ffi_call", "custom_vmap_call"}:
-        return  # JAX's own primitives batch correctly, and the user wrote no batching rule
-    xs, gs = (
-        [np.stack(c) for c in zip(*(getattr(p, f) for p in probes), strict=True)]
-        for f in ("xs", "gs")
-    )
-    got = Program((jaxpr, Float64Interpreter()))(*xs, *probes[0].rest, *gs)[0][-len(xs) :]
+    if not has_own_batching(traced):
+        return
+    got = Program((jaxpr, Float64Interpreter()))(*stacked(probes))[0][-len(traced.types) :]
     for k, probe in enumerate(probes):
         alone = traced.evaluate(Probe(probe.kind, probe.xs, probe.gs, probes[0].rest)).rule.grads
         if _differ([x[k] for x in got], alone, traced.tolerance):
-            yield unit.finding(
-                "wrong",
-                "under vmap the gradient is not that of each example alone",
-                cause="a callback's vmap_method, or a custom_vmap rule",
-            )
+            yield batching_fault(unit)
             return
 
 

@@ -2,14 +2,14 @@
 
 import collections
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.graph.ir.jaxprs import CustomRule, equations
 from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.inputs._call_sites import CallSite, CallSites
-from ferrax.verify.inputs._custom_rules import is_one_call
+from ferrax.verify.inputs._custom_rules import is_one_call, is_transparent
 from ferrax.verify.numerics._derivative import DerivativeComparison
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction
 
@@ -90,6 +90,13 @@ class Trials:
         )
         in_a_loop = "scan" in self._whole.traced.primitives
         return in_a_loop or any(count > _SITES_PER_RULE for count in places.values())
+
+    def reached(self, probes: Iterable[Probe]) -> set[Hashable]:
+        """The variants that the function calls at any of some probes."""
+        steps = equations(self._whole.traced.forward, is_transparent)
+        if all(equation.primitive.name != "cond" for equation in steps):
+            return set(self.variants)
+        return {trial.variant for probe in probes for trial in self.at(probe)}
 
     def move_to(self, comparison: DerivativeComparison) -> None:
         """Make the probe of a comparison of the whole function the current one."""

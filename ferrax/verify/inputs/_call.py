@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ferrax._util.equinox import is_equinox
 from ferrax._util.nodes import is_node
 from ferrax.rules import Op
 from ferrax.rules.declaration import Rule
@@ -181,9 +182,9 @@ class ExampleCall:
 
 
 def _is_equinox(x: Any) -> bool:
-    """Whether `x` is an Equinox module or the state of one. Equinox is not imported to find out."""
-    equinox = sys.modules.get("equinox")
-    return equinox is not None and isinstance(x, equinox.Module | equinox.nn.State)
+    """Whether `x` is an Equinox module, or the state of one."""
+    is_state = "equinox" in sys.modules and isinstance(x, sys.modules["equinox"].nn.State)
+    return is_state or is_equinox(x)
 
 
 def is_module(x: Any) -> bool:

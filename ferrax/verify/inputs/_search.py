@@ -31,11 +31,11 @@ def cotangents(traced: TracedFunction, rng: np.random.Generator, size: float = 1
     ]
 
 
-def thresholds(traced: TracedFunction) -> list[float]:
-    """The constants that the function or its rules compare with, and their negatives."""
+def thresholds(*jaxprs: Any) -> list[float]:
+    """The constants that some jaxprs compare with, and their negatives."""
     found = [
         abs(float(value))
-        for jaxpr in (traced.forward, traced.rule)
+        for jaxpr in jaxprs
         for equation in equations(jaxpr)
         if equation.primitive.name in _COMPARISONS
         and any(is_inexact(v.aval.dtype) for v in equation.invars)
@@ -68,7 +68,7 @@ class Search:
     ) -> None:
         self.traced, self.example, self.domains, self.rng = traced, example, domains, rng
         self.varied = [i for i, own in enumerate(varied) if own or not any(varied)]
-        self.thresholds = list(dict.fromkeys([*kinks, *thresholds(traced)]))
+        self.thresholds = list(dict.fromkeys([*kinks, *thresholds(traced.forward, traced.rule)]))
 
     def __iter__(self) -> Iterator[Probe]:
         yield Probe("example", self.example, cotangents(self.traced, self.rng))

@@ -18,7 +18,7 @@ from ferrax.verify.numerics._comparison import (
     Mismatch,
 )
 from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
-from ferrax.verify.numerics._traced import finfo, max_abs
+from ferrax.verify.numerics._traced import Arrays, finfo, max_abs
 
 # Unless a function is elementwise, each element needs its own finite differences, so only this many
 # are tested in each input. Four times as many are tested when no reference ranks them.
@@ -26,6 +26,15 @@ _MAX_COORDINATES = 2
 # Up to this input magnitude, a NaN or infinite gradient is attributed to the formula itself.
 # Beyond it, float64 may have overflowed.
 _NO_OVERFLOW_SIZE = 30
+
+
+def along_ties(xs: Arrays, rng: np.random.Generator) -> Arrays:
+    """A random direction that scales elements of equal magnitude alike, and leaves zeros alone."""
+    sizes = np.unique(np.concatenate([np.abs(x).ravel() for x in xs]))
+    rates = rng.uniform(-1, 1, sizes.size)
+    return [
+        np.nan_to_num(x, posinf=0, neginf=0) * rates[np.searchsorted(sizes, np.abs(x))] for x in xs
+    ]
 
 
 class DerivativeComparison(Comparison):
@@ -104,13 +113,7 @@ class DerivativeComparison(Comparison):
             map(np.all, self._finite)
         ):
             return None
-        # Elements of equal magnitude are scaled at the same rate, and zeros do not move.
-        sizes = np.unique(np.concatenate([np.abs(x).ravel() for x in xs]))
-        rates = self.rng.uniform(-1, 1, sizes.size)
-        moves = [
-            np.nan_to_num(x, posinf=0, neginf=0) * rates[np.searchsorted(sizes, np.abs(x))]
-            for x in xs
-        ]
+        moves = along_ties(xs, self.rng)
         found = self.slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
         noises = zip(self.noise.rule.grads, moves, strict=True)

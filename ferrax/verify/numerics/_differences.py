@@ -73,10 +73,10 @@ def slopes_of(
             effect = exact.rule.grads[i] * probe.xs[i] * (direction != 0)
             errors.append(epsilon / 2 * np.abs(np.nan_to_num(effect, posinf=0, neginf=0)))
         noise = 2 * np.sqrt(sum(np.sum(e**2) for e in errors)) if summed else np.sum(errors, 0)
-        # The shortest step is at least 2^6 epsilons, and 2^-36, of the longest one.
-        return slopes(
-            change, max_step, noise, min(36, int(-math.log2(epsilon)) - 6), traced.iterates
-        )
+        # The shortest step is at least 2^6 epsilons, and 2^-36, of the longest one. But the
+        # extrapolation needs five steps, which in half precision come closer to the rounding.
+        octaves = min(36, max(4, int(-math.log2(epsilon)) - 6))
+        return slopes(change, max_step, noise, octaves, traced.iterates)
 
     fine = at_epsilon(traced.epsilon)
     if traced.bitcast_epsilon <= traced.epsilon:

@@ -25,7 +25,7 @@ from ferrax.verify.numerics._float64 import (
 )
 
 _REDUCTIONS = names("reduce_sum reduce_prod")
-_ROUNDING = ARITHMETIC | _REDUCTIONS | names(
+ROUNDING = ARITHMETIC | _REDUCTIONS | names(
     "cumsum cumprod cumlogsumexp dot_general conv_general_dilated reduce_window_sum fft cholesky "
     "triangular_solve lu qr eigh svd"
 )  # fmt: skip
@@ -86,7 +86,7 @@ class PerturbedInterpreter(Float64Interpreter):
         if is_opaque(equation):
             dtype = equation.outvars[key[1]].aval.dtype
             return y * self._factor(key, float(jnp.finfo(dtype).eps) / 2)
-        if name not in _ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
+        if name not in ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
             return y
         perturbed = y * self._factor(key, FLOAT64_EPSILON)
         if jnp.iscomplexobj(y):  # each part is only as accurate as the larger one

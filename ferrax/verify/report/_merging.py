@@ -20,11 +20,13 @@ def merged(reports: Sequence[Report]) -> Report:
     silenced = wrong | {None} if wrong else wrong
     kept = [f for f in first.values() if f.verdict == "wrong" or f.rule not in silenced]
     kept.sort(key=lambda finding: SEVERITY.index(finding.verdict))
+    worst_first = sorted(reports, key=lambda report: report.verdict != "wrong")
     return dataclasses.replace(
         reports[0],
         findings=tuple(_at_position(finding, i) for i, finding in enumerate(kept)),
         warnings=tuple(dict.fromkeys(w for report in reports for w in report.warnings)),
         rules=tuple(dict.fromkeys(rule for report in reports for rule in report.rules)),
+        errors=next((report.errors for report in worst_first if report.errors), ()),
         probes=sum(report.probes for report in reports),
     )
 

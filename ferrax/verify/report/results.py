@@ -18,6 +18,28 @@ SEVERITY: tuple[Verdict, ...] = ("wrong", "inconclusive", "fragile", "pass")
 _MAX_JSON_ELEMENTS = 4096  # `to_dict` gives only the shape of a larger array
 
 
+NOT_RUN = "not run"
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelError:
+    """How far one result of a kernel is from its reference in float64, relative to its norm.
+
+    Attributes:
+        name: Which output or gradient.
+        dtype: The coarsest dtype that the kernel computes in.
+        error: The error of the kernel.
+        reference_error: The error of the reference, run in the dtypes that it is written for.
+        tolerance: The most that rounding to `dtype` explains.
+    """
+
+    name: str
+    dtype: str
+    error: float
+    reference_error: float
+    tolerance: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """The result of `check`. It prints as text, and shows as HTML in a notebook.
@@ -30,6 +52,10 @@ class Report:
         probes: How many inputs were tried.
         saved_bytes: The bytes that the rules keep for the backward pass, at the example.
         plain_saved_bytes: The same for plain autodiff, if it can differentiate the function.
+        errors: For a compiled kernel, the error of each output and gradient at the example, or
+            at the input where it is wrong.
+        implementations: From `ferrax check`, the verdict on each implementation of an op, or
+            `"not run: "` and the reason.
     """
 
     name: str
@@ -40,6 +66,8 @@ class Report:
     probes: int = 0
     saved_bytes: int | None = None
     plain_saved_bytes: int | None = None
+    errors: tuple[KernelError, ...] = ()
+    implementations: Mapping[str, str] = dataclasses.field(default_factory=dict)
     _curves: Curves | None = None
 
     @property
@@ -73,6 +101,12 @@ class Report:
 
     def _footer(self) -> list[str]:
         lines = [f"warning: {warning}" for warning in self.warnings]
+        lines += [f"implementation {name}: {how}" for name, how in self.implementations.items()]
+        lines += [
+            f"{each.name}: error {each.error:.1e} (reference in {each.dtype}: "
+            f"{each.reference_error:.1e}; tolerance: {each.tolerance:.1e})"
+            for each in self.errors
+        ]
         if self.probes:
             tested = f"; rules tested: {', '.join(self.rules)}" if self.rules else ""
             lines.append(f"inputs tried: {self.probes}{tested}")

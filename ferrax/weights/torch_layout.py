@@ -14,6 +14,7 @@ NameMap = bool | Mapping[str, str | None] | Callable[[str], str | None]
 Tensors = dict[str, np.ndarray]
 
 _NORM = {"weight": "scale", "running_mean": "mean", "running_var": "var"}
+_NORMS_OF_MANY_AXES = (nnx.LayerNorm, nnx.RMSNorm)
 _RENAMED: dict[Any, Mapping[str, str]] = {
     (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm): _NORM,
     nnx.Embed: {"weight": "embedding"},
@@ -44,14 +45,19 @@ def converted(
             renamed[new] = x
     modules = {path: x for path, x in walk(model) if isinstance(x, nnx.Module)}
     for path in flattened:
-        if not isinstance(modules.get(path), nnx.Linear):
-            raise ValueError(f"flattened= names {path!r}, which is no linear layer of the model.")
+        if not isinstance(modules.get(path), (nnx.Linear, *_NORMS_OF_MANY_AXES)):
+            raise ValueError(
+                f"flattened= names {path!r}, which is no linear layer, layer norm or RMS norm of "
+                "the model."
+            )
     for path, module in modules.items():
         start = f"{path}." if path else ""
         own = {k[len(start) :]: renamed.pop(k) for k in list(renamed) if k.startswith(start)}
         _convert(module, own, path)
-        if path in flattened and "kernel" in own:
-            own["kernel"] = _channels_last(own["kernel"], flattened[path], path)
+        if path in flattened:
+            by_input = {"kernel"} if isinstance(module, nnx.Linear) else {"scale", "bias"}
+            for name in by_input & own.keys():
+                own[name] = _channels_last(own[name], flattened[path], path)
         renamed |= {join(path, name): x for name, x in own.items()}
     return renamed
 
@@ -81,6 +87,8 @@ def _convert(module: Any, own: Tensors, path: str) -> None:
                 )
     elif isinstance(module, nnx.PReLU) and np.size(own.get("negative_slope", ())) == 1:
         own["negative_slope"] = own["negative_slope"].reshape((1,) * module.negative_slope.ndim)
+    elif isinstance(module, _NORMS_OF_MANY_AXES):  # NNX keeps the features of all axes in one
+        own.update({name: own[name].ravel() for name in {"scale", "bias"} & own.keys()})
     elif hasattr(module, "dense_h") or hasattr(module, "cells"):
         _recurrent(module, own, path)
     elif np.ndim(own.get("weight", 0)) >= 2:

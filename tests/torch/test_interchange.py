@@ -19,7 +19,7 @@ def loaded(ours, theirs, folder, **options):
     for name, tensor in theirs.state_dict().items():
         if tensor.is_floating_point():
             tensor.uniform_(0.5 if "var" in name else -0.5, 1)
-    safetensors.torch.save_file(theirs.state_dict(), folder / "file")
+    safetensors.torch.save_model(theirs, str(folder / "file"))
     fx.load(ours, folder / "file", **{"from_torch": True} | options)
     ours.eval(), theirs.eval().requires_grad_(False)
 
@@ -52,6 +52,39 @@ def test_an_image_model(tmp_path, flipped):
         fx.load(ours, tmp_path / "file")
 
 
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(1, 2, 1), (2, 4, 2), (3, 2, 1)])
+def test_the_manuals_padding_for_a_transposed_convolution(tmp_path, size, stride, dilation):
+    theirs = torch.nn.ConvTranspose2d(2, 3, size, stride, dilation=dilation)
+    ours = nn.ConvTranspose(
+        *(2, 3, (size, size), stride),
+        padding=dilation * (size - 1),
+        kernel_dilation=dilation,
+        transpose_kernel=True,
+        **RNGS,
+    )
+    loaded(ours, theirs, tmp_path)
+    x = normal(2, 4, 4, 2)
+    assert_close(ours(x), theirs(torch.tensor(x).movedim(-1, 1)).movedim(1, -1).numpy(), terms=8)
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_a_norm_over_several_axes(tmp_path, name):
+    x = normal(5, 2, 3, 4)
+
+    def pair(shape, **options):
+        axes = tuple(range(-len(shape), 0))
+        axes = {"reduction_axes": axes, "feature_axes": axes}
+        ours = getattr(nn, name)(int(np.prod(shape)), epsilon=1e-5, **axes, **RNGS)
+        theirs = getattr(torch.nn, name)(shape, eps=1e-5)
+        loaded(ours, theirs, tmp_path, **options)
+        return ours, theirs(torch.tensor(x))
+
+    ours, want = pair((3, 4))
+    assert_close(ours(x), want.numpy(), terms=12)
+    ours, want = pair((2, 3, 4), flattened={"": (2, 3, 4)})
+    assert_close(ours(np.moveaxis(x, 1, -1)), want.movedim(1, -1).numpy(), terms=24)
+
+
 def test_sequence_layers(tmp_path):
     x, t = normal(2, 5, 4), torch.nn
     stacked = {"num_layers": 2, "bidirectional": True}
@@ -75,6 +108,7 @@ def test_sequence_layers(tmp_path):
 def test_a_tied_embedding(tmp_path):
     ours, theirs = nn.Embed(5, 3, **RNGS), torch.nn.ModuleDict({"wte": torch.nn.Embedding(5, 3)})
     theirs["head"] = torch.nn.Linear(3, 5, bias=False)
+    theirs["head"].weight = theirs["wte"].weight
     loaded(ours, theirs, tmp_path, from_torch={"wte": "", "head": None})
     np.testing.assert_array_equal(ours.embedding[...], theirs["wte"].weight.numpy())
 

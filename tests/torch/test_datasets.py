@@ -94,3 +94,11 @@ def test_a_tokenizers_output_in_a_tuple():
     encoded = BatchEncoding({"input_ids": torch.tensor(X)})
     assert losses((encoded, Y)) == losses(({"input_ids": X}, Y))
     assert losses([(encoded, Y)]) == losses([({"input_ids": X}, Y)])
+
+
+def test_rows_of_token_ids_are_examples():
+    table = datasets.Dataset.from_dict({name: [[1, 2, 3]] * 4 for name in ("input_ids", "labels")})
+    for data in table, table.to_iterable_dataset(), lambda: table:
+        assert [batch["labels"].shape for batch in Source("data", data, 2).epoch()] == [(2, 3)] * 2
+    with pytest.raises(TypeError, match=r"data\['train'\]"):
+        trained(datasets.DatasetDict(train=table))

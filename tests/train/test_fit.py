@@ -1,5 +1,6 @@
 import io
 import math
+import re
 import sys
 
 import jax.numpy as jnp
@@ -102,8 +103,8 @@ def test_progress_in_a_terminal_is_a_bar(monkeypatch):
     for name, value in {"TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    fit(linear(), progress=True)
-    assert "epoch 2/2" in terminal.getvalue()
+    fit(linear(), progress=True, metrics={name * 30: "grad_norm" for name in "abc"})
+    assert re.search("epoch 2/2.*a{30}.* rows/s", terminal.getvalue())
     assert "━" in terminal.getvalue()
 
 

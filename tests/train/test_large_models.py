@@ -178,7 +178,8 @@ def test_the_devices_hold_each_array_once_and_the_model_stays_usable():
     callback = fx.train.Callback()
     callback.on_step = watch
     options = {"loss": fx.losses.mse, "optimizer": optax.adam(1e-3), "progress": False}
-    fx.fit(model, [(WIDE, WIDE)] * 2, epochs=2, callbacks=[callback, stopping], **options)
+    data = [(WIDE, WIDE)] * 2
+    fx.fit(model, data, epochs=2, validation=data, callbacks=[callback, stopping], **options)
     assert counts == [3] * 4  # the kernel and its two moments
     assert_close(kept[0], wide()(WIDE), terms=256)
     assert isinstance(model.kernel.get_value(), jax.Array)
@@ -210,7 +211,8 @@ class Stack(nnx.Module):
         return run(self.layers, x * self.gain[...])
 
 
-@pytest.mark.parametrize("precision", [None, pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_frozen_weights_are_never_copied(precision):
     model, counts = Stack(), set()
     frozen, others = model.layers.kernel.get_value(), kernels_on_devices()

@@ -180,12 +180,12 @@ def by_value(updates, state, params, *, value):
 
 OPTIMIZERS = {
     "MultiSteps": (on_plateau, lambda value, loss: {"value": value}),
+    "Sophia": (lambda: optax.contrib.sophia(0.01), lambda value, loss: {"obj_fn": loss}),
     "SAM": (sam, lambda value, loss: {}),
     "opaque SAM in a chain": (
         lambda: optax.chain(optax.identity(), sam(opaque_mode=True)),
         lambda value, loss: {"grad_fn": lambda params, _: jax.grad(loss)(params)},
     ),
-    "Sophia": (lambda: optax.contrib.sophia(0.01), lambda value, loss: {"obj_fn": loss}),
     "only a value": (
         lambda: optax.chain(optax.GradientTransformationExtraArgs(lambda _: (), by_value)),
         lambda value, loss: {"value": value},

@@ -11,12 +11,17 @@ import numpy as np
 from ferrax.train.loop._batches import as_arrays, as_numpy
 
 
+def refuse_splits(data: Any, name: str) -> None:
+    if _is_a(data, "DatasetDict", "IterableDatasetDict"):
+        raise TypeError(f"{name} holds the splits {list(data)}. Pass one, as in data['train'].")
+
+
 def is_table_of_examples(data: Any) -> bool:
     """Whether `data` is a `Dataset` with an example in each row, and not a batch."""
     if not _is_a(data, "Dataset"):
         return False
     columns = list(data[0].values()) if len(data) else []
-    lengths = {len(x) if _depth(x) else None for x in columns}
+    lengths = {len(x) if _depth(x) and not isinstance(x, Mapping) else None for x in columns}
     if len(lengths) != 1 or None in lengths or len(columns) < 2 or max(map(_depth, columns)) < 2:
         return True
     warnings.warn(
@@ -35,9 +40,14 @@ def in_batches(data: Iterable[Any], batch_size: int, name: str) -> Iterable[Any]
     items = iter(data)
     head = list(itertools.islice(items, 1))
     items = itertools.chain(head, items)
-    if head and not all(map(_depth, head[0].values())):
+    if head and _is_example(head[0]):
         items = _joined(items, batch_size)
     return (as_batch(item, name) for item in items)
+
+
+def _is_example(item: Mapping[str, Any]) -> bool:
+    """A batch has no single number, nor a single sequence of a tokenizer's ids."""
+    return not all(map(_depth, item.values())) or _depth(item.get("input_ids")) == 1
 
 
 def as_batch(columns: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -74,6 +84,8 @@ def _joined(examples: Iterator[Mapping[str, Any]], size: int) -> Iterator[dict[s
 def _depth(x: Any) -> int:
     if isinstance(x, list):
         return 1 + (_depth(x[0]) if x else 0)
+    if isinstance(x, Mapping):
+        return min(map(_depth, x.values()), default=0)
     return getattr(x, "ndim", 0)
 
 

@@ -14,6 +14,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from ferrax._util.text import printable
 from ferrax.train.loop._objective import Means
 
+_BAR_AND_CLOCK = 20  # the columns of a terminal that scores leave to them
+
 
 class Display:
     """A display that shows nothing. Subclasses draw every `PERIOD` seconds, and at milestones."""
@@ -91,7 +93,9 @@ class _Terminal(_Live):
         # The line is short, so validation metrics take the place of training metrics.
         held_out = [name for name in scores if name.startswith("val_")]
         names = [*list(scores)[:1], *(held_out[1:] or held_out or list(scores)[1:])]
-        text = _format({name: scores[name] for name in names}, self._rate)
+        room = self._bar.console.width - len(f"epoch {epoch}/{self._epochs}") - _BAR_AND_CLOCK
+        while len(text := _format({k: scores[k] for k in names}, self._rate)) > room and names[1:]:
+            names.pop()
         self._bar.update(self._task, completed=self._epochs_done, epoch=epoch, scores=text)
 
     def close(self) -> None:

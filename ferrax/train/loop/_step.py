@@ -336,7 +336,7 @@ def _stored(original: Array, before: Any, after: Any) -> Array:
     if is_key(after) or before.dtype == original.dtype:
         return jnp.asarray(key_data(after), original.dtype)
     # The call saw a copy in half precision. Taking its change keeps the digits that it lacks.
-    change = after.astype(original.dtype) - before.astype(original.dtype)
+    change = jnp.asarray(after, original.dtype) - before.astype(original.dtype)
     return jnp.where(after == before, original, original + change)
 
 

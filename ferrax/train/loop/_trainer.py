@@ -68,6 +68,9 @@ class Trainer:
         self._carry: Any = steps.start()
         self._is_tiny = sum(x.nbytes for x in jax.tree.leaves(self._carry)) < _TINY_STATE
         self._homes = jax.tree.map(home_of, self._carry)
+        # These are compiled now, so that the first epoch's throughput does not include them.
+        steps.is_finite(self._carry)
+        copied((self._carry.params, self._carry.average))
         self._accept()
 
     def reset(self, carry: Carry) -> None:

@@ -30,6 +30,7 @@ from ferrax.nn.convolution import Conv, ConvTranspose
 from ferrax.nn.dropout import Dropout
 from ferrax.nn.embedding import Embed
 from ferrax.nn.linear import Linear
+from ferrax.nn.lora import add_lora, merge_lora
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from ferrax.nn.pooling import (
@@ -96,4 +97,6 @@ __all__ = [
     "TransformerDecoderBlock",
     "TransformerEncoderBlock",
     "Upsample",
+    "add_lora",
+    "merge_lora",
 ]

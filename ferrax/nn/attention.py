@@ -15,10 +15,16 @@ from ferrax import ops
 from ferrax._util.arguments import require_counts
 from ferrax.nn import _cache
 from ferrax.nn.dropout import next_key
+from ferrax.nn.linear import project
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
 from ferrax.nn.positions import RoPE
-from ferrax.ops.attention import dot_product_attention, validate_scores
+from ferrax.ops.attention import (
+    dot_product_attention,
+    segment_positions,
+    validate_scores,
+    validate_segments,
+)
 from ferrax.rules.arrays import is_float
 
 _FLAX_INIT = inspect.signature(nnx.MultiHeadAttention.__init__)
@@ -32,17 +38,17 @@ _UNSUPPORTED = (
 
 
 class _Projection(Module, nnx.LinearGeneral):
-    """A `LinearGeneral` over the last axes, as one `ops.matmul`."""
+    """A `LinearGeneral` over the last axes, as one matrix product."""
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         bias = None if self.bias is None else self.bias[...].ravel()
         x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
         tokens, features = x.shape[: -len(self.in_features)], math.prod(self.in_features)
         flat = len(self.out_features) == 1
-        y = ops.matmul(
+        y = project(
+            self,
             x.reshape(*tokens, features),
             kernel.reshape(features, -1),
-            precision=self.precision,
             out_sharding=out_sharding if flat else None,
         )
         y = y if bias is None else ops.add(y, bias)
@@ -105,6 +111,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         out_sharding: Any = None,
         qkv_sharding: Any = None,
         input_positions: Array | None = None,
+        segment_ids: Array | None = None,
     ) -> Array:
         """Attend from `inputs_q` to `inputs_k` and `inputs_v`, which default to `inputs_q` and
         `inputs_k` in turn.
@@ -124,6 +131,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             qkv_sharding: The sharding of the projected `(batch..., length, heads, features)`.
             input_positions: For `rope`, integers `(batch..., length)`. By default they count
                 from 0, or when decoding from the number of cached tokens.
+            segment_ids: For examples packed into one row, integers `(batch..., length)`. A token
+                sees only those with its id, and the default positions restart at each new id.
         """
         if inputs_k is None and inputs_v is not None:
             raise ValueError(
@@ -143,6 +152,12 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
 
         decode = self.decode if decode is None else decode
         offset = self._cached_tokens(q, k) if decode else None
+        if segment_ids is not None:
+            if decode:
+                raise ValueError("A cache holds one example a row, so decode without segment_ids.")
+            validate_segments(segment_ids, q, k)
+            if self.rope is not None and input_positions is None:
+                input_positions = segment_positions(segment_ids)
         if self.rope is not None:
             start = offset if input_positions is None else None
             q, k = (self.rope._rotate_heads(x, input_positions, start) for x in (q, k))
@@ -164,6 +179,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
                 # Tokens that fill the whole cache start at 0. Without an offset, the op can skip
                 # the scores that causality masks.
                 query_offset=None if length == keys else offset,
+                segment_ids=segment_ids,
             )
 
         def attend(v: Array, **dropout: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The linear layer."""
+"""The linear layer, and the low-rank adapter that it may hold."""
 
 import functools
 from typing import Any
@@ -10,6 +10,35 @@ from jax import Array
 
 from ferrax import ops
 from ferrax.nn.module import Module
+
+
+class Adapter(nnx.Module):
+    """The update `scale * lora_a @ lora_b` that `add_lora` gives a layer, as its `lora`.
+
+    Attributes:
+        layer_class: The class that the layer returns to when the adapter is removed.
+    """
+
+    def __init__(self, a: Array, b: Array, scale: float, layer_class: type) -> None:
+        self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
+        self.scale, self.layer_class = scale, layer_class
+
+
+def adapter_of(layer: Any) -> Adapter | None:
+    adapter = getattr(layer, "lora", None)
+    return adapter if isinstance(adapter, Adapter) else None
+
+
+def project(layer: Any, x: Array, kernel: Array, **options: Any) -> Array:
+    """x @ kernel, plus the update of the layer's adapter if it has one."""
+    if (adapter := adapter_of(layer)) is None:
+        return ops.matmul(x, kernel, precision=layer.precision, **options)
+    # A float32 adapter would otherwise widen a half-precision kernel and its product.
+    a, b = (p[...].astype(kernel.dtype) for p in (adapter.lora_a, adapter.lora_b))
+    sharding = options.get("out_sharding")
+    return ops.lora(
+        x, kernel, a, b, scale=adapter.scale, precision=layer.precision, out_sharding=sharding
+    )
 
 
 class Linear(Module, nnx.Linear):
@@ -42,10 +71,10 @@ class Linear(Module, nnx.Linear):
         inputs, kernel, bias = self.promote_dtype(
             (inputs, self.kernel[...], bias), dtype=self.dtype
         )
-        y = ops.matmul(
+        y = project(
+            self,
             inputs,
             kernel,
-            precision=self.precision,
             preferred_element_type=self.preferred_element_type,
             out_sharding=out_sharding,
         )

@@ -24,6 +24,7 @@ class _Recurrent(Module):
     parameters."""
 
     _CELL: ClassVar[Callable[..., Any]]
+    _not_adapted = ("dense_i", "dense_h", "cells")  # the op takes their kernels, with no adapter
     _STATE: ClassVar[tuple[str, ...]] = ("h",)
     # The gradient rules cover only these values of these arguments of the cell.
     _SUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {

@@ -34,6 +34,7 @@ from ferrax.ops.elementary import (
     sinc,
 )
 from ferrax.ops.embedding import embedding
+from ferrax.ops.gating import gated_activation
 from ferrax.ops.gradient_tools import (
     clip_gradient,
     reverse_gradient,
@@ -42,6 +43,7 @@ from ferrax.ops.gradient_tools import (
 )
 from ferrax.ops.inverse_trigonometry import arccos, arccosh, arcsin, arcsinh, arctan2
 from ferrax.ops.linalg import matmul
+from ferrax.ops.lora import lora
 from ferrax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from ferrax.ops.pooling import (
     adaptive_avg_pool,
@@ -104,6 +106,7 @@ __all__ = [
     "erf",
     "exp",
     "expm1",
+    "gated_activation",
     "gelu",
     "global_avg_pool",
     "global_max_pool",
@@ -123,6 +126,7 @@ __all__ = [
     "logaddexp",
     "logaddexp2",
     "logsumexp",
+    "lora",
     "lstm",
     "matmul",
     "max",

@@ -71,6 +71,22 @@ def _validate_lengths(name: str, lengths: Any, batch: tuple[int, ...], most: int
         raise ValueError(f"{name} holds {outside[0]}, but a length must be from 0 to {most}.")
 
 
+def validate_segments(segment_ids: Any, q: Any, k: Any) -> None:
+    if q.shape[-3] != k.shape[-3]:
+        raise ValueError("segment_ids needs one key a query. For cross-attention, pass a mask.")
+    integers = jnp.issubdtype(jnp.result_type(segment_ids), jnp.integer)
+    if not integers or np.shape(segment_ids) != q.shape[:-2]:
+        raise ValueError(f"segment_ids must hold one integer a token, in the shape {q.shape[:-2]}.")
+
+
+def segment_positions(segment_ids: ArrayLike) -> Array:
+    """Each token's position in its run of equal ids, along the last axis."""
+    ids = jnp.asarray(segment_ids)
+    index = jax.lax.broadcast_to_rank(jnp.arange(ids.shape[-1]), ids.ndim)
+    starts = ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
+    return index - jax.lax.cummax(jnp.where(starts, index, 0), ids.ndim - 1)
+
+
 def _validate_dropout(rate: float, rng: Any) -> None:
     if not 0 <= rate < 1:
         raise ValueError("dropout_rate must be at least 0 and below 1.")
@@ -90,6 +106,7 @@ def _validate(
     mask: Any,
     query_seq_lengths: Any,
     key_value_seq_lengths: Any,
+    segment_ids: Any,
     local_window_size: Window,
     query_offset: Any,
     dropout_rate: float,
@@ -110,6 +127,8 @@ def _validate(
         _validate_lengths("query_seq_lengths", query_seq_lengths, batch, length)
     if key_value_seq_lengths is not None:
         _validate_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
+    if segment_ids is not None:
+        validate_segments(segment_ids, q, k)
     sides = _sides(0 if local_window_size is None else local_window_size)
     if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in sides):
         raise ValueError("local_window_size must be a count of keys, or a pair (before, after).")
@@ -139,7 +158,14 @@ def _settings(
     )
 
 
-_DISCRETE = ("mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset", "dropout_rng")
+_DISCRETE = (
+    "mask",
+    "query_seq_lengths",
+    "key_value_seq_lengths",
+    "segment_ids",
+    "query_offset",
+    "dropout_rng",
+)
 
 
 def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -214,6 +240,7 @@ _CPU = Implementation(
             **{"q": (3, 2, 2), "k": (4, 2, 2), "v": (4, 2, 2), "dropout_rate": 0.25},
             "dropout_rng": np.array([0, 1], np.uint32),
         },
+        {**dict.fromkeys("qkv", (4, 1, 2)), "segment_ids": [1, 1, 2, 2], "is_causal": True},
     ],
 )
 def dot_product_attention(
@@ -227,6 +254,7 @@ def dot_product_attention(
     scale: float | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
     local_window_size: Window = None,
     query_offset: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -262,6 +290,8 @@ def dot_product_attention(
         scale: A Python number, by default 1 / sqrt(features).
         query_seq_lengths: For each example, how many queries are not padding.
         key_value_seq_lengths: For each example, how many keys are not padding.
+        segment_ids: For examples packed into one row, integers `(batch..., length)`. A query sees
+            only the keys with its own id.
         local_window_size: Query i sees the keys from i - before to i + after, given
             `(before, after)` or one number for both.
         query_offset: For `is_causal` and the window, query i counts as i + query_offset.
@@ -285,6 +315,9 @@ def dot_product_attention(
     for index, lengths in ((rows, query_seq_lengths), (columns, key_value_seq_lengths)):
         if lengths is not None:
             seen &= index < jnp.reshape(lengths, (*q.shape[:-3], 1, 1, 1))
+    if segment_ids is not None:
+        ids = jnp.asarray(segment_ids)
+        seen &= ids[..., None, :, None] == ids[..., None, None, :]
     distance = columns - rows - (0 if query_offset is None else query_offset)
     if is_causal:
         seen &= distance <= 0

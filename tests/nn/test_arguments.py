@@ -12,7 +12,7 @@ from support import normal
 from ferrax import nn
 
 X = normal(2, 3, 4)
-LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "Module"]
+LAYERS = [getattr(nn, name) for name in nn.__all__ if name != "Module" and name[0].isupper()]
 
 
 def required(layer):

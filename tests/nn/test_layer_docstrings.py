@@ -22,7 +22,7 @@ def missing(layer):
     return [part for part, present in found.items() if not present]
 
 
-@pytest.mark.parametrize("name", sorted(set(nn.__all__) - {"Module"}))
+@pytest.mark.parametrize("name", [n for n in nn.__all__ if n[0].isupper() and n != "Module"])
 def test_a_layer_has_a_formula_shapes_and_an_example(name):
     assert missing(getattr(nn, name)) == []
 

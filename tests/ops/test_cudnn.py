@@ -61,6 +61,7 @@ CALLS = {
     "key mask": ({"keys": 5}, {"mask": normal(2, 1, 1, 5) > 0, "is_causal": True}),
     "mask for each head": ({"heads": 4, "queries": 5}, {"mask": normal(4, 5, 6) > 0.8}),
     "offset": ({"queries": 17, "keys": 20}, {"is_causal": True, "query_offset": 2}),
+    "segments": ({}, {"segment_ids": np.int32([[1, 1, 2, 2, 2, 0], [1] * 6]), "is_causal": True}),
     "no batch": ({"batch": ()}, {"mask": np.tri(6, k=-1, dtype=bool)}),
     "two batch axes": ({"batch": (2, 3)}, {"mask": normal(3, 1, 6, 6) > 0}),
 }

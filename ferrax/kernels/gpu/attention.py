@@ -158,7 +158,7 @@ def _prepare(operands: Arrays, settings: Settings) -> _Prepared:
     by_position = settings.behind is None and settings.ahead is None
     by_position |= causal and (behind is None or queries <= keys)
     options: dict[str, Any] = {"scale": settings.scale, "is_causal": causal}
-    if "mask" in operands or not by_position:
+    if "mask" in operands or "segment_ids" in operands or not by_position:
         masks, seeing, seen = _as_mask(operands, settings)
     else:
         masks, seeing, seen = _as_lengths(operands, causal, behind)
@@ -223,6 +223,9 @@ def _as_mask(operands: Arrays, settings: Settings) -> tuple[Arrays, Array, Array
     if not {"query_seq_lengths", "key_value_seq_lengths"}.isdisjoint(operands):
         rows, columns = (n[:, None, None, None] for n in _lengths(operands))
         mask &= (row < rows) & (column < columns)
+    if "segment_ids" in operands:
+        ids = operands["segment_ids"].reshape(-1, 1, queries)
+        mask &= ids[..., None] == ids[..., None, :]
     distance = column - row - jnp.asarray(operands.get("query_offset", 0), jnp.int32)
     if settings.behind is not None:
         mask &= distance >= -settings.behind

@@ -39,7 +39,7 @@ def _has_statistics(operands: Arrays) -> bool:
 
 def is_masked(operands: Arrays, settings: Settings) -> bool:
     by_position = settings.behind is not None or settings.ahead is not None
-    return by_position or any(name in operands for name in (*MASKS, "bias"))
+    return by_position or any(name in operands for name in (*MASKS, "bias", "segment_ids"))
 
 
 def forward(
@@ -80,7 +80,11 @@ def backward(g: Array, operands: Arrays, settings: Settings, budget: Budget = BU
             along = jnp.sum(times(widen(operands["y"]), widen(operands["output"])), -1)
             saved["mean"] = along.swapaxes(-1, -2).reshape(saved["total"].shape)
         if plan.bands and "peak" in saved:  # or XLA keeps the forward pass's scores and masks
-            late = {name: arrays[name] for name in ("q", "y", "row_seed") if name in arrays}
+            late = {
+                name: arrays[name]
+                for name in ("q", "y", "row_seed", "row_segment")
+                if name in arrays
+            }
             arrays |= jax.lax.optimization_barrier(late)
         grads = tile_attention.backward(settings, plan, arrays | saved)
         return {name: grads[name].reshape(operands[name].shape) for name in names}
@@ -126,6 +130,9 @@ def _arranged(operands: Arrays, settings: Settings) -> Arrays:
         if name in operands:
             lengths = operands[name].reshape(*batch, 1, 1, 1)
             scores[name] = jax.lax.broadcast_to_rank(index, q.ndim) < lengths
+    if "segment_ids" in operands:
+        ids = operands["segment_ids"][..., None, :]
+        scores |= {"row_segment": ids[..., None], "column_segment": ids[..., None, :]}
     if settings.dropout_rate:
         shape = (length,) if settings.broadcast_dropout else (*batch, heads, length)
         scores["row_seed"], scores["column_seed"] = seeds(operands["dropout_rng"], shape, keys)

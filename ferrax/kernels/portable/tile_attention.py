@@ -93,6 +93,8 @@ def _scores(settings: Settings, tile: Arrays) -> tuple[Array, Array | bool]:
     if "bias" in tile:
         scores = scores + widen(tile["bias"])
         visible.append(tile["bias"] != -jnp.inf)
+    if "row_segment" in tile:
+        visible.append(tile["row_segment"] == tile["column_segment"])
     if settings.behind is not None:
         visible.append(tile["column"] >= tile["row"] - settings.behind)
     if settings.ahead is not None:
@@ -157,7 +159,7 @@ def _finite(x: Array) -> Array:
 
 
 def _is_masked(arrays: Arrays) -> bool:
-    return any(name in arrays for name in (*MASKS, "bias", "row"))
+    return any(name in arrays for name in (*MASKS, "bias", "row", "row_segment"))
 
 
 def _quarantined(arrays: Arrays) -> Arrays:

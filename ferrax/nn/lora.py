@@ -1,0 +1,183 @@
+"""Adding low-rank adapters to a model's linear layers, and folding them into its kernels."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from ferrax._util.arguments import require_between, require_counts, require_model
+from ferrax._util.nodes import dotted
+from ferrax.nn.attention import _Projection
+from ferrax.nn.linear import Adapter, Linear, adapter_of
+from ferrax.rules.arrays import accumulator
+
+
+def add_lora(
+    model: nnx.Module,
+    rank: int = 8,
+    alpha: float = 16,
+    targets: str | Sequence[str] | None = None,
+    *,
+    rngs: nnx.Rngs,
+) -> None:
+    """Give linear layers a low-rank adapter, in place: y = x @ (kernel + alpha / rank * a @ b).
+
+    `a` and `b` are `nnx.LoRAParam`s of at least float32. `b` starts at 0, so the model's outputs
+    do not change. From then on `fit` trains only the adapters, unless you pass it `frozen=`. In a
+    loop of your own, differentiate with respect to `nnx.LoRAParam`.
+
+    >>> layer = Linear(3, 5, rngs=nnx.Rngs(0))
+    >>> add_lora(layer, rank=2, rngs=nnx.Rngs(1))
+    >>> layer.lora.lora_a.shape, layer.lora.lora_b.shape
+    ((3, 2), (2, 5))
+
+    Args:
+        model: Any NNX module. Its `Linear` layers and attention projections may be Ferrax's or
+            Flax's, and may be stacked for `nnx.scan`.
+        rank: The number of columns of `a`, and of rows of `b`.
+        alpha: The update is scaled by `alpha / rank`.
+        targets: Parts of the layers' paths, such as `["query", "value"]` or `"blocks.0"`. By
+            default every linear layer, except the output layer of a pretrained model.
+        rngs: Draws `a` as PEFT does, uniformly within 1 / sqrt(in_features) of 0.
+    """
+    require_model(model)
+    require_counts(rank=rank)
+    require_between(0, math.inf, alpha=alpha)
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, not {type(rngs).__name__}. Pass nnx.Rngs(0).")
+    layers = _selected(model, targets)
+    if taken := [path for path, layer in layers.items() if hasattr(layer, "lora")]:
+        raise ValueError(
+            f"{taken[0] or 'The layer'} already has an adapter. "
+            "Fold it in with merge_lora first, or choose other targets."
+        )
+    for layer in layers.values():
+        *stack, inputs, outputs = matrix_shape(layer)
+        dtype, bound = accumulator(layer.kernel.dtype), inputs**-0.5
+        a = jax.random.uniform(rngs.params(), (*stack, inputs, rank), dtype, -bound, bound)
+        attach(layer, a, jnp.zeros((*stack, rank, outputs), dtype), alpha / rank)
+
+
+def merge_lora(model: nnx.Module) -> None:
+    """Add each adapter's update to its kernel and remove the adapter, in place.
+
+    The sum is computed in at least float32 and rounded once, to the kernel's dtype.
+
+    >>> layer = Linear(3, 5, rngs=nnx.Rngs(0))
+    >>> add_lora(layer, rngs=nnx.Rngs(1))
+    >>> merge_lora(layer)
+    >>> sorted(nnx.state(layer))
+    ['bias', 'kernel']
+    """
+    require_model(model)
+    layers = adapted_layers(model)
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no adapters to merge. add_lora adds them.")
+    for layer in layers.values():
+        # A new variable, as a layer that shares this kernel does not share the adapter.
+        layer.kernel = layer.kernel.replace(merged_kernel(layer))
+        detach(layer)
+
+
+def adapted_layers(model: nnx.Module) -> dict[str, Any]:
+    """The layers that have an adapter, by path."""
+    return {dotted(path): layer for path, layer in nnx.iter_modules(model) if adapter_of(layer)}
+
+
+def adaptable_layers(model: nnx.Module) -> dict[str, Any]:
+    """The linear layers that run an adapter if they are given one, by path."""
+    return {path: layer for path, layer in _linear_layers(model).items() if _adapted_class(layer)}
+
+
+def merged_kernel(layer: Any) -> Array:
+    """A layer's kernel plus the update of its adapter, if it has one."""
+    kernel, adapter = layer.kernel[...], adapter_of(layer)
+    if adapter is None:
+        return kernel
+    update = jnp.matmul(adapter.lora_a[...], adapter.lora_b[...], precision="highest")
+    merged = (kernel + adapter.scale * update.reshape(kernel.shape)).astype(kernel.dtype)
+    placed = not isinstance(kernel, jax.core.Tracer) and getattr(kernel, "committed", False)
+    return jax.device_put(merged, kernel.sharding) if placed else merged
+
+
+def matrix_shape(layer: Any) -> tuple[int, ...]:
+    """The shape of a layer's kernel as `(stack..., inputs, outputs)`."""
+    if isinstance(layer, nnx.Linear):
+        return tuple(layer.kernel.shape)
+    stack = layer.kernel.shape[: -len(layer.in_features) - len(layer.out_features)]
+    return (*stack, math.prod(layer.in_features), math.prod(layer.out_features))
+
+
+def attach(layer: Any, a: Array, b: Array, scale: float) -> None:
+    """Give one of the `adaptable_layers` an adapter."""
+    layer.lora = nnx.data(Adapter(a, b, float(scale), type(layer)))
+    object.__setattr__(layer, "__class__", _adapted_class(layer))
+
+
+def detach(layer: Any) -> None:
+    object.__setattr__(layer, "__class__", layer.lora.layer_class)
+    del layer.lora
+
+
+def _adapted_class(layer: Any) -> type | None:
+    """The class that computes what `layer` does and runs an adapter too, if there is one."""
+    if getattr(layer, "preferred_element_type", None) is not None:
+        return None
+    if isinstance(layer, Linear | _Projection):
+        return type(layer)
+    if type(layer) is nnx.Linear and layer.dot_general is jax.lax.dot_general:
+        return Linear
+    if type(layer) is nnx.LinearGeneral and not layer.batch_axis:
+        over_last_axes = tuple(layer.axis) == tuple(range(-len(layer.axis), 0))
+        if over_last_axes and layer.dot_general is None and layer.dot_general_cls is None:
+            return _Projection
+    return None
+
+
+def _linear_layers(model: nnx.Module) -> dict[str, Any]:
+    """Every linear layer by path, except those under a name in a module's `_not_adapted`.
+
+    A module lists its output layer there, and any child whose kernel it reads without calling it.
+    """
+    modules = list(nnx.iter_modules(model))
+    excluded = [
+        (*path, name) for path, module in modules for name in getattr(module, "_not_adapted", ())
+    ]
+    return {
+        dotted(path): module
+        for path, module in modules
+        if isinstance(module, nnx.Linear | nnx.LinearGeneral)
+        and not any(path[: len(prefix)] == prefix for prefix in excluded)
+    }
+
+
+def _selected(model: nnx.Module, targets: str | Sequence[str] | None) -> dict[str, Any]:
+    layers = _linear_layers(model)
+    if targets is not None:
+        chosen: set[str] = set()
+        for target in [targets] if isinstance(targets, str) else targets:
+            if not (matches := {path for path in layers if f".{target}." in f".{path}."}):
+                names = sorted({path.rpartition(".")[2] for path in layers})
+                raise ValueError(
+                    f"targets has {target!r}, which matches no layer that can take an adapter. "
+                    f"Their paths end in: {', '.join(names)}."
+                )
+            chosen |= matches
+        layers = {path: layer for path, layer in layers.items() if path in chosen}
+    if others := [path for path, layer in layers.items() if not _adapted_class(layer)]:
+        message = (
+            f"{', '.join(others)} cannot take an adapter: it needs a layer without its own class, "
+            "dot_general or preferred_element_type, which acts on the last axes."
+        )
+        if targets is not None:
+            raise ValueError(f"{message} Choose other targets.")
+        warnings.warn(f"{message} To silence this, pass targets=.", stacklevel=3)
+    layers = {path: layer for path, layer in layers.items() if path not in others}
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no linear layer that can take an adapter.")
+    return layers

@@ -1,0 +1,132 @@
+"""Adapters compute what the merged kernel would, train alone, and cost no array of its size."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import assert_close, in_float64, normal, quick_jit
+
+import ferrax as fx
+from ferrax import nn, ops
+from ferrax.nn.lora import adapted_layers
+
+
+class Net(nnx.Module):
+    def __init__(self, library, **options):
+        rngs = nnx.Rngs(0)
+        self.attention = library.MultiHeadAttention(2, 6, decode=False, rngs=rngs, **options)
+        self.last = library.Linear(6, 5, rngs=rngs, **options)
+
+    def __call__(self, x):
+        return self.last(self.attention(x))
+
+
+def with_random_adapters(model, **options):
+    nn.add_lora(model, rank=2, alpha=3, rngs=nnx.Rngs(1), **options)
+    for i, layer in enumerate(adapted_layers(model).values()):
+        layer.lora.lora_b[...] = jnp.asarray(normal(*layer.lora.lora_b.shape, seed=i))
+    return model
+
+
+def run(model, x):
+    return quick_jit(lambda model: model(x))(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [nn, nnx], ids=["ferrax", "flax"])
+def test_an_adapted_model_is_the_plain_one_with_updated_kernels(library):
+    x, plain, model = normal(2, 3, 6), Net(nnx), with_random_adapters(Net(library))
+    layers = adapted_layers(model)
+    assert len(layers) == 5
+    for name, layer in layers.items():
+        twin = getattr(plain.attention, name[10:]) if "." in name else plain.last
+        update = 1.5 * np.asarray(layer.lora.lora_a[...]) @ np.asarray(layer.lora.lora_b[...])
+        twin.kernel[...] += update.reshape(twin.kernel.shape)
+    assert_close(run(model, x), run(plain, x), terms=6)
+    nn.merge_lora(model)
+    assert_close(run(model, x), run(plain, x), terms=6)
+    assert type(model.last) is library.Linear
+    assert not nnx.state(model, nnx.LoRAParam)
+
+
+def test_a_new_adapter_changes_no_output_and_keeps_half_precision():
+    layer = nn.Linear(6, 5, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    x = normal(3, 6, dtype=jnp.bfloat16)
+    before = run(layer, x)
+    nn.add_lora(layer, rngs=nnx.Rngs(1))
+    after = run(layer, x)
+    assert (after.dtype, layer.lora.lora_a.dtype) == (jnp.bfloat16, jnp.float32)
+    np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.slow
+def test_stacked_layers_get_stacked_adapters():
+    stack = nnx.vmap(lambda key: nn.Linear(4, 4, rngs=nnx.Rngs(key)))(jnp.arange(3))
+    with_random_adapters(stack)
+    assert stack.lora.lora_a.shape == (3, 4, 2)
+    through = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)
+    adapted = through(normal(2, 4), stack)
+    nn.merge_lora(stack)
+    assert_close(through(normal(2, 4), stack), adapted, terms=12)
+
+
+def test_merging_leaves_alone_a_layer_that_shares_the_kernel():
+    model = nn.Sequential(*(nn.Linear(3, 3, rngs=nnx.Rngs(0)) for _ in range(2)))
+    first, second = model.layers
+    second.kernel, before = first.kernel, np.asarray(first.kernel[...])
+    nn.merge_lora(with_random_adapters(model, targets="layers.0"))
+    np.testing.assert_array_equal(second.kernel[...], before)
+    assert np.all(first.kernel[...] != before)
+
+
+def test_the_gradient_holds_no_array_of_the_kernels_shape_and_saves_no_wide_one():
+    x, kernel, a, b = normal(5, 7), normal(7, 11), normal(7, 2), normal(2, 11)
+
+    def products(argnums):
+        gradient = jax.grad(lambda *xs: jnp.sum(ops.lora(*xs) ** 2), argnums)
+        text = jax.jit(gradient).lower(x, kernel, a, b).as_text()
+        return set(re.findall(r"dot_general.*-> tensor<(\w+)xf32>", text))
+
+    assert not {"7x11", "11x7"} & products((0, 2, 3))
+    assert {"7x11", "11x7"} & products((1,))
+    saved = jax.eval_shape(lambda *xs: jax.vjp(ops.lora, *xs)[1], x, kernel, a, b)
+    shapes = [(2, 11), (5, 2), (5, 7), (7, 2), (7, 11)]
+    assert sorted(leaf.shape for leaf in jax.tree.leaves(saved)) == shapes
+
+
+def test_the_gated_activation_saves_its_inputs_and_keeps_its_tails():
+    gate, x = np.float32([-60, -20, 0, 20]), np.float32([2, 3, 4, 5])
+    saved = jax.eval_shape(lambda *xs: jax.vjp(ops.gated_activation, *xs)[1], gate, x)
+    assert len(jax.tree.leaves(saved)) == 2
+    got = quick_jit(jax.grad(lambda *xs: ops.gated_activation(*xs).sum(), (0, 1)))(gate, x)
+    want = in_float64(jax.grad(lambda g, x: jnp.sum(jax.nn.silu(g) * x), (0, 1)), gate, x)
+    np.testing.assert_allclose(got, want, rtol=8 * np.finfo(np.float32).eps)
+
+
+def test_targets_match_whole_parts_of_a_path():
+    model = Net(nn)
+    nn.add_lora(model, targets=["query", "attention.out"], rngs=nnx.Rngs(0))
+    assert sorted(adapted_layers(model)) == ["attention.out", "attention.query"]
+    with pytest.raises(ValueError, match="'quer', which matches no layer.*key, last, out"):
+        nn.add_lora(model, targets="quer", rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="attention.out already has an adapter"):
+        nn.add_lora(model, rngs=nnx.Rngs(0))
+    assert len(adapted_layers(model)) == 2
+
+
+def test_a_layer_that_would_ignore_its_adapter_gets_none():
+    class Doubled(nnx.Linear):
+        def __call__(self, x):
+            return 2 * x @ self.kernel[...]
+
+    rngs = nnx.Rngs(0)
+    layers = nn.GRU(2, 2, rngs=rngs), Doubled(2, 2, rngs=rngs), nn.Linear(2, 2, rngs=rngs)
+    model = nn.Sequential(*layers)
+    with pytest.warns(UserWarning, match=r"^layers.1 cannot take an adapter"):
+        nn.add_lora(model, rngs=rngs)
+    assert list(adapted_layers(model)) == ["layers.2"]
+    with pytest.raises(ValueError, match="no adapters to merge"):
+        fx.nn.merge_lora(layers[0])

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "nn": {"kernels", "ops", "rules"},
     "graph": {"losses", "ops", "rules"},
     "verify": {"graph", "rules"},
-    "train": {"graph", "losses", "data", "weights"},
+    "train": {"graph", "losses", "data", "nn", "weights"},
     "models": {"kernels", "nn", "losses", "ops", "graph", "weights"},
 }
 SOURCES = {

@@ -99,7 +99,8 @@ def fit(
             update may have fewer.
         clip_norm: Scale the gradients down to at most this global norm.
         frozen: Parameters to leave alone: paths such as `"layers.0"`, modules or NNX filters. A
-            frozen batch norm keeps its statistics too.
+            frozen batch norm keeps its statistics too. After `add_lora`, the default is every
+            parameter but the adapters.
         average: The decay, such as 0.999, of a moving average of the parameters. Validation,
             callbacks and the trained model then have the averaged ones.
         precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute. The parameters,

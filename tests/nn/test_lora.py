@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from support import assert_close, in_float64, normal, quick_jit
@@ -64,13 +65,29 @@ def test_a_new_adapter_changes_no_output_and_keeps_half_precision():
 
 @pytest.mark.slow
 def test_stacked_layers_get_stacked_adapters():
-    stack = nnx.vmap(lambda key: nn.Linear(4, 4, rngs=nnx.Rngs(key)))(jnp.arange(3))
+    stack = nnx.vmap(lambda key: nn.Linear(4, 4, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
     with_random_adapters(stack)
     assert stack.lora.lora_a.shape == (3, 4, 2)
     through = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)
     adapted = through(normal(2, 4), stack)
     nn.merge_lora(stack)
     assert_close(through(normal(2, 4), stack), adapted, terms=12)
+
+
+@pytest.mark.slow
+def test_fit_trains_only_the_adapters_unless_told_otherwise():
+    def changed(**options):
+        model = with_random_adapters(nn.Linear(3, 2, rngs=nnx.Rngs(0)))
+        before = {path: np.array(x[...]) for path, x in nnx.to_flat_state(nnx.state(model))}
+        data, optimizer = (normal(4, 3), normal(4, 2)), optax.adamw(0.1)
+        fx.fit(model, data, loss=fx.losses.mse, optimizer=optimizer, progress=False, **options)
+        after = nnx.to_flat_state(nnx.state(model))
+        return {path[-1] for path, x in after if np.any(x[...] != before[path])}
+
+    assert changed(epochs=1) == {"lora_a", "lora_b"}
+    assert changed(epochs=1, frozen="kernel") == {"lora_a", "lora_b", "bias"}
 
 
 def test_merging_leaves_alone_a_layer_that_shares_the_kernel():
@@ -110,9 +127,9 @@ def test_targets_match_whole_parts_of_a_path():
     model = Net(nn)
     nn.add_lora(model, targets=["query", "attention.out"], rngs=nnx.Rngs(0))
     assert sorted(adapted_layers(model)) == ["attention.out", "attention.query"]
-    with pytest.raises(ValueError, match="'quer', which matches no layer.*key, last, out"):
+    with pytest.raises(ValueError, match=r"'quer', which matches no layer.*key, last, out"):
         nn.add_lora(model, targets="quer", rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="attention.out already has an adapter"):
+    with pytest.raises(ValueError, match=r"attention\.out already has an adapter"):
         nn.add_lora(model, rngs=nnx.Rngs(0))
     assert len(adapted_layers(model)) == 2
 

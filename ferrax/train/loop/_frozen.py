@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 
 from ferrax._util.nodes import dotted
+from ferrax.nn.lora import adapted_layers
 from ferrax.weights.names import walk
 
 
@@ -19,10 +20,12 @@ def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -
 
 
 def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:
-    """The paths of the parameters that `frozen` does not select."""
+    """The paths of the parameters that `frozen` does not select, or by default of any adapters."""
     params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
     if not params:
         raise ValueError(f"{type(model).__name__} has nothing to train. Wrap weights in nnx.Param.")
+    if isinstance(frozen, tuple) and not frozen and adapted_layers(model):
+        return frozenset(path for path, x in params.items() if isinstance(x, nnx.LoRAParam))
     left = set(params)
     for item in frozen if isinstance(frozen, list | tuple | set) else [frozen]:
         if isinstance(item, str):

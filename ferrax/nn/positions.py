@@ -1,12 +1,13 @@
 """Layers that tell attention where each token is. They hold no state."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax import ops
 from ferrax.nn.module import Module
-from ferrax.ops.positions import rope, sinusoidal_positions
+from ferrax.ops.positions import Scaling, rope, sinusoidal_positions
 from ferrax.rules.arrays import is_float
 
 
@@ -67,7 +68,8 @@ class RoPE(Module):
     """Rotary positions for `x` of shape `(batch..., length, features)`, as `nnx.RoPE`.
 
     Feature pair i is rotated by the angle a = position / theta^(2i / features). Feature i pairs
-    with i + features / 2, or with `interleaved=True` neighbouring features pair.
+    with i + features / 2, or with `interleaved=True` neighbouring features pair. `scaling`
+    divides the angles: one number, or one for each pair.
 
     Pass one to `MultiHeadAttention(rope=...)`, which applies it to each head. No table is stored,
     so `embedding_size` and `max_seq_len` only check the input. See `ops.rope`.
@@ -85,8 +87,10 @@ class RoPE(Module):
         max_seq_len: int | None = None,
         *,
         interleaved: bool = False,
+        scaling: Scaling = 1.0,
     ) -> None:
         self.theta = theta
+        self.scaling = tuple(map(float, np.ravel(scaling))) if np.ndim(scaling) else scaling
         self.embedding_size = embedding_size
         self.max_seq_len = max_seq_len
         self.interleaved = interleaved
@@ -110,4 +114,11 @@ class RoPE(Module):
                 f"RoPE expects at most {self.max_seq_len} tokens, but got {length}. "
                 "Change max_seq_len, or leave it out."
             )
-        return rope(x, positions, offset=offset, theta=self.theta, interleaved=self.interleaved)
+        return rope(
+            x,
+            positions,
+            offset=offset,
+            theta=self.theta,
+            scaling=self.scaling,
+            interleaved=self.interleaved,
+        )

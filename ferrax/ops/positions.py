@@ -13,12 +13,14 @@ from ferrax.rules import rule
 
 _PHASE_UNIT = 2 * math.pi / 2**32  # in this unit, a 32-bit integer wraps around at exactly 2 * pi
 
-
-def _frequencies(features: int, theta: float) -> np.ndarray:
-    return float(theta) ** (-np.arange(0, features, 2) / features)
+Scaling = float | tuple[float, ...]
 
 
-def _angles(positions: Array, features: int, theta: float, dtype: DTypeLike) -> Array:
+def _frequencies(features: int, theta: float, scaling: Scaling = 1.0) -> np.ndarray:
+    return float(theta) ** (-np.arange(0, features, 2) / features) / np.asarray(scaling, float)
+
+
+def _angles(positions: Array, frequencies: np.ndarray, dtype: DTypeLike) -> Array:
     """Each position times each frequency, reduced modulo 2 * pi.
 
     A float32 product would be off by 0.03 at position 10^6. So each frequency is split into an
@@ -26,7 +28,6 @@ def _angles(positions: Array, features: int, theta: float, dtype: DTypeLike) -> 
     32-bit integers, whose wraparound removes multiples of 2 * pi exactly. Only the remainder is
     multiplied as a float.
     """
-    frequencies = _frequencies(features, theta)
     in_units = np.round(frequencies / _PHASE_UNIT)
     whole, rest = (
         jax.lax.broadcast_to_rank(part, positions.ndim + 1)
@@ -91,11 +92,11 @@ def sinusoidal_positions(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float type, not {jnp.dtype(dtype)}.")
     wide = jax.dtypes.canonicalize_dtype(jnp.promote_types(dtype, jnp.float32))
-    angles = _angles(_add_offset(positions, offset), features, theta, wide)
+    angles = _angles(_add_offset(positions, offset), _frequencies(features, theta), wide)
     return _join_pairs(jnp.sin(angles), jnp.cos(angles), interleaved)[..., :features].astype(dtype)
 
 
-def _validate(x: Any, positions: Any, offset: Any, theta: float) -> None:
+def _validate(x: Any, positions: Any, offset: Any, theta: float, scaling: Scaling) -> None:
     shape = np.shape(x)
     if len(shape) < 3:
         raise ValueError(
@@ -107,6 +108,14 @@ def _validate(x: Any, positions: Any, offset: Any, theta: float) -> None:
             f"features turn in pairs, so a head needs an even number, not {shape[-1]}."
         )
     _validate_encoding(positions, offset, theta)
+    factors = np.asarray(scaling, float)
+    if factors.shape not in ((), (shape[-1] // 2,)) or not np.all(
+        (factors > 0) & (factors < np.inf)
+    ):
+        raise ValueError(
+            "scaling must be a positive number, or a tuple with one for each of the "
+            f"{shape[-1] // 2} pairs of features."
+        )
     if positions is None:
         return
     given, tokens = np.shape(positions), shape[:-2]
@@ -131,20 +140,27 @@ def _rotate_pairs(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 
 def _rotate(
-    x: Array, positions: Any, offset: Any, theta: float, interleaved: bool, sign: int
+    x: Array,
+    positions: Any,
+    offset: Any,
+    theta: float,
+    scaling: Scaling,
+    interleaved: bool,
+    sign: int,
 ) -> Array:
-    angles = _angles(_token_positions(x, positions, offset), x.shape[-1], theta, x.dtype)
+    frequencies = _frequencies(x.shape[-1], theta, scaling)
+    angles = _angles(_token_positions(x, positions, offset), frequencies, x.dtype)
     return _rotate_pairs(x, jnp.cos(angles), sign * jnp.sin(angles), interleaved)
 
 
 @rule(
     grads={
-        "x": lambda g, positions, offset, theta, interleaved: _rotate(
-            g, positions, offset, theta, interleaved, -1
+        "x": lambda g, positions, offset, theta, scaling, interleaved: _rotate(
+            g, positions, offset, theta, scaling, interleaved, -1
         )
     },
-    value=lambda x, positions, offset, theta, interleaved: _rotate(
-        x, positions, offset, theta, interleaved, 1
+    value=lambda x, positions, offset, theta, scaling, interleaved: _rotate(
+        x, positions, offset, theta, scaling, interleaved, 1
     ),
     formula="g, turned back by the same angles",
     discrete=["positions", "offset"],
@@ -153,6 +169,7 @@ def _rotate(
         {"x": (3, 2, 4)},
         {"x": (2, 2, 1, 4), "positions": [[0, 5], [7, -2]], "interleaved": True},
         {"x": (2, 1, 6), "offset": 3, "theta": 100.0},
+        {"x": (3, 1, 4), "scaling": (1.0, 8.0)},
     ],
 )
 def rope(
@@ -161,12 +178,15 @@ def rope(
     *,
     offset: ArrayLike | None = None,
     theta: float = 10000.0,
+    scaling: Scaling = 1.0,
     interleaved: bool = False,
 ) -> Array:
     """Rotary positions: turns feature pair i by (position + offset) / theta^(2i / features).
 
     For that angle t, the pair (a, b) becomes (a * cos(t) - b * sin(t), a * sin(t) + b * cos(t)).
     Feature i is paired with feature i + features / 2, or with its neighbour if `interleaved=True`.
+    `scaling` divides the angles, which stretches a model's context. It is one number, or a tuple
+    with one for each pair.
 
     Shapes: `x` and the result are `(batch..., length, heads, features)`, like the queries and keys
     of attention. `positions` are integers of shape `(batch..., length)` or `(length,)`, by default
@@ -177,6 +197,6 @@ def rope(
     """
     x = jnp.asarray(x)
     tokens = _token_positions(x, positions, offset)[..., None].astype(x.dtype)
-    frequencies = _frequencies(x.shape[-1], theta).astype(x.dtype)
+    frequencies = _frequencies(x.shape[-1], theta, scaling).astype(x.dtype)
     angles = tokens * jax.lax.broadcast_to_rank(frequencies, x.ndim)
     return _rotate_pairs(x, jnp.cos(angles), jnp.sin(angles), interleaved)

@@ -12,12 +12,14 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from ferrax import nn
 from ferrax.models.generation import prompts
 
 
 class Decoder(Protocol):
-    """An NNX module that can generate. Tokens may interact only in `nn.MultiHeadAttention` layers.
+    """An NNX module that can generate.
+
+    Tokens may interact only through modules that have a `cached_key` and `extend_cache`, as
+    `nn.MultiHeadAttention` has.
 
     Attributes:
         vocab_size: The number of logits.
@@ -60,7 +62,7 @@ def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> 
     # The caches grow only afterwards, so that the prompts do not attend over the empty slots.
     logits = model.prefill(ids, prompts.token_positions(real, length), real)
     for _, layer in nnx.iter_graph(model):
-        if isinstance(layer, nn.MultiHeadAttention) and layer.cached_key is not None:
+        if getattr(layer, "cached_key", None) is not None:
             layer.extend_cache(room)
     visible = jnp.pad(real, ((0, 0), (0, room)))[:, None].repeat(beams, 1)
     position = real.sum(-1, keepdims=True, dtype=jnp.int32)

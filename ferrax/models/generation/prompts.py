@@ -9,19 +9,41 @@ import numpy as np
 from jax import Array
 
 
-def token_positions(real: Array | None, length: int) -> Array:
-    """Each token's position, not counting the padding, at which `real` is false."""
-    return jnp.arange(length) if real is None else jnp.maximum(jnp.cumsum(real, -1) - 1, 0)
+def token_positions(real: Array | None, length: int, segments: Array | None = None) -> Array:
+    """Each token's position in its segment, not counting the padding, at which `real` is false."""
+    if segments is None:
+        return jnp.arange(length) if real is None else jnp.maximum(jnp.cumsum(real, -1) - 1, 0)
+    counted = jnp.ones(segments.shape, int) if real is None else real.astype(int)
+    total = jnp.cumsum(counted, -1)
+    earlier = jnp.where(_starts(segments), total - counted, 0)
+    return jnp.maximum(total - 1 - jax.lax.cummax(earlier, earlier.ndim - 1), 0)
 
 
-def checked_inputs(token_ids: Any, mask: Any, context_length: int) -> tuple[Array, Array | None]:
+def _starts(segments: Array) -> Array:
+    return segments != jnp.concatenate([segments[..., :1], segments[..., :-1]], -1)
+
+
+def checked_segments(segment_ids: Any, ids: Array) -> Array | None:
+    """The runs of equal `segment_ids`, numbered, so that an id which returns starts a new one."""
+    if segment_ids is None:
+        return None
+    segments = jnp.asarray(segment_ids)
+    if segments.shape != ids.shape or not jnp.issubdtype(segments.dtype, jnp.integer):
+        raise ValueError(
+            f"segment_ids must be integers in the shape of the token ids, {ids.shape}, not "
+            f"{segments.dtype} {segments.shape}."
+        )
+    return jnp.cumsum(_starts(segments), -1, jnp.int32)
+
+
+def checked_inputs(token_ids: Any, mask: Any, context_length: float) -> tuple[Array, Array | None]:
     """The ids with their padding set to 0, whatever it held, and the mask as booleans."""
     if any(isinstance(x, str) for x in (token_ids if isinstance(token_ids, list) else [token_ids])):
-        raise TypeError("GPT takes token ids, not text. Encode it with the model's tokenizer.")
+        raise TypeError("The model takes token ids, not text. Encode it with its tokenizer.")
     ids = jnp.asarray(token_ids)
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ValueError(
-            f"GPT expects token ids of shape (..., length), with at least one, not {ids.shape}."
+            f"Expected token ids of shape (..., length), with at least one, not {ids.shape}."
         )
     if not jax.export.is_symbolic_dim(ids.shape[-1]) and ids.shape[-1] > context_length:
         raise ValueError(

@@ -7,17 +7,45 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 
 from ferrax.weights.storage import read
 
 _CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model.pth")
 _LARGEST_JSON = 16 * 2**20
+_READABLE = re.compile(r"BOOL|[IU](8|16|32|64)|B?F(16|32|64)")
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class Stored(NamedTuple):
+    """A tensor in a safetensors file."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        # Opened for each tensor, as the pages that an open file has mapped stay in memory.
+        with safetensors.safe_open(self.file, "numpy") as file:
+            return file.get_tensor(self.name)
+
+
+def _contents(path: Path) -> dict[str, Stored]:
+    read(path, tensors=False)  # for its errors, which say what is wrong with a file
+    with safetensors.safe_open(path, "numpy") as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    for name, header in headers.items():
+        if not _READABLE.fullmatch(header.get_dtype()):
+            raise ValueError(
+                f"{path} holds a dtype that Ferrax cannot read ({header.get_dtype()}, in "
+                f"{name!r}). Save it again as float16, bfloat16 or float32."
+            )
+    return {name: Stored(path, name, tuple(x.get_shape())) for name, x in headers.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +57,30 @@ class Pretrained:
         config: The parsed `config.json`.
         fetch: From a file's name to its path, or to `None` if the model has no such file.
         has: Whether the model has a file, without a download.
+        source: The name on the hub, or the folder's absolute path.
+        revision: The commit on the hub.
     """
 
     name: str
     config: dict[str, Any]
     fetch: Callable[[str], Path | None]
     has: Callable[[str], bool]
+    source: str
+    revision: str | None
 
     def tensors(self) -> dict[str, np.ndarray]:
         """All weights, under the names and in the dtypes that they are stored with."""
+        return {name: tensor.read() for name, tensor in self.stored().items()}
+
+    def json(self, file: str) -> dict[str, Any] | None:
+        """Another of the model's JSON files, if it has that one."""
+        return _json_object(path) if (path := self.fetch(file)) else None
+
+    def stored(self) -> dict[str, Stored]:
+        """Where each weight is. This downloads the files, and reads only their headers."""
         try:
             if path := self.fetch(_WEIGHTS):
-                return read(path)[0]
+                return _contents(path)
         except ConnectionError:
             if not self.has(_INDEX):  # the cache may still hold the model, in shards
                 raise
@@ -54,20 +94,20 @@ class Pretrained:
             )
         raise FileNotFoundError(f"{self.name} has no weights. It needs {_WEIGHTS} or {_INDEX}.")
 
-    def _shards(self, index: Path) -> dict[str, np.ndarray]:
+    def _shards(self, index: Path) -> dict[str, Stored]:
         places = _json_object(index).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_shard, places.values())):
             raise ValueError(
                 f"{index} needs a weight_map from each tensor to a .safetensors file in the same "
                 "folder. Copy or download it again."
             )
-        tensors: dict[str, np.ndarray] = {}
+        tensors: dict[str, Stored] = {}
         for shard in sorted(set(places.values())):
             if not (path := self.fetch(shard)):
                 raise FileNotFoundError(
                     f"{self.name} lacks {shard}, which its index lists. Copy or download it again."
                 )
-            tensors |= {name: x for name, x in read(path)[0].items() if places.get(name) == shard}
+            tensors |= {name: x for name, x in _contents(path).items() if places.get(name) == shard}
         if absent := places.keys() - tensors.keys():
             raise ValueError(
                 f"{self.name} lacks the tensor {min(absent)!r}, which its index puts in "
@@ -114,7 +154,8 @@ def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pr
             f"{text!r} has no {_CONFIG}. A pretrained model is a {_CONFIG} beside {_WEIGHTS}. "
             "For a file that fx.save wrote, build the model and call fx.load."
         )
-    return Pretrained(repr(text), _json_object(config), files.fetch, files.has)
+    where = (os.path.abspath(path), None) if isinstance(files, _Folder) else (text, files.revision)
+    return Pretrained(repr(text), _json_object(config), files.fetch, files.has, *where)
 
 
 @dataclasses.dataclass

@@ -1,0 +1,169 @@
+"""Moving weights between a model and the tensors of transformers, by one table of names."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ferrax.models.pretrained.hub import Stored
+from ferrax.weights.storage import fitted
+
+Placement = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
+
+_COPIED_COLUMNS = 64  # a transposing copy is several times faster in strips that fit the cache
+
+
+class Place(NamedTuple):
+    """Where a layer of transformers is in a model.
+
+    Attributes:
+        paths: The layer's path, or that of a lone parameter. If there are several, transformers
+            has one layer whose outputs are theirs, side by side.
+        layer: Its index on the leading axis, if the model stacks its blocks.
+        input_first: Its matrix is stored as `(in, out)`, as GPT-2's are, and not as `(out, in)`.
+    """
+
+    paths: tuple[str, ...]
+    layer: int | None = None
+    input_first: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """One stored tensor, and the parameters that it holds.
+
+    Attributes:
+        params: The parameters, by their paths.
+        layer: As in `Place`.
+        part: The shape of each parameter once its axes of heads are merged.
+        axes: The transposition from those parts, joined on their last axis, to the stored tensor.
+    """
+
+    params: dict[str, nnx.Param]
+    layer: int | None
+    part: tuple[int, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        joined = (*self.part[:-1], self.part[-1] * len(self.params))
+        return tuple(joined[axis] for axis in self.axes)
+
+    def split(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+        """A view of the stored tensor for each parameter."""
+        parts = np.split(stored.transpose(np.argsort(self.axes)), len(self.params), -1)
+        return dict(zip(self.params, parts, strict=True))
+
+    def joined(self, on_host: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """The tensor to store."""
+        arrays = (x[...] if self.layer is None else x[self.layer] for x in self.params.values())
+        parts = [on_host(x).reshape(self.part) for x in arrays]
+        whole = (parts[0] if len(parts) == 1 else np.concatenate(parts, -1)).transpose(self.axes)
+        return (
+            whole if whole.flags.c_contiguous else _copy(np.empty(self.shape, whole.dtype), whole)
+        )
+
+
+def table(model: nnx.Module, places: Mapping[str, Place]) -> dict[str, Tensor]:
+    """The model's tensors, by their names in transformers."""
+    return {
+        f"{name}{suffix}": tensor
+        for name, place in places.items()
+        for suffix, tensor in _tensors_at(model, place)
+    }
+
+
+def _tensors_at(model: nnx.Module, place: Place) -> Iterator[tuple[str, Tensor]]:
+    def tensor(field: str, part: tuple[int, ...] = (), axes: tuple[int, ...] = ()) -> Tensor:
+        params = {path + field: _at(model, path + field) for path in place.paths}
+        shape = next(iter(params.values())).shape[place.layer is not None :]
+        part = part or shape
+        part = (math.prod(shape),) if part == (-1,) else part
+        return Tensor(params, place.layer, part, axes or tuple(range(len(part))))
+
+    layer = _at(model, place.paths[0])
+    if isinstance(layer, nnx.Param):
+        yield "", tensor("")
+    elif isinstance(layer, nnx.Linear | nnx.LinearGeneral):
+        matrix = int(np.prod(layer.in_features)), int(np.prod(layer.out_features))
+        yield ".weight", tensor(".kernel", matrix, (0, 1) if place.input_first else (1, 0))
+    elif isinstance(layer, nnx.Conv):
+        yield ".weight", tensor(".kernel", axes=(3, 2, 0, 1))
+    else:
+        yield ".weight", tensor(".embedding" if isinstance(layer, nnx.Embed) else ".scale")
+    if isinstance(layer, nnx.BatchNorm):
+        yield from ((f".running_{field}", tensor(f".{field}")) for field in ("mean", "var"))
+    if not isinstance(layer, nnx.Param) and getattr(layer, "bias", None) is not None:
+        yield ".bias", tensor(".bias", (-1,))
+
+
+def _at(model: nnx.Module, path: str) -> Any:
+    def child(node: Any, key: str) -> Any:
+        return node[int(key)] if key.isdigit() else getattr(node, key)
+
+    return functools.reduce(child, path.split("."), model)
+
+
+def fill(
+    tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], refusal: str, placement: Placement
+) -> None:
+    """Give abstract parameters their values, after checking all names and shapes.
+
+    The host holds one parameter at a time, and each device gets only its own part of it. The
+    largest go first, while little else is in memory.
+    """
+    _require_match(tensors, stored, refusal)
+    sources = collections.defaultdict(list)
+    for name, tensor in tensors.items():
+        for path in tensor.params:
+            sources[path].append(name)
+    params = {path: x for tensor in tensors.values() for path, x in tensor.params.items()}
+    for path, param in sorted(params.items(), key=lambda item: -math.prod(item[1].shape)):
+        value = np.empty(param.shape, param.dtype)
+        for name in sources[path]:
+            tensor = tensors[name]
+            target = value if tensor.layer is None else value[tensor.layer]
+            part = tensor.split(_values(stored[name], value.dtype, refusal))[path]
+            _copy(target.reshape(tensor.part), part)
+            del part, target
+        param.set_value(_on_devices(value, placement(path, value.shape)))
+
+
+def _require_match(
+    tensors: Mapping[str, Tensor], stored: Mapping[str, Stored], refusal: str
+) -> None:
+    def blanks(shaped: Mapping[str, Tensor] | Mapping[str, Stored]) -> dict[str, np.ndarray]:
+        return {name: np.broadcast_to(False, x.shape) for name, x in shaped.items()}
+
+    if {k: x.shape for k, x in tensors.items()} != {k: x.shape for k, x in stored.items()}:
+        fitted(blanks(tensors), {name: name for name in tensors}, blanks(stored), refusal)
+
+
+def _values(stored: Stored, dtype: np.dtype, refusal: str) -> np.ndarray:
+    x = stored.read()
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"{refusal}\n  unfit: {stored.name!r} is {x.dtype}, and not a float")
+    if np.can_cast(x.dtype, dtype):
+        return x
+    name, wanted = stored.name, jax.ShapeDtypeStruct(x.shape, dtype)
+    return fitted({name: wanted}, {name: name}, {name: x}, refusal)[name]  # refuses an overflow
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
+    width = source.shape[-1] if source.flags.c_contiguous else _COPIED_COLUMNS
+    for start in range(0, source.shape[-1], width):
+        target[..., start : start + width] = source[..., start : start + width]
+    return target
+
+
+def _on_devices(x: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    if sharding is None:
+        return jax.device_put(x).block_until_ready()
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__).block_until_ready()

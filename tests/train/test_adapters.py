@@ -80,6 +80,15 @@ def test_equinox_with_batch_norm():
     )
 
 
+@pytest.mark.slow
+def test_a_last_batch_of_one_row_does_not_halve_equinoxs_running_variance():
+    x = 3 * normal(65, 2)
+    module, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(2, "batch", mode="ema", momentum=0.9)
+    model = EquinoxModel(module, state)
+    fx.fit(model, (x, x), loss=mse, optimizer=optax.sgd(0.0), epochs=60, progress=False)
+    np.testing.assert_allclose(model.state.get(module.ema_state_index)[1], x.var(0), rtol=3 / 65)
+
+
 class ModeInAField(linen.Module):
     deterministic: bool = True
 

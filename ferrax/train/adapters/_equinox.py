@@ -8,6 +8,7 @@ from flax import nnx
 
 from ferrax._util.nodes import dotted
 from ferrax.train.adapters._groups import insert, lookup
+from ferrax.train.loop._flat_model import RunningMoment
 
 
 class EquinoxModel(nnx.Module):
@@ -43,7 +44,10 @@ class EquinoxModel(nnx.Module):
                 insert(self, path, nnx.Param(x) if eqx.is_inexact_array(x) else nnx.Variable(x))
         self._leaves = nnx.static(tuple(found))
         statistics, self._state_tree = jax.tree.flatten(state)
-        self.statistics = nnx.List(map(nnx.BatchStat, statistics))
+        moments = set() if state is None else set(map(id, _running_moments(module, state)))
+        self.statistics = nnx.List(
+            RunningMoment(x) if id(x) in moments else nnx.BatchStat(x) for x in statistics
+        )
 
     @property
     def module(self) -> Any:
@@ -77,3 +81,15 @@ class EquinoxModel(nnx.Module):
         for variable, value in zip(self.statistics, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
         return outputs
+
+
+def _running_moments(module: Any, state: Any) -> list[Any]:
+    """The floating-point arrays in `state` that belong to the module's batch norms."""
+    import equinox as eqx
+
+    def find(kind: type, tree: Any) -> list[Any]:
+        found = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind))
+        return [x for x in found if isinstance(x, kind)]
+
+    indices = find(eqx.nn.StateIndex, find(eqx.nn.BatchNorm, module))
+    return list(filter(eqx.is_inexact_array, jax.tree.leaves(list(map(state.get, indices)))))

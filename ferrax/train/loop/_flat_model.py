@@ -14,7 +14,11 @@ from ferrax.train.checkpoints._structure import CREATED_BY_CALLS
 from ferrax.train.loop._frozen import freeze_statistics
 from ferrax.train.loop._sharding import Layout, put
 
-_RUNNING_MOMENT = re.compile(r"(mean|var|variance|std)$")
+_MOMENT_NAME = re.compile(r"(mean|var|variance|std)$")
+
+
+class RunningMoment(nnx.BatchStat):  # type: ignore[type-arg]
+    """A running mean or variance whose name does not say so."""
 
 
 class FlatModel:
@@ -57,7 +61,11 @@ class FlatModel:
             v for v in jax.tree.leaves(state, is_leaf=is_variable) for _ in jax.tree.leaves(v)
         ]
         self.statistics = [i for i, v in enumerate(holders) if isinstance(v, nnx.BatchStat)]
-        self.moments = {i for i in self.statistics if _RUNNING_MOMENT.search(self.names[1][i])}
+        self.moments = {
+            i
+            for i in self.statistics
+            if isinstance(holders[i], RunningMoment) or _MOMENT_NAME.search(self.names[1][i])
+        }
         self.counters = [i for i, v in enumerate(holders) if isinstance(v, nnx.RngCount)]
 
     def read(self) -> tuple[list[Array], list[Array]]:

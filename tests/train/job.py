@@ -68,6 +68,10 @@ if __name__ == "__main__":
         options["mesh"] = jax.make_mesh((4,), ("data",))
         run(build(), **options | {"epochs": 1})
         own = run(nnx.Linear(8, 2, rngs=nnx.Rngs(0)), shares(process), mesh=options["mesh"])
-        result.write_text(json.dumps([run(build(), **options), own]))
+        # The first axis spans the processes, and splits the kernel and not the batch.
+        split = {"out_sharding": (None, "model"), "eager_sharding": False}
+        model = nnx.Linear(8, 2, kernel_metadata=split, rngs=nnx.Rngs(0))
+        tensor = run(model, shares(process), mesh=jax.make_mesh((2, 2), ("model", "data")))
+        result.write_text(json.dumps([run(build(), **options), own, tensor]))
     else:
         run(build(), **options)

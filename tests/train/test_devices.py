@@ -77,8 +77,9 @@ def test_two_processes(alone, tmp_path):
     whole = [(X[:32], Y[:32]), (X[32:42], Y[32:42])]
     streamed = run(nnx.Linear(8, 2, rngs=nnx.Rngs(0)), whole)
     for result in results:
-        resumed, own = json.loads(result.read_text())
+        resumed, own, tensor = json.loads(result.read_text())
         same(resumed, alone)
         same(own, streamed)
+        same(tensor, streamed)
     with pytest.warns(UserWarning, match="Nothing was trained"):
         same(run(build(), checkpoint_dir=folder), alone)

@@ -48,7 +48,7 @@ def exhaustive(session: nox.Session) -> None:
 @nox.session
 def torch(session: nox.Session) -> None:
     """Compare layers, losses and weight files with PyTorch's."""
-    session.install(".[test]", TORCH, "datasets")
+    session.install(".[test]", TORCH, "datasets", "torch_geometric", "captum")
     session.run("pytest", "-n", "auto", "-o", "addopts=--import-mode=importlib", "tests/torch")
 
 
@@ -156,6 +156,7 @@ def bench(session: nox.Session) -> None:
     has_gpu = bool(shutil.which("nvidia-smi"))
     peers["gpu_steps"] = [TORCH, *[".[cuda]"] * has_gpu]
     name = name or "gpu_steps" * has_gpu
+    peers["graphs"] = [TORCH, "torch_geometric"]
     peers["generation"] = [TORCH, "transformers", ".[hub]"]
     session.install(".[plots,test]", "psutil", *peers.get(name, []))
     if name not in ("", "steps"):

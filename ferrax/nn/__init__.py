@@ -29,6 +29,7 @@ from ferrax.nn.containers import Sequential
 from ferrax.nn.convolution import Conv, ConvTranspose
 from ferrax.nn.dropout import Dropout
 from ferrax.nn.embedding import Embed
+from ferrax.nn.graphs import GATConv, GCNConv, SAGEConv
 from ferrax.nn.linear import Linear
 from ferrax.nn.lora import add_lora, merge_lora
 from ferrax.nn.module import Module
@@ -65,6 +66,8 @@ __all__ = [
     "Dropout",
     "Embed",
     "Flatten",
+    "GATConv",
+    "GCNConv",
     "GlobalAvgPool",
     "GlobalMaxPool",
     "GroupNorm",
@@ -85,6 +88,7 @@ __all__ = [
     "ReLU",
     "ReLU6",
     "RoPE",
+    "SAGEConv",
     "Sequential",
     "SiLU",
     "Sigmoid",

@@ -27,6 +27,7 @@ _RENAMED = {
     "embedding_dim": "features",
     "eps": "epsilon",
     "groups": "feature_group_count",
+    "heads": "num_heads",
     "hidden_size": "hidden_features",
     "in_channels": "in_features",
     "input_size": "in_features",

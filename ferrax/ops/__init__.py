@@ -44,6 +44,7 @@ from ferrax.ops.gradient_tools import (
 from ferrax.ops.inverse_trigonometry import arccos, arccosh, arcsin, arcsinh, arctan2
 from ferrax.ops.linalg import matmul
 from ferrax.ops.lora import lora
+from ferrax.ops.neighbors import neighbor_sum
 from ferrax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from ferrax.ops.pooling import (
     adaptive_avg_pool,
@@ -71,6 +72,7 @@ from ferrax.ops.rectifiers import (
 )
 from ferrax.ops.recurrent import gru, lstm, simple_rnn
 from ferrax.ops.reductions import cumsum, max, mean, min, sum
+from ferrax.ops.segments import segment_max, segment_mean, segment_softmax, segment_sum
 from ferrax.ops.selection import abs, clip, maximum, minimum
 from ferrax.ops.softmaxes import log_softmax, logsumexp, softmax
 from ferrax.ops.statistics import norm, std, var
@@ -139,6 +141,7 @@ __all__ = [
     "mul",
     "mul_scalar",
     "neg",
+    "neighbor_sum",
     "norm",
     "pow",
     "prelu",
@@ -151,6 +154,10 @@ __all__ = [
     "rope",
     "rsqrt",
     "scale_gradient",
+    "segment_max",
+    "segment_mean",
+    "segment_softmax",
+    "segment_sum",
     "selu",
     "sigmoid",
     "silu",

@@ -39,6 +39,7 @@ def test_a_seed_is_not_an_rngs_in_a_call():
 @pytest.mark.parametrize("layer", [x for x in LAYERS if x is not nn.Sequential])
 def test_a_ragged_list_is_explained(layer):
     memory = [X] * (layer is nn.TransformerDecoderBlock)
+    memory += [X, X] * (layer in (nn.GATConv, nn.GCNConv, nn.SAGEConv))
     with pytest.raises(ValueError, match=rf"^{layer.__name__}'s call.*Pad sequences"):
         layer.__call__(None, [[1, 2], [3]], *memory)
 

@@ -239,3 +239,9 @@ def test_a_filtered_rule_is_named_after_the_users_function():
     (finding,) = fx.check(model, M[0]).findings
     assert (finding.verdict, finding.rule) == ("wrong", "wave")
     assert "test_coverage.py" in finding.location
+
+
+def test_one_wrong_row_among_many_is_found_without_a_reference():
+    rule = custom(on_host(np.sin), lambda g, y, x: (g * jnp.cos(x)).at[-1].set(0))
+    (finding,) = fx.check(rule, normal(500, 4), quick=True).findings
+    assert (finding.verdict, finding.index[0]) == ("wrong", 499)

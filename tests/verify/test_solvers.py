@@ -139,3 +139,11 @@ def test_a_wrong_second_derivative_is_found_through_the_structure(capsys):
     assert "the second is not" in report.findings[0].message
     exec(report.findings[0].reproduce, {"jax": jax, "report": report})
     np.testing.assert_allclose(float(capsys.readouterr().out), report.findings[0].got, 1e-3, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.001, "wrong")])
+def test_a_rule_may_be_given_its_answer_without_a_gradient(factor, verdict):
+    attach = custom(lambda a, root: root, lambda g, y, a, root: (factor * g / (2 * root), None))
+    report = fx.check(lambda a: attach(a, jax.lax.stop_gradient(jnp.sqrt(a))), X**2, quick=True)
+    assert report.verdict == verdict, report

@@ -41,8 +41,20 @@ def gaps(coverages: Sequence[Coverage]) -> Iterator[Finding | str]:
                 f"{rule.name} was not tested: no input reached it with a gradient that could be "
                 "confirmed. Pass an example that takes its branch, or check it directly",
             )
+    harmless = []
     for rule in dict.fromkeys(rule for each in coverages for rule in each.without_gradient):
-        if rule not in variants.values():
+        if rule in variants.values():
+            continue
+        if rule.defined.startswith(JAX) or (exercised and is_from_a_library(rule)):
+            harmless.append(rule.name)
+        else:
             message = f"{rule.name} was not tested: no gradient goes through it"
-            harmless = rule.defined.startswith(JAX) or (exercised and is_from_a_library(rule))
-            yield message if harmless else finding_about(rule, "inconclusive", message)
+            yield finding_about(rule, "inconclusive", message)
+    if harmless:
+        yield f"no gradient goes through these rules of libraries: {', '.join(harmless)}"
+
+
+def untested(coverages: Sequence[Coverage]) -> set[str]:
+    """The names of the rules that no gradient went through in any example."""
+    idle = {rule.name for each in coverages for rule in each.without_gradient}
+    return idle - {rule.name for each in coverages for rule in each.variants.values()}

@@ -82,9 +82,7 @@ class ExampleCheck:
             report = self._check_kernel(thorough) if self._is_kernel else self._run_checks(thorough)
         except Exception as error:  # the function may contain any primitive or callback
             self.error = error
-            how = (
-                f"on this {jax.default_backend()}" if has_kernel(self.traced.rule) else "in float64"
-            )
+            how = f"on this {jax.default_backend()}" if self._is_kernel else "in float64"
             reason = f"it cannot be run {how} ({brief(error)})"
             return Report(self.name, (Finding("inconclusive", reason),))
         report = dataclasses.replace(

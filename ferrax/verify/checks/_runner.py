@@ -251,6 +251,8 @@ class Runner:
             return not comparison.undecided
         if found.extreme and self._has(unit, "fragile"):
             return True
+        if whole := self.trials.in_context(trial):
+            return self._confirm(whole)
         if trial.site and is_unreachable(comparison, found, self.trials.directions(trial)):
             self._add(
                 f"{trial.site.rule.name} is the derivative only along the changes of its inputs "

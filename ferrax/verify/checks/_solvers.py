@@ -24,6 +24,8 @@ _MORE_STEPS = 300
 _SOLVED = 1e-2
 # A solver has converged if further steps change the results by less than this.
 _CONVERGED = 4e-4
+# A change this small is rounding in float64, so the solver played no part in a mismatch.
+_AT_ITS_LIMIT = 1e-14
 # Each loop that is tried alone costs a compilation.
 _MAX_LOOPS = 8
 
@@ -48,6 +50,7 @@ class Solvers:
 
     def __init__(self, traced: TracedFunction, example: Probe) -> None:
         self._traced, self._example = traced, example
+        self._longer: dict[tuple[int, ...], TracedFunction] = {}
 
     def review(self, found: Mismatch, rng: np.random.Generator) -> Mismatch | Shortfall:
         """The mismatch that remains once the solvers have converged, or else why none does."""
@@ -55,11 +58,13 @@ class Solvers:
             return found
         probe, limit = found.probe, self._limit
         # A derivative depends on the points around the probe, which may be an unstable fixed point.
-        beside = probe.at(
-            [x + 1e-6 * scale_at_zero(x) * rng.normal(size=x.shape) * (x == 0) for x in probe.xs]
-        )
+        scales = (np.where(x == 0, scale_at_zero(x), x) for x in probe.xs)
+        moved = zip(probe.xs, scales, strict=True)
+        around = probe, probe.at([x + 1e-6 * s * rng.uniform(-1, 1, x.shape) for x, s in moved])
+        if all(max(_changes(self._traced, limit, at)) <= _AT_ITS_LIMIT for at in around):
+            return found
         settled = max(1e-6, 8 * limit.epsilon)
-        if max(max(_changes(limit, self._further, at)) for at in (probe, beside)) <= settled:
+        if all(max(_changes(limit, self._further, at)) <= settled for at in around):
             if found.extreme:  # the solver is too coarse for inputs of this size, which is fragile
                 return found
             again = DerivativeComparison(limit, probe, rng)
@@ -86,18 +91,21 @@ class Solvers:
         longer = self._running_on(loops, _MORE_STEPS)
         return max(_changes(self._traced, longer, self._example)) <= _SOLVED
 
-    @functools.cached_property
+    @property
     def _limit(self) -> TracedFunction:
         return self._running_on(self._loops, _MORE_STEPS)
 
-    @functools.cached_property
+    @property
     def _further(self) -> TracedFunction:
         # The two counts differ by an odd number, so that a cycle of two steps shows.
         return self._running_on(self._loops, 2 * _MORE_STEPS + 1)
 
     def _running_on(self, loops: Sequence[Any], steps: int) -> TracedFunction:
-        traced = self._traced
-        return traced.with_jaxprs(*(run_on(j, loops, steps) for j in (traced.forward, traced.rule)))
+        traced, key = self._traced, (steps, *map(id, loops))
+        if key not in self._longer:
+            jaxprs = (run_on(jaxpr, loops, steps) for jaxpr in (traced.forward, traced.rule))
+            self._longer[key] = traced.with_jaxprs(*jaxprs)
+        return self._longer[key]
 
 
 def _changes(a: TracedFunction, b: TracedFunction, probe: Probe) -> tuple[float, float]:

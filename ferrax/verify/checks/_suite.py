@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrax.verify.checks._coverage import gaps
+from ferrax.verify.checks._coverage import gaps, untested
 from ferrax.verify.checks._example import ExampleCheck
 from ferrax.verify.checks._transforms import brief
 from ferrax.verify.inputs._call import Domain, example_call_of
@@ -85,7 +85,9 @@ class Suite:
         missed = [] if self.is_wrong else list(gaps([each.coverage for each in self.checks]))
         findings = tuple(gap for gap in missed if isinstance(gap, Finding))
         warnings = (*self._warnings, *(gap for gap in missed if isinstance(gap, str)))
-        return merged([*self.reports, Report("", findings, warnings=warnings)])
+        report = merged([*self.reports, Report("", findings, warnings=warnings)])
+        skipped = untested([each.coverage for each in self.checks])
+        return dataclasses.replace(report, rules=tuple(r for r in report.rules if r not in skipped))
 
     @property
     def _is_thorough(self) -> bool:

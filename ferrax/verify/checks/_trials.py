@@ -1,6 +1,7 @@
 """Choosing which calls of which rules to test alone, at each probe of the whole function."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
@@ -22,6 +23,7 @@ class Trial:
     """One rule alone, at the inputs of one of its calls. Or else the whole function at a probe.
 
     Attributes:
+        variant: The `CallSite.variant` that it tests, if the function is more than one rule.
         site: Where the function calls the rule. `None` for the whole function.
         call: The position of this call among those that the site recorded.
     """
@@ -32,19 +34,16 @@ class Trial:
         probe: Probe,
         rng: np.random.Generator,
         comparison: DerivativeComparison | None = None,
+        variant: Hashable = None,
         site: CallSite | None = None,
         call: int = 0,
     ) -> None:
         self.unit, self.probe, self.site, self.call = unit, probe, site, call
-        self._rng, self._comparison = rng, comparison
+        self.variant, self._rng, self._comparison = variant, rng, comparison
 
     @functools.cached_property
     def comparison(self) -> DerivativeComparison:
         return self._comparison or DerivativeComparison(self.unit.traced, self.probe, self._rng)
-
-    @property
-    def variant(self) -> Hashable:
-        return self.site and self.site.variant
 
 
 class Trials:
@@ -58,6 +57,7 @@ class Trials:
         self, whole: UnitUnderTest, targets: Sequence[CustomRule], rng: np.random.Generator
     ) -> None:
         self._whole, self._targets, self._rng = whole, targets, rng
+        self._not_alone: set[CallSite | None] = set()
         self.examples: dict[TracedFunction, Probe] = {}
 
     @functools.cached_property
@@ -110,11 +110,14 @@ class Trials:
         if self._sites is None:
             return [Trial(self._whole, probe, self._rng, self._comparison)]
         if every_site not in self._current:
-            self._current[every_site] = self.at(probe, every_site)
+            self._current[every_site] = list(map(self._runnable, self._at(probe, every_site)))
         return self._current[every_site]
 
-    def at(self, probe: Probe, every_site: bool = False) -> list[Trial]:
+    def at(self, probe: Probe) -> list[Trial]:
         """Each rule alone, with the inputs that it gets when the function runs at `probe`."""
+        return [trial for trial in self._at(probe, False) if trial.site not in self._not_alone]
+
+    def _at(self, probe: Probe, every_site: bool) -> list[Trial]:
         if self._sites is None:
             return [Trial(self._whole, probe, self._rng)]
         if self._sites.all:
@@ -126,10 +129,29 @@ class Trials:
             if every_site or seen[site.variant] <= _SITES_PER_RULE:
                 unit = UnitUnderTest(site.traced, site.rule)
                 for call, inner in site.probes(probe, self._rng).items():
-                    trials.append(Trial(unit, inner, self._rng, site=site, call=call))
+                    trials.append(Trial(unit, inner, self._rng, None, site.variant, site, call))
                     if probe.like_example:
                         self.examples[site.traced] = inner
         return trials
+
+    def in_context(self, trial: Trial) -> Trial | None:
+        """The whole function in the name of a trial's rule, if the rule makes no sense alone."""
+        probe = self._comparison.probe
+        hidden = self._sites and trial.site and self._sites.has_hidden_inputs(trial.site, probe)
+        return self._as_whole(trial) if hidden else None
+
+    def _as_whole(self, trial: Trial) -> Trial:
+        unit = dataclasses.replace(self._whole, rule=trial.unit.rule)
+        return Trial(unit, self._comparison.probe, self._rng, self._comparison, trial.variant)
+
+    def _runnable(self, trial: Trial) -> Trial:
+        """A rule may refuse to run alone, as one does that asserts its cotangent to be 0."""
+        if trial.site not in self._not_alone:
+            try:
+                trial.comparison  # noqa: B018
+            except Exception:  # the rule may raise anything
+                self._not_alone.add(trial.site)
+        return self._as_whole(trial) if trial.site in self._not_alone else trial
 
     def directions(self, trial: Trial) -> Iterator[Arrays]:
         """Directions in which the function can move the inputs of a trial at the current probe."""

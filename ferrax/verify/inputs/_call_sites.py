@@ -130,6 +130,21 @@ class CallSites(Interpreter):
         self._record(*probe.xs, *probe.rest)
         jax.effects_barrier()
 
+    def has_hidden_inputs(self, site: CallSite, probe: Probe) -> bool:
+        """Whether a site takes floats that depend on the function's inputs, but carry no gradient.
+
+        A solver may get the factors of its matrix in that way, or even its answer.
+        """
+
+        def passive(at: Probe) -> list[Any]:
+            self.record_at(at)
+            given = (x for call in site.calls for i, x in enumerate(call) if i not in site.active)
+            return [x for x in given if is_inexact(x.dtype)]
+
+        moved = probe.at([x + _STEP * np.where(x == 0, 1, x) for x in probe.xs])
+        pairs = zip(passive(probe), passive(moved), strict=False)
+        return any(not np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
     def directions(
         self, site: CallSite, call: int, probe: Probe, rng: np.random.Generator
     ) -> Iterator[Arrays]:

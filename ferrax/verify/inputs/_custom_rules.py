@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sysconfig
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -15,8 +14,7 @@ from ferrax.verify.inputs._definitions import JAX, rule_of
 from ferrax.verify.numerics._traced import FlatFunction, TracedFunction, pullback_of
 
 _RULES = os.path.dirname(rules.__file__) + os.sep
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "optax"))
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), JAX)
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", JAX, _RULES)
 
 
 def is_declared(rule: CustomRule) -> bool:
@@ -29,7 +27,11 @@ def is_ferrax(rule: CustomRule) -> bool:
 
 
 def is_from_a_library(rule: CustomRule) -> bool:
-    return is_ferrax(rule) or rule.defined.startswith(_INSTALLED)
+    return is_ferrax(rule) or (not is_declared(rule) and _is_installed(rule.defined))
+
+
+def _is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
 
 
 def _is_internal_wrapper(rule: CustomRule) -> bool:
@@ -83,7 +85,7 @@ def stopped_gradients(jaxpr: Any) -> list[str]:
             frames = equation.source_info.traceback.frames
             calls = [i for i, frame in enumerate(frames) if frame.function_name == "stop_gradient"]
             caller = frames[calls[0] + 1] if calls else None
-            if caller and not any(library in caller.file_name for library in _LIBRARIES):
+            if caller and not _is_installed(caller.file_name):
                 places.append(f"{caller.file_name}:{caller.line_num}")
     return list(dict.fromkeys(places))
 
@@ -100,7 +102,7 @@ def applied_rules(jaxpr: Any) -> Iterator[str]:
         frames = getattr(equation.source_info.traceback, "frames", [])
         within_jax = list(itertools.takewhile(lambda f: f.file_name.startswith(JAX), frames))
         outside = frames[len(within_jax) :]  # a traceback ends at the nearest jit
-        if outside and outside[0].file_name.startswith((*_INSTALLED, _RULES)):
+        if outside and _is_installed(outside[0].file_name):
             continue
         is_jvp_rule = "_flatten_jvp" in (frame.function_name for frame in outside[1:2])
         is_vjp_rule = "custom_vjp.__call__" in (frame.function_name for frame in within_jax)

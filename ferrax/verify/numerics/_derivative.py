@@ -18,6 +18,7 @@ from ferrax.verify.numerics._comparison import (
     Mismatch,
 )
 from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
+from ferrax.verify.numerics._screening import find_suspect
 from ferrax.verify.numerics._traced import Arrays, finfo, max_abs
 
 # Unless a function is elementwise, each element needs its own finite differences, so only this many
@@ -44,6 +45,16 @@ class DerivativeComparison(Comparison):
         """The first difference from the reference that finite differences confirm as an error."""
         for i in range(len(self.probe.xs)):
             discrepancy = self.discrepancy(i)
+            if (
+                self.exact.reference is None
+                and not self.traced.elementwise[i]
+                and discrepancy.any()
+            ):
+                suspect = find_suspect(self.traced, self.probe, self.exact, i, self.rng)
+                if suspect is None:
+                    continue
+                discrepancy = np.array(discrepancy)
+                discrepancy[suspect] += 2  # above every random score
             if discrepancy.any():
                 confirm = (
                     self._confirm_elementwise

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ferrax import data, graph, losses, models, nn, ops, rules, train, verify, weights
     from ferrax.graph import (
+        attribute,
         compile,
         explain,
         export,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "History",
     "Report",
+    "attribute",
     "check",
     "compile",
     "data",
@@ -60,6 +62,7 @@ __all__ = [
 _SUBPACKAGES = {
     "data": (),
     "graph": (
+        "attribute",
         "compile",
         "explain",
         "export",

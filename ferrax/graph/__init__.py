@@ -2,6 +2,8 @@
 
 from ferrax.graph._export import export, state_arrays
 from ferrax.graph._grad import grad, value_and_grad
+from ferrax.graph.attribution._attribute import attribute
+from ferrax.graph.attribution._result import Attribution
 from ferrax.graph.inspect._explain import Explanation, explain
 from ferrax.graph.inspect._find_nan import NanReport, find_nan
 from ferrax.graph.inspect._summary import Summary, summary
@@ -12,10 +14,12 @@ from ferrax.graph.rewrites.rewriter import REWRITES
 
 __all__ = [
     "REWRITES",
+    "Attribution",
     "Explanation",
     "NanReport",
     "RecompileWarning",
     "Summary",
+    "attribute",
     "compile",
     "explain",
     "export",

@@ -1,0 +1,114 @@
+"""A model's outputs and input gradients for many examples, a batch at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ferrax import ops
+from ferrax.graph._grad import grad
+from ferrax.graph.inspect._program import plain_call
+from ferrax.rules.arrays import widen
+
+
+class Probe:
+    """Runs a copy of a model in `eval()` mode, on each example alone.
+
+    Under `vmap` no example can affect another's gradient, whatever the model does with a batch.
+
+    Attributes:
+        is_scalar: The model maps all of `x` to one number, so `x` is a single example.
+    """
+
+    def __init__(
+        self, model: Any, x: np.ndarray, args: Sequence[Any], probability: bool, batch_size: int
+    ) -> None:
+        self._fn, owner = plain_call(model, ())
+        owner = nnx.clone(owner)
+        for module in owner:
+            if isinstance(module, nnx.Module):
+                module.eval()
+        # The weights are arguments of the compiled functions, and not constants in them.
+        self._graphdef, self._state = nnx.split(owner)
+        self._probability, self._batch_size = probability, batch_size
+        y = jax.eval_shape(self._call, self._state, x, args)
+        _check_output(y, x.shape)
+        self.is_scalar = not y.shape
+        self._args = [np.asarray(a)[None] if self.is_scalar else np.asarray(a) for a in args]
+        if not self.is_scalar and any(a.shape[:1] != x.shape[:1] for a in self._args):
+            raise ValueError(
+                f"Each array in args needs a row for each of the {len(x)} examples. "
+                "For an argument that they share, pass a function that closes over it."
+            )
+        self._outputs = jax.jit(jax.vmap(self._of_one, (None, 0, 0)))
+        self._gradients = jax.jit(jax.vmap(self._gradient_of_one, (None, 0, 0, 0)))
+
+    def outputs(self, x: np.ndarray) -> np.ndarray:
+        """The `(examples, outputs)` of the model."""
+        parts = (self._run(self._outputs, rows, x[rows], len(x)) for rows in self._batches(len(x)))
+        return np.concatenate(list(parts))
+
+    def total(
+        self,
+        x: np.ndarray,
+        targets: np.ndarray,
+        count: int,
+        points: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        terms: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    ) -> np.ndarray:
+        """For each example, a sum over its gradients at `count` points.
+
+        `points(examples, indices)` makes one batch of those points, and `terms(gradients, indices)`
+        says what each adds.
+        """
+        totals, pairs = np.zeros(x.shape), len(x) * count
+        for batch in self._batches(pairs):
+            rows, indices = np.divmod(batch, count)
+            at = points(rows, indices).astype(x.dtype)
+            gradients = self._run(self._gradients, rows, at, pairs, targets[rows])
+            for row, term in zip(rows, terms(gradients, indices), strict=True):
+                totals[row] += term
+        return totals
+
+    def _batches(self, count: int) -> Iterator[np.ndarray]:
+        for start in range(0, count, self._batch_size):
+            yield np.arange(start, min(start + self._batch_size, count))
+
+    def _run(
+        self, fn: Callable[..., Any], rows: np.ndarray, x: np.ndarray, count: int, *more: Any
+    ) -> np.ndarray:
+        """The last batch repeats its last row, so that `fn` compiles once."""
+        padded = np.minimum(np.arange(min(self._batch_size, count)), len(rows) - 1)
+        batch = jax.tree.map(lambda a: a[padded], (x, [a[rows] for a in self._args], *more))
+        return np.asarray(fn(self._state, *batch))[: len(rows)]
+
+    def _call(self, state: Any, x: Any, args: Sequence[Any]) -> Any:
+        return self._fn(*nnx.merge(self._graphdef, state, copy=True), x, *args)
+
+    def _of_one(self, state: Any, x: jax.Array, args: Sequence[Any]) -> jax.Array:
+        if not self.is_scalar:
+            x, args = jax.tree.map(lambda a: a[None], (x, args))
+        y = widen(self._call(state, x, args)).ravel()
+        if not self._probability:
+            return y
+        return ops.softmax(y) if len(y) > 1 else ops.sigmoid(y)
+
+    def _gradient_of_one(self, state: Any, x: jax.Array, args: Any, target: Any) -> jax.Array:
+        return grad(lambda x: self._of_one(state, x, args)[target])(x)
+
+
+def _check_output(y: Any, shape: tuple[int, ...]) -> None:
+    if not jnp.issubdtype(getattr(y, "dtype", int), jnp.floating):
+        raise TypeError(
+            f"The model must return one float array, not {getattr(y, 'dtype', type(y).__name__)}. "
+            "Pass a function that picks the output to explain."
+        )
+    if y.ndim > 2 or y.shape[:1] not in ((), shape[:1]):
+        raise ValueError(
+            f"For x of shape {shape}, the model returns {y.shape}, and not (examples, outputs), "
+            "(examples,) or one number. Give a single example a batch axis, with x[None], or pass "
+            "a function that picks the output, such as lambda x: model(x)[:, -1]."
+        )

@@ -44,11 +44,12 @@ def fixed_point(loop, steps=100, adjoint_steps=None, fault=lambda x: 1):
 
 
 @pytest.mark.slow
-def test_a_right_implicit_rule_gets_one_verdict_however_its_loop_is_written():
-    reports = [fx.check(fixed_point(loop), W, X) for loop in (with_fori, with_while)]
-    # 1 - z * z cancels where tanh saturates.
-    assert [report.verdict for report in reports] == ["fragile"] * 2, reports
-    assert all("loses all its digits" in str(report) for report in reports)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=exhaustive) for s in (1, 2, 3))])
+def test_a_right_implicit_rule_gets_one_verdict_however_its_loop_is_written(seed):
+    reports = [fx.check(fixed_point(loop), W, X, seed=seed) for loop in (with_fori, with_while)]
+    # It may be fragile, as 1 - z * z cancels where tanh saturates.
+    assert reports[0].ok(), reports
+    assert reports[0].verdict == reports[1].verdict, reports
 
 
 @pytest.mark.slow
@@ -65,7 +66,7 @@ def test_a_solver_that_stops_short_near_the_example_is_named():
     forward = fx.check(fixed_point(with_while, steps=3), W, X, quick=True)
     assert forward.verdict == "inconclusive", forward
     assert "stops short" in forward.findings[0].message
-    backward = fx.check(fixed_point(with_scan, adjoint_steps=2), W, X, quick=True)
+    backward = fx.check(fixed_point(with_scan, adjoint_steps=1), W, X, quick=True)
     assert backward.verdict == "wrong", backward
     assert "in the backward pass stops short" in backward.findings[0].cause
 

@@ -180,7 +180,10 @@ class ExampleCheck:
         )
         kinks += thresholds(traced.reference) if self._is_kernel else []
         varied = [x.role == "data" for x in inputs]
-        search = Search(traced, self.call.example, self.domains, varied, kinks, self.rng)
+        # The checks draw other random numbers for a while_loop, which has no reference, than for a
+        # scan. With a stream of its own, the search gives a solver the same inputs in either form.
+        rng = self.rng.spawn(1)[0] if traced.iterates else self.rng
+        search = Search(traced, self.call.example, self.domains, varied, kinks, rng)
         large = sum(x.value.size for x in inputs) > _LARGE_INPUT
         for i, probe in enumerate(search):
             if probe.like_example or (thorough and (not large or i % 4 == 0)):

@@ -18,8 +18,9 @@ from ferrax.verify.numerics._differences import scale_at_zero
 from ferrax.verify.numerics._loops import iterations, run_on
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, max_abs
 
-# Enough further steps to gain 6 digits at a rate of 0.95 a step.
-_MORE_STEPS = 300
+# Enough further steps to gain 6 digits at a rate of 0.95 a step. The number is prime, so that an
+# iteration that is caught in a cycle does not seem to stand still.
+_MORE_STEPS = 307
 # A loop is a solver if, at the example, further steps change the results by less than this.
 _SOLVED = 1e-2
 # A solver has converged if further steps change the results by less than this.
@@ -97,8 +98,7 @@ class Solvers:
 
     @property
     def _further(self) -> TracedFunction:
-        # The two counts differ by an odd number, so that a cycle of two steps shows.
-        return self._running_on(self._loops, 2 * _MORE_STEPS + 1)
+        return self._running_on(self._loops, 2 * _MORE_STEPS)
 
     def _running_on(self, loops: Sequence[Any], steps: int) -> TracedFunction:
         traced, key = self._traced, (steps, *map(id, loops))

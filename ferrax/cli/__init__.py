@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="default: 0")
     train.add_argument("--out", metavar="DIR", help="keep the model there, for ferrax predict")
+    train.add_argument("--onnx", action="store_true", help="also write DIR/model.onnx")
     train.add_argument(
         "--task", choices=["classification", "regression"], help="by default, by the target"
     )

@@ -7,15 +7,17 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
-from ferrax import models, weights
+from ferrax import graph, models, weights
 from ferrax.cli._output import BadInput
 from ferrax.data.preprocessing import Encoder, Target
 from ferrax.weights.storage import read
 
 _FILE, _KEY, _VERSION = "model.safetensors", "ferrax_predictor", 2
 _MOST_LAYERS = 16
+ONNX_FILE = "model.onnx"
 
 
 @dataclasses.dataclass
@@ -40,9 +42,14 @@ class Bundle:
         )
 
     def save(self, model: nnx.Module, folder: Path) -> None:
-        text = json.dumps({"version": _VERSION, **dataclasses.asdict(self)})
         folder.mkdir(parents=True, exist_ok=True)
-        weights.save(model, folder / _FILE, metadata={_KEY: text})
+        weights.save(model, folder / _FILE, metadata=self._metadata())
+
+    def save_onnx(self, model: nnx.Module, features: np.ndarray, folder: Path) -> None:
+        graph.export_onnx(model, features, path=folder / ONNX_FILE, metadata=self._metadata())
+
+    def _metadata(self) -> dict[str, str]:
+        return {_KEY: json.dumps({"version": _VERSION, **dataclasses.asdict(self)})}
 
 
 def require_writable(folder: Path) -> None:
@@ -61,6 +68,23 @@ def require_writable(folder: Path) -> None:
             raise BadInput(
                 f"{folder / _FILE} is not from ferrax train, and would be lost. Use another --out."
             )
+
+
+def require_onnx_writable(folder: Path) -> None:
+    try:
+        import onnx
+        import onnxruntime  # noqa: F401
+    except ImportError as error:
+        raise BadInput(f"--onnx needs {error.name}. Run: pip install 'ferrax[onnx]'") from None
+    if not (path := folder / ONNX_FILE).exists():
+        return
+    try:
+        stored = onnx.load(path, load_external_data=False).metadata_props
+        ours = any(entry.key == _KEY for entry in stored)
+    except Exception:  # whatever stops it from being read, it is not to be replaced
+        ours = False
+    if not ours:
+        raise BadInput(f"{path} is not from ferrax train, and would be lost. Use another --out.")
 
 
 def load(folder: Path) -> tuple[Bundle, nnx.Module]:

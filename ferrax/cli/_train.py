@@ -43,6 +43,10 @@ def _run(args: argparse.Namespace) -> int:
 
     if args.out is not None:
         _bundle.require_writable(Path(args.out))
+    if args.onnx:
+        if args.out is None:
+            raise BadInput("--onnx needs --out DIR, the folder to write model.onnx to.")
+        _bundle.require_onnx_writable(Path(args.out))
     dataset = _read(args)
     target, values, reason = Target.choose(dataset, args.task)
     train_rows, test_rows = _split(dataset, values, target, args.seed)
@@ -101,14 +105,30 @@ def _run(args: argparse.Namespace) -> int:
         explained = "" if result["test_r2"] is None else f", R^2 {result['test_r2']:.3f}"
         say("test error", f"RMSE {result['test_rmse']:.4g}{explained}", style="bold")
     if args.out is not None:
-        try:
-            bundle.save(model, Path(args.out))
-        except OSError as error:
-            raise BadInput(f"{args.out}: {error.strerror}.") from None
-        say("saved", f"ferrax predict {args.out} DATA")
+        _save(say, bundle, model, x, args)
     if args.json:
         print(json.dumps(result))
     return 0
+
+
+def _save(
+    say: Callable[..., None],
+    bundle: _bundle.Bundle,
+    model: Any,
+    features: np.ndarray,
+    args: argparse.Namespace,
+) -> None:
+    folder = Path(args.out)
+    try:
+        bundle.save(model, folder)
+        say("saved", f"ferrax predict {args.out} DATA")
+        if args.onnx:
+            bundle.save_onnx(model, features, folder)
+            say("exported", str(folder / _bundle.ONNX_FILE))
+        elif (older := folder / _bundle.ONNX_FILE).exists():
+            say("note", f"{older} still holds an earlier model. Pass --onnx to replace it.")
+    except OSError as error:
+        raise BadInput(f"{args.out}: {error.strerror}.") from None
 
 
 def _read(args: argparse.Namespace) -> Dataset:

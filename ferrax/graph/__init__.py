@@ -10,6 +10,7 @@ from ferrax.graph.inspect._summary import Summary, summary
 from ferrax.graph.inspect._target import target
 from ferrax.graph.jit._compile import compile
 from ferrax.graph.jit._recompiles import RecompileWarning
+from ferrax.graph.onnx._export import export_onnx
 from ferrax.graph.rewrites.rewriter import REWRITES
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "export_onnx",
     "find_nan",
     "grad",
     "state_arrays",

@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from ferrax import ops
 from ferrax.graph._grad import grad
-from ferrax.graph.inspect._program import plain_call
+from ferrax.graph._inference import for_inference
 from ferrax.rules.arrays import widen
 
 
@@ -26,15 +25,9 @@ class Probe:
     def __init__(
         self, model: Any, x: np.ndarray, args: Sequence[Any], probability: bool, batch_size: int
     ) -> None:
-        self._fn, owner = plain_call(model, ())
-        owner = nnx.clone(owner)
-        for module in owner:
-            if isinstance(module, nnx.Module):
-                module.eval()
-        # The weights are arguments of the compiled functions, and not constants in them.
-        self._graphdef, self._state = nnx.split(owner)
+        self._call, self._state = for_inference(model)
         self._probability, self._batch_size = probability, batch_size
-        y = jax.eval_shape(self._call, self._state, x, args)
+        y = jax.eval_shape(self._call, self._state, x, *args)
         _check_output(y, x.shape)
         self.is_scalar = not y.shape
         self._args = [np.asarray(a)[None] if self.is_scalar else np.asarray(a) for a in args]
@@ -85,13 +78,10 @@ class Probe:
         batch = jax.tree.map(lambda a: a[padded], (x, [a[rows] for a in self._args], *more))
         return np.asarray(fn(self._state, *batch))[: len(rows)]
 
-    def _call(self, state: Any, x: Any, args: Sequence[Any]) -> Any:
-        return self._fn(*nnx.merge(self._graphdef, state, copy=True), x, *args)
-
     def _of_one(self, state: Any, x: jax.Array, args: Sequence[Any]) -> jax.Array:
         if not self.is_scalar:
             x, args = jax.tree.map(lambda a: a[None], (x, args))
-        y = widen(self._call(state, x, args)).ravel()
+        y = widen(self._call(state, x, *args)).ravel()
         if not self._probability:
             return y
         return ops.softmax(y) if len(y) > 1 else ops.sigmoid(y)

@@ -1,0 +1,1 @@
+"""Translating a traced forward pass to ONNX."""

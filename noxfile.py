@@ -55,7 +55,7 @@ def torch(session: nox.Session) -> None:
 @nox.session
 def pretrained(session: nox.Session) -> None:
     """Download real models, and compare them with transformers and timm."""
-    session.install(".[test,hub]", TORCH, "transformers", "pillow")
+    session.install(".[test,hub,text]", TORCH, "peft", "pillow")
     session.install("--no-deps", "timm")  # its ResNet needs no torchvision
     paths = ["tests/pretrained", "tests/models/test_hub.py"]  # part of the latter needs the extra
     session.run("pytest", "-o", "addopts=--import-mode=importlib", *paths, *session.posargs)

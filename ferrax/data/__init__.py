@@ -1,7 +1,21 @@
-"""The bundled digits, readers of arrays, and splitting and batching."""
+"""The bundled digits, readers, splitting and batching, and text for language models."""
 
 from ferrax.data._arrays import read_idx, read_npz
 from ferrax.data._digits import digits
 from ferrax.data.batching import batches, split
+from ferrax.data.text.packing import count_targets, pack
+from ferrax.data.text.records import read_jsonl
+from ferrax.data.text.tokens import Example, tokenize
 
-__all__ = ["batches", "digits", "read_idx", "read_npz", "split"]
+__all__ = [
+    "Example",
+    "batches",
+    "count_targets",
+    "digits",
+    "pack",
+    "read_idx",
+    "read_jsonl",
+    "read_npz",
+    "split",
+    "tokenize",
+]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ from ferrax._util.nodes import dotted
 from ferrax.nn.attention import _Projection
 from ferrax.nn.linear import Adapter, Linear, adapter_of
 from ferrax.rules.arrays import accumulator
+
+_FIELDS = ("kernel", "bias", "scale")  # the parameters of a layer that may be trained whole
 
 
 def add_lora(
@@ -42,7 +44,8 @@ def add_lora(
         rank: The number of columns of `a`, and of rows of `b`.
         alpha: The update is scaled by `alpha / rank`.
         targets: Parts of the layers' paths, such as `["query", "value"]` or `"blocks.0"`. By
-            default every linear layer, except the output layer of a pretrained model.
+            default every linear layer. The head of a pretrained classifier gets no adapter: its
+            own parameters become `nnx.LoRAParam`s, so it is trained whole.
         rngs: Draws `a` as PEFT does, uniformly within 1 / sqrt(in_features) of 0.
     """
     require_model(model)
@@ -61,6 +64,7 @@ def add_lora(
         dtype, bound = accumulator(layer.kernel.dtype), inputs**-0.5
         a = jax.random.uniform(rngs.params(), (*stack, inputs, rank), dtype, -bound, bound)
         attach(layer, a, jnp.zeros((*stack, rank, outputs), dtype), alpha / rank)
+    train_whole(model)
 
 
 def merge_lora(model: nnx.Module) -> None:
@@ -82,6 +86,29 @@ def merge_lora(model: nnx.Module) -> None:
         # A new variable, as a layer that shares this kernel does not share the adapter.
         layer.kernel = layer.kernel.replace(merged_kernel(layer))
         detach(layer)
+    for _, layer in list(nnx.iter_modules(model)):
+        for field in _FIELDS:
+            if isinstance(getattr(layer, field, None), nnx.LoRAParam):
+                _retype(layer, field, nnx.Param)
+
+
+def train_whole(model: nnx.Module, paths: Collection[str] = ()) -> None:
+    """Make `nnx.LoRAParam`s of these parameters, and of the layers in any module's `_heads`.
+
+    A classifier lists its last layers there. They may be new, so they are trained and saved whole.
+    """
+    modules = list(nnx.iter_modules(model))
+    heads = {(*path, name) for path, module in modules for name in getattr(module, "_heads", ())}
+    for path, layer in modules:
+        for field in _FIELDS:
+            chosen = path in heads or dotted((*path, field)) in paths
+            if chosen and isinstance(getattr(layer, field, None), nnx.Param):
+                _retype(layer, field, nnx.LoRAParam)
+
+
+def _retype(layer: nnx.Module, field: str, kind: type[nnx.Param]) -> None:
+    param = getattr(layer, field)
+    setattr(layer, field, kind(param.get_raw_value(), **param.get_metadata()))
 
 
 def adapted_layers(model: nnx.Module) -> dict[str, Any]:
@@ -140,13 +167,15 @@ def _adapted_class(layer: Any) -> type | None:
 
 
 def _linear_layers(model: nnx.Module) -> dict[str, Any]:
-    """Every linear layer by path, except those under a name in a module's `_not_adapted`.
+    """Every linear layer by path, except those in a module's `_heads` or `_not_adapted`.
 
-    A module lists its output layer there, and any child whose kernel it reads without calling it.
+    A module lists in the latter any child whose kernel it reads without calling the child.
     """
     modules = list(nnx.iter_modules(model))
     excluded = [
-        (*path, name) for path, module in modules for name in getattr(module, "_not_adapted", ())
+        (*path, name)
+        for path, module in modules
+        for name in (*getattr(module, "_heads", ()), *getattr(module, "_not_adapted", ()))
     ]
     return {
         dotted(path): module

@@ -34,22 +34,40 @@ def walk(node: Any, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterator
         yield from walk(child, join(path, key), (*ancestors, id(node)))
 
 
+def _part(model: nnx.Module, only: Any) -> Any:
+    """An NNX filter for a path, a filter, or a list of those. A tied weight has several paths."""
+    if only is None:
+        return ...
+    if isinstance(only, list | tuple) and only:
+        return nnx.Any(*(_part(model, item) for item in only))
+    chosen = only
+    if isinstance(only, str):
+        own = {id(x) for name, x in walk(model) if f"{name}.".startswith(f"{only}.")}
+
+        def chosen(path: Any, x: Any) -> bool:
+            return id(x) in own
+
+    if not jax.tree.leaves(nnx.state(model, chosen)):
+        raise ValueError(f"only= has {only!r}, which matches no weight of {type(model).__name__}.")
+    return chosen
+
+
 class Weights:
-    """The arrays of a model that are saved.
+    """The arrays of a model that are saved, or those of the part that `only` selects.
 
     Attributes:
         arrays: Each array, under the first of its names if it is tied.
         first_names: Maps every name to the name under which `arrays` holds that variable.
     """
 
-    def __init__(self, model: nnx.Module) -> None:
+    def __init__(self, model: nnx.Module, only: Any = None) -> None:
         if not isinstance(model, nnx.Module):
             raise TypeError(
                 f"Expected an NNX or Ferrax module, not {type(model).__name__}. "
                 "The model comes first, and then the path."
             )
         self._model = model
-        self._state = nnx.state(model, nnx.Not(nnx.Any(*_TRANSIENT)))
+        self._state = nnx.state(model, nnx.All(nnx.Not(nnx.Any(*_TRANSIENT)), _part(model, only)))
         self.arrays: dict[str, Any] = {}
         owners = {}
         for path, leaf in jax.tree.leaves_with_path(self._state, is_leaf=is_variable):

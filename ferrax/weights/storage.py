@@ -21,7 +21,13 @@ _LISTED = 12
 _STORABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64")
 
 
-def save(model: nnx.Module, path: PathLike, *, metadata: Mapping[str, str] | None = None) -> None:
+def save(
+    model: nnx.Module,
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    only: Any = None,
+) -> None:
     """Write a model's parameters and statistics to a safetensors file, whole or not at all.
 
     Names are paths, such as `layers.0.kernel`. A tied weight is stored once. Random streams and
@@ -31,10 +37,10 @@ def save(model: nnx.Module, path: PathLike, *, metadata: Mapping[str, str] | Non
         model: Any NNX module.
         path: The file to write or replace.
         metadata: Text to keep in the file's header.
+        only: Save just this part: a path such as `"layers.0"`, an NNX filter such as
+            `nnx.LoRAParam`, or a list of those.
     """
-    import safetensors.numpy
-
-    weights = Weights(model)
+    weights = Weights(model, only)
     ties = {name: first for name, first in weights.first_names.items() if name != first}
     header = {"ferrax_version": str(_VERSION), "ferrax_ties": json.dumps(ties)}
     for key, text in (metadata or {}).items():
@@ -43,7 +49,13 @@ def save(model: nnx.Module, path: PathLike, *, metadata: Mapping[str, str] | Non
         if not (isinstance(key, str) and isinstance(text, str)):
             raise TypeError(f"metadata holds only text. Convert {key!r} and its value with str().")
         header[key] = text
-    arrays = {name: _on_host(name, x) for name, x in weights.arrays.items()}
+    write({name: on_host(name, x) for name, x in weights.arrays.items()}, path, header)
+
+
+def write(arrays: dict[str, np.ndarray], path: PathLike, header: dict[str, str]) -> None:
+    """Write a safetensors file, whole or not at all, from the first process."""
+    import safetensors.numpy
+
     if jax.process_index() == 0:
         with replacing(path) as draft:
             try:
@@ -52,7 +64,7 @@ def save(model: nnx.Module, path: PathLike, *, metadata: Mapping[str, str] | Non
                 raise OSError(str(error)) from None
 
 
-def _on_host(name: str, x: Any) -> np.ndarray:
+def on_host(name: str, x: Any) -> np.ndarray:
     if isinstance(x, jax.ShapeDtypeStruct):
         raise TypeError(f"{name} has a shape but no values. Load or initialize the model first.")
     # safetensors would write float8, which it cannot read back without PyTorch.
@@ -75,6 +87,7 @@ def load(
     *,
     from_torch: NameMap = False,
     flattened: Mapping[str, Sequence[int]] | None = None,
+    only: Any = None,
 ) -> None:
     """Fill a model in place from a safetensors file.
 
@@ -90,10 +103,12 @@ def load(
             to `None` is skipped.
         flattened: With `from_torch`, maps the name of each linear layer that reads a flattened
             image to that image's `(channels, height, width)`, the order that PyTorch flattens.
+            It also takes a layer or RMS norm over a whole image.
+        only: Fill just this part, given as in `save`. The file may hold other weights too.
     """
     if not (isinstance(from_torch, bool | Mapping) or callable(from_torch)):
         raise TypeError(f"from_torch must be a bool, a dict or a function, not {from_torch!r}.")
-    weights = Weights(model)
+    weights = Weights(model, only)
     found, header = read(path)
     ties = _ties(header, path)
     if from_torch is not False:
@@ -107,6 +122,8 @@ def load(
     for name, stored in ties.items():
         if stored in found and name in weights.first_names:
             found[name] = found[stored]
+    if only is not None:
+        found = {name: x for name, x in found.items() if name in weights.first_names}
     fill(weights, found, f"{path} does not fit the model, which is unchanged.", from_torch is False)
 
 
@@ -185,7 +202,7 @@ def read(path: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray]
         if start.startswith((b"PK", b"\x80")) and not start.endswith(b"{"):
             raise ValueError(
                 f"{path} is a pickle or a zip archive, and Ferrax unpickles nothing. In PyTorch, "
-                "write it with safetensors.torch.save_file(model.state_dict(), path)."
+                "write it with safetensors.torch.save_model(model, path)."
             ) from None
         raise ValueError(
             f"{path} cannot be read as a safetensors file ({_short_list([str(error)])}). "

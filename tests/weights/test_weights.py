@@ -138,3 +138,26 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
     with pytest.raises(OSError, match="Nothing was written: No space"):
         fx.save(Net(3.0), path)
     assert [p.read_bytes() for p in path.parent.iterdir()] == [before]
+
+
+def test_a_part_of_a_model_is_saved_and_loaded_alone(tmp_path):
+    def adapted(seed):
+        model = fx.nn.Sequential(*(fx.nn.Linear(2, 2, rngs=nnx.Rngs(seed + i)) for i in (0, 1)))
+        fx.nn.add_lora(model, rngs=nnx.Rngs(seed))
+        return model
+
+    def same(name):
+        ours, theirs = (nnx.state(x, nnx.PathContains(name))["layers"] for x in (model, source))
+        return [np.array_equal(*(jax.tree.leaves(x[i]) for x in (ours, theirs))) for i in (0, 1)]
+
+    source, model, path = adapted(0), adapted(5), tmp_path / "part.safetensors"
+    fx.save(source, path, only=nnx.LoRAParam)
+    with pytest.raises(ValueError, match=r"missing: layers\.0\.bias; layers\.0\.kernel"):
+        fx.load(model, path)
+    fx.load(model, path, only=nnx.LoRAParam)
+    assert (same("lora_a"), same("kernel")) == ([True, True], [False, False])
+    fx.save(source, path)
+    fx.load(model, path, only=["layers.1"])
+    assert same("kernel") == [False, True]
+    with pytest.raises(ValueError, match=r"only= has 'layers\.2', which matches no weight"):
+        fx.save(source, path, only="layers.2")

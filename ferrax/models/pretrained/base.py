@@ -5,6 +5,8 @@ import json
 from typing import Any
 
 from ferrax import nn
+from ferrax._util.files import PathLike
+from ferrax.models.pretrained import adapters
 from ferrax.models.pretrained.tensors import Place
 
 
@@ -36,6 +38,17 @@ class PretrainedModel(nn.Module):
     """
 
     origin: Origin | None = None
+
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write the adapters from `nn.add_lora` to a folder, as PEFT does."""
+        adapters.save(self, folder)
+
+    def load_adapter(self, folder: PathLike) -> None:
+        """Read the LoRA adapters that `save_adapter` or PEFT wrote, in place of any it has.
+
+        A variant such as DoRA is refused by name. After an error the model is unchanged.
+        """
+        adapters.load(self, folder)
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""

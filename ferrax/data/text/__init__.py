@@ -1,0 +1,1 @@
+"""Text for language models: records, their tokens, and rows of packed examples."""

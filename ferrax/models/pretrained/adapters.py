@@ -1,0 +1,255 @@
+"""Writing and reading LoRA adapters in the format of PEFT."""
+
+import collections
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ferrax._util.files import PathLike, replacing
+from ferrax.models.pretrained import hub, tensors
+from ferrax.nn import lora
+from ferrax.rules.arrays import accumulator
+from ferrax.weights import storage
+
+if TYPE_CHECKING:
+    from ferrax.models.pretrained.base import PretrainedModel
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+
+# The fields that are followed here, that the tensors' names and shapes imply, or that matter only
+# in PEFT's own training. Any other field that is set turns on a variant of LoRA, such as DoRA.
+_KNOWN_FIELDS = frozenset(
+    """
+    alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config
+    exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
+    layers_to_transform lora_alpha lora_dropout megatron_core modules_to_save peft_type
+    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type
+    use_rslora
+    """.split()  # noqa: SIM905
+)
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and others change it
+
+
+class _Update(NamedTuple):
+    """`scale * a @ b`, with `a` of shape `(in, rank)` and `b` of shape `(rank, out)`."""
+
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
+
+
+def save(model: "PretrainedModel", folder: PathLike) -> None:
+    """Write the model's adapters, and the layers that are trained whole beside them."""
+    places = model.pretrained_names()
+    updates = _updates(model, places)
+    arrays = {}
+    for name, (a, b, _) in updates.items():
+        arrays |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
+    whole = {
+        name: tensor
+        for name, tensor in tensors.table(model, places).items()
+        if any(isinstance(param, nnx.LoRAParam) for param in tensor.params.values())
+    }
+    modules = [name.removesuffix(".weight") for name in whole if name.endswith(".weight")]
+    if both := updates.keys() & modules:
+        raise ValueError(f"PEFT cannot both adapt and replace {min(both)}. Use merge_lora instead.")
+    for name, tensor in whole.items():
+        module, _, field = name.rpartition(".")
+        arrays[f"{module}.base_layer.{field}" if module in updates else name] = tensor.joined(
+            _on_host
+        )
+
+    sizes = {name: (len(b), round(scale * len(b), 12)) for name, (_, b, scale) in updates.items()}
+    (rank, alpha), _ = collections.Counter(sizes.values()).most_common(1)[0]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if hasattr(model, "generate") else None,
+        "base_model_name_or_path": model.origin and model.origin.name,
+        "revision": model.origin and model.origin.revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
+        "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
+        "target_modules": _target_modules(list(updates), list(places)),
+        "modules_to_save": modules or None,
+        "bias": "none" if all(name.rpartition(".")[0] in modules for name in whole) else "all",
+        "fan_in_fan_out": any(places[name].input_first for name in updates),
+        "inference_mode": True,
+    }
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with replacing(Path(folder, CONFIG)) as draft:
+        draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+        named = {_PREFIX + name: np.ascontiguousarray(x) for name, x in arrays.items()}
+        storage.write(named, Path(folder, WEIGHTS), {"format": "pt"})
+
+
+def _on_host(x: Any) -> np.ndarray:
+    return storage.on_host("An adapter", x)
+
+
+def _updates(model: nnx.Module, places: Mapping[str, tensors.Place]) -> dict[str, _Update]:
+    """The update of each of transformers' layers that has one."""
+    layers = lora.adaptable_layers(model)
+    adapters = {
+        path: _Update(_on_host(x.lora.lora_a[...]), _on_host(x.lora.lora_b[...]), x.lora.scale)
+        for path, x in lora.adapted_layers(model).items()
+    }
+    if unnamed := adapters.keys() - {path for place in places.values() for path in place.paths}:
+        raise ValueError(
+            f"{min(unnamed)} has an adapter, but no name in transformers. "
+            "Save the adapters with fx.save(model, path, only=nnx.LoRAParam)."
+        )
+    updates = {}
+    for name, place in places.items():
+        index = () if place.layer is None else place.layer
+        parts = {
+            i: _Update(found.a[index], found.b[index], found.scale)
+            for i, path in enumerate(place.paths)
+            if (found := adapters.get(path)) and found.a[index].any()  # a stack has gaps of 0
+        }
+        if parts:
+            outputs = lora.matrix_shape(layers[place.paths[0]])[-1]
+            updates[name] = _side_by_side(parts, len(place.paths), outputs)
+    if not updates:
+        raise ValueError("The model has no adapters to save. Add them with fx.nn.add_lora.")
+    return updates
+
+
+def _side_by_side(parts: Mapping[int, _Update], count: int, outputs: int) -> _Update:
+    """One update for a layer that joins the outputs of `count` others. Their ranks add up."""
+    scale = next(iter(parts.values())).scale
+    blocks = [
+        np.pad(b * (own / scale), [(0, 0), (i * outputs, (count - 1 - i) * outputs)])
+        for i, (_, b, own) in parts.items()
+    ]
+    return _Update(np.hstack([part.a for part in parts.values()]), np.vstack(blocks), scale)
+
+
+def _target_modules(adapted: list[str], every: list[str]) -> list[str]:
+    """The last parts of the names, which servers expect, unless they select other layers too."""
+    endings = {name.rpartition(".")[2] for name in adapted}
+    matched = [name for name in every if name.rpartition(".")[2] in endings]
+    return sorted(endings) if matched == adapted else adapted
+
+
+def read_config(folder: PathLike) -> dict[str, Any]:
+    """The adapter's configuration, if it describes plain LoRA."""
+    path = Path(folder).expanduser() / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no {path}. Pass the folder that save_adapter or PEFT wrote. For an adapter "
+            "on the hub, pass what huggingface_hub.snapshot_download returns."
+        )
+    config = hub._json_object(path)
+    refused = [field for field, value in config.items() if value and field not in _KNOWN_FIELDS]
+    if config.get("init_lora_weights", True) not in _KEEP_THE_BASE:
+        refused.insert(0, "init_lora_weights")
+    if config.get("peft_type") != "LORA":
+        refused.insert(0, "peft_type")
+    if refused:
+        raise ValueError(
+            f"{path} sets {refused[0]!r} to {config.get(refused[0])!r}, and Ferrax reads only "
+            "plain LoRA. Merge it with PEFT's merge_and_unload, and load the merged model."
+        )
+    return config
+
+
+def load(model: "PretrainedModel", folder: PathLike) -> None:
+    """Replace the model's adapters by those in a folder. An error leaves it unchanged."""
+    config, path = read_config(folder), Path(folder).expanduser() / WEIGHTS
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no {path}, and Ferrax unpickles nothing. "
+            "Save the adapter again with PEFT's save_pretrained."
+        )
+    stored = {
+        name.removeprefix(_PREFIX).replace(".base_layer.", "."): x
+        for name, x in storage.read(path)[0].items()
+    }
+    places, layers = model.pretrained_names(), lora.adaptable_layers(model)
+    adapted = {
+        name: place
+        for name, place in places.items()
+        if layers.keys() >= set(place.paths) and f"{name}.lora_A.weight" in stored
+    }
+    whole = {
+        name: tensor
+        for name, tensor in tensors.table(model, places).items()
+        # PEFT unties a table that it trains, which this model cannot follow.
+        if name in stored and not any(x.endswith(".embedding") for x in tensor.params)
+    }
+    wanted = {name: np.empty(tensor.shape, np.float32) for name, tensor in whole.items()}
+    for name, place in adapted.items():
+        *_, inputs, outputs = lora.matrix_shape(layers[place.paths[0]])
+        rank = max([1, *stored[f"{name}.lora_A.weight"].shape[:1]])
+        wanted[f"{name}.lora_A.weight"] = np.empty((rank, inputs), np.float32)
+        wanted[f"{name}.lora_B.weight"] = np.empty((outputs * len(place.paths), rank), np.float32)
+    refusal = f"{path} does not fit the model, which is unchanged. Load its own base model."
+    found = storage.fitted(wanted, {name: name for name in wanted}, stored, refusal)
+    if not adapted:
+        raise ValueError(f"{path} holds no adapters. Save it again.")
+
+    by_path: dict[str, dict[int | None, _Update]] = collections.defaultdict(dict)
+    for name, place in adapted.items():
+        a, b = (found[f"{name}.lora_{part}.weight"].T for part in "AB")
+        update = _Update(a, b, _scale(config, name, len(b), path.with_name(CONFIG)))
+        for layer, part in zip(place.paths, _split(update, len(place.paths)), strict=True):
+            by_path[layer][place.layer] = part
+
+    for old in lora.adapted_layers(model).values():
+        lora.detach(old)
+    for layer, parts in by_path.items():
+        _attach(layers[layer], parts)
+    for name, tensor in whole.items():
+        _assign(tensor, found[name])
+    lora.train_whole(model, {path for tensor in whole.values() for path in tensor.params})
+
+
+def _scale(config: Mapping[str, Any], name: str, rank: int, path: Path) -> float:
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        matches = (x for pattern, x in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        alpha = next(matches, config.get("lora_alpha", 8))
+        if math.isfinite(alpha) and alpha:
+            return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    except (AttributeError, TypeError, re.error):
+        pass
+    raise ValueError(f"{path} has no usable lora_alpha or alpha_pattern for {name}. Correct it.")
+
+
+def _split(update: _Update, count: int) -> Sequence[_Update]:
+    """The reverse of `_side_by_side`. Each part keeps the rows of `b` that reach it."""
+    if count == 1:
+        return [update]
+    parts = []
+    for b in np.split(update.b, count, 1):
+        used = b.any(1) if b.any() else slice(None)
+        parts.append(_Update(update.a[:, used], b[used], update.scale))
+    return parts
+
+
+def _attach(layer: Any, parts: Mapping[int | None, _Update]) -> None:
+    """A stack of layers shares one rank and one scale, so a smaller update is padded with 0."""
+    *stack, inputs, outputs = lora.matrix_shape(layer)
+    rank, scale = max(len(part.b) for part in parts.values()), next(iter(parts.values())).scale
+    dtype = accumulator(layer.kernel.dtype)
+    a, b = np.zeros((*stack, inputs, rank), dtype), np.zeros((*stack, rank, outputs), dtype)
+    for index, part in parts.items():
+        at = () if index is None else index
+        a[at][:, : len(part.b)], b[at][: len(part.b)] = part.a, part.b * (part.scale / scale)
+    lora.attach(layer, jnp.asarray(a), jnp.asarray(b), scale)
+
+
+def _assign(tensor: tensors.Tensor, stored: np.ndarray) -> None:
+    at = ... if tensor.layer is None else tensor.layer
+    for path, part in tensor.split(stored).items():
+        param = tensor.params[path]
+        param[at] = jnp.asarray(part.reshape(param[at].shape), param.dtype)

@@ -130,11 +130,11 @@ def ferrax_gradient(model: Any, x: Any, y: Any) -> Any:
     return fx.value_and_grad(lambda m: fx.losses.cross_entropy(m(x), y))(model)
 
 
-def flax_gradient(model: Any, x: Any, y: Any) -> Any:
+def flax_gradient(model: Any, x: Any, y: Any, library: Any = nnx) -> Any:
     def loss(model: Any) -> Any:
         return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
 
-    return nnx.value_and_grad(loss)(model)
+    return library.value_and_grad(loss)(model)
 
 
 def step_with(gradient: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,31 +8,43 @@ import jax
 from flax import nnx
 
 from ferrax._util.equinox import differentiable_part
-from ferrax._util.nodes import is_node, is_variable, leaves
+from ferrax._util.nodes import is_node, is_variable, leaves, positional_names
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
+_DECORATING: Any = object()
+
 
 def value_and_grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] = _DECORATING,
     argnums: Argnums = 0,
     has_aux: bool = False,
     rewrites: Rewrites = True,
     *,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., tuple[Any, Any]]:
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+) -> Callable[..., Any]:
     """Like `grad`, but the new function returns `(value, grads)`, or `((value, aux), grads)`."""
+    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    modes = {"graph": graph, "graph_updates": graph_updates}
+    if fn is _DECORATING:
+        return lambda fn: value_and_grad(fn, argnums, rewrites=rewrites, **options, **modes)
     if not callable(fn):
         raise TypeError(f"Expected a function to differentiate, not {type(fn).__name__}.")
     rewriter = Rewriter.of(rewrites)
-    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        positions = positions_of(argnums, len(args))
         stateful = any(map(_holds_nodes, (*args, *kwargs.values())))
+        if stateful and kwargs:  # as in `nnx.grad`, `argnums` may count arguments given by name
+            for name in positional_names(fn)[len(args) : max(_indices(argnums), default=0) + 1]:
+                if name not in kwargs:
+                    break
+                args += (kwargs.pop(name),)
+        positions = positions_of(argnums, len(args))
 
         parts = {i: differentiable_part(args[i], allow_int) for i in _indices(positions)}
         args = tuple(parts[i][0] if i in parts else x for i, x in enumerate(args))
@@ -49,20 +61,24 @@ def value_and_grad(
             return rewriter.run(lambda: positional(*packed), (), arrays)
 
         inner = rewritten if rewriter.names else positional
-        library: Any = nnx if stateful else jax
-        return library.value_and_grad(inner, argnums=positions, **options)(*args, kwargs)
+        transform: Any = (
+            functools.partial(nnx.value_and_grad, **modes) if stateful else jax.value_and_grad
+        )
+        return transform(inner, argnums=positions, **options)(*args, kwargs)
 
     return wrapped
 
 
 def grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., Any] = _DECORATING,
     argnums: Argnums = 0,
     has_aux: bool = False,
     rewrites: Rewrites = True,
     *,
     holomorphic: bool = False,
     allow_int: bool = False,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
 ) -> Callable[..., Any]:
     """The gradient of a scalar function of modules, arrays or pytrees of them.
 
@@ -75,7 +91,7 @@ def grad(
     module is as from `eqx.filter_grad`.
 
     Args:
-        fn: Returns a scalar or, with `has_aux`, `(scalar, aux)`.
+        fn: Returns a scalar or, with `has_aux`, `(scalar, aux)`. Leave it out to get a decorator.
         argnums: The positional arguments to differentiate. `nnx.DiffState(i, filter)` picks
             some of a module's variables.
         has_aux: Return `(grads, aux)`.
@@ -85,10 +101,14 @@ def grad(
             cannot be traced, as it branches on a value in Python, is run again as it is.
         holomorphic: As in `jax.grad`: `fn` is complex, and promised to be holomorphic.
         allow_int: As in `jax.grad`: integer arrays are allowed, and get a `float0` gradient.
+        graph: As in `nnx.grad`: with `False`, a module is a plain pytree, and so is its gradient.
+        graph_updates: As in `nnx.grad`.
     """
-    both = value_and_grad(
-        fn, argnums, has_aux, rewrites, holomorphic=holomorphic, allow_int=allow_int
-    )
+    options: dict[str, Any] = {"holomorphic": holomorphic, "allow_int": allow_int}
+    options |= {"graph": graph, "graph_updates": graph_updates}
+    if fn is _DECORATING:
+        return lambda fn: grad(fn, argnums, has_aux, rewrites, **options)
+    both = value_and_grad(fn, argnums, has_aux, rewrites, **options)
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -117,7 +137,7 @@ def positions_of(argnums: Argnums, count: int) -> Any:
 
 
 def _indices(positions: Any) -> list[int]:
-    each = positions if isinstance(positions, tuple) else [positions]
+    each = positions if isinstance(positions, Sequence) else [positions]
     return [getattr(position, "argnum", position) for position in each]
 
 

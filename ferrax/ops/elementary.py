@@ -218,14 +218,24 @@ def sinc(x: ArrayLike) -> Array:
     return jnp.sinc(x)
 
 
-def _i1(x: Array) -> Array:
-    is_tiny = jnp.abs(x) < 1e-8  # where the derivative of |x| would spoil the second derivative
-    other = jnp.clip(jnp.where(is_tiny, 1, x), -2000, 2000)
-    root = jnp.exp(jnp.abs(other) / 2)  # exp(|x|) would overflow before the result does
-    return jnp.where(is_tiny, x / 2, jax.lax.bessel_i1e(other) * root * root)
+def _bessel(order: int, x: Array) -> Array:
+    """I0(x) or I1(x). Below 8, JAX's approximations are off by a dozen roundings, and the Taylor
+    series reaches float64's precision in 23 terms."""
+    is_small = jnp.abs(x) < 8
+    small, large = jnp.where(is_small, x, 0), jnp.clip(jnp.where(is_small, 8, x), -2000, 2000)
+    terms = [1 / (4**k * math.factorial(k) * math.factorial(k + order)) for k in range(23)]
+    series = polynomial(terms[::-1], small * small) * (small / 2 if order else 1)
+    root = jnp.exp(jnp.abs(large) / 2)  # exp(|x|) would overflow before the result does
+    scaled = (jax.lax.bessel_i1e if order else jax.lax.bessel_i0e)(large)
+    return jnp.where(is_small, series, scaled * root * root)
 
 
-@rule(grads={"x": lambda g, x: g * _i1(x)}, formula="g * I1(x)", elementwise=True)
+@rule(
+    grads={"x": lambda g, x: g * _bessel(1, x)},
+    value=lambda x: _bessel(0, x),
+    formula="g * I1(x)",
+    elementwise=True,
+)
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0.
 

@@ -4,7 +4,6 @@
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +13,19 @@ from jax.typing import ArrayLike
 from ferrax.kernels.portable.numerics import exponent, power_of_two
 from ferrax.rules import rule
 
-_WITHIN_ONE: dict[str, Any] = {
-    "domain": {"x": (-1, 1)},
-    "samples": [{"x": [[-0.6, 0.0, 0.3], [0.5, -0.1, 0.7]]}, {"x": (6,)}],
-}
+_WITHIN_ONE = {"x": (-1, 1)}
 
 
 def _arcsin_slope(x: Array) -> Array:
-    return jax.lax.rsqrt((1 - x) * (1 + x))
+    # Near 0 it is the derivative of the factored form that would cancel.
+    return jax.lax.rsqrt(jnp.where(jnp.abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x)))
 
 
 @rule(
     grads={"x": lambda g, x: g * _arcsin_slope(x)},
     formula="g / sqrt((1 - x) * (1 + x))",
     elementwise=True,
-    **_WITHIN_ONE,
+    domain=_WITHIN_ONE,
 )
 def arcsin(x: ArrayLike) -> Array:
     """The angle from -pi / 2 to pi / 2 whose sine is x.
@@ -45,7 +42,7 @@ def arcsin(x: ArrayLike) -> Array:
     grads={"x": lambda g, x: -g * _arcsin_slope(x)},
     formula="-g / sqrt((1 - x) * (1 + x))",
     elementwise=True,
-    **_WITHIN_ONE,
+    domain=_WITHIN_ONE,
 )
 def arccos(x: ArrayLike) -> Array:
     """The angle from 0 to pi whose cosine is x.

@@ -230,6 +230,22 @@ def test_custom_rules_and_stop_gradient_are_left_alone():
         return backward(x) + forward(x) + jnp.log(jax.lax.stop_gradient(jax.nn.sigmoid(x)))
 
     assert fx.grad(fn)(20.0) == 8
+    assert fired(lambda x: jnp.tanh(backward(x) + forward(2 * x)), 20.0) == {"tanh"}
+
+
+@eager_and_jit
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_a_rule_may_close_over_a_value_of_the_function(run, kind):
+    def fn(x, k):
+        slope = jnp.cos(k) + jax.lax.stop_gradient(x)
+        rule = getattr(jax, f"custom_{kind}")(lambda x: x + 1)
+        if kind == "vjp":
+            rule.defvjp(lambda x: (x + 1, None), lambda _, g: (slope * g,))
+        else:
+            rule.defjvp(lambda xs, tangents: (xs[0] + 1, slope * tangents[0]))
+        return rule(x)
+
+    assert run(fx.grad(fn))(2.0, 0.0) == 3
 
 
 def test_nothing_fails_that_works_without_rewrites():

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
+from support import assert_close
 
 import ferrax as fx
 
@@ -89,3 +90,15 @@ def test_clearing_the_caches_frees_a_model_that_holds_a_lambda_over_itself(optio
     jax.clear_caches()
     gc.collect()
     assert reference() is None
+
+
+def test_grad_takes_the_modes_and_the_spellings_of_nnx_grad():
+    def loss(model, x):
+        return jax.nn.sigmoid(model(x)).sum()
+
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    for options in ({}, {"graph": False}, {"graph_updates": False}):
+        got, want = (library.grad(**options)(loss)(model, X) for library in (fx, nnx))
+        assert jax.tree.structure(got) == jax.tree.structure(want)
+        assert_close(got, want)
+    assert_close(fx.grad(loss)(x=X, model=model), want)

@@ -21,7 +21,7 @@ def test_the_closed_forms_are_the_derivatives(name):
     exact = FUNCTIONS[name]
     with mp.workprec(300):
         for x in map(mp.mpf, [-9.5, -2.25, -0.5, 0.125, 1.75, 4.5, 9.5]):
-            if x > exact.above:
+            if exact.above < x < exact.below:
                 assert mp.almosteq(mp.diff(exact.value, x), exact.slope(x), 1e-15, 1e-70)
 
 
@@ -51,7 +51,8 @@ def test_second_derivatives_at_zero_and_in_the_tails(name):
     exact = FUNCTIONS[name]
     x = np.array([-40, -20, -9, -4, -0.25, -1e-10, 0, 1e-10, 0.25, 4, 9, 20, 40], np.float32)
     smooth_at_zero = not getattr(exact.op, "func", exact.op).rule.kinks
-    x = x[(x > exact.above) & ((x != 0) | (smooth_at_zero and name not in ("celu", "reciprocal")))]
+    x = x[(exact.above < x) & (x < exact.below)]
+    x = x[((x != 0) | (smooth_at_zero and name not in ("celu", "reciprocal")))]
 
     def curvature(x):
         with mp.workprec(400):

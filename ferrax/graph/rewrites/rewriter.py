@@ -11,6 +11,7 @@ from flax import nnx
 from jax.extend.core import JaxprEqn, find_top_trace, jaxpr_as_fun
 
 from ferrax._util.nodes import is_node, take
+from ferrax.graph.ir.closures import has_rule_that_holds_a_tracer
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.ir.eager import can_run_and_record, is_eager, running_and_recording
 from ferrax.graph.ir.jaxprs import jax_function
@@ -150,7 +151,7 @@ class Rewriter:
             flat, tree = jax.tree.flatten(state)
             outputs = with_returned([_PLACEHOLDER] * len(returned)), flat
             tracers, with_tracers = take(outputs, lambda x: isinstance(x, jax.core.Tracer))
-            rebuilders[:] = graphdef, tree, with_tracers
+            rebuilders[:] = graphdef, tree, with_tracers, find_top_trace(())
             return tracers
 
         with nnx.update_context(tag):
@@ -161,11 +162,11 @@ class Rewriter:
             traced = None
             with contextlib.suppress(Exception), as_calls(True):
                 traced = jax.make_jaxpr(pure)()
-            if traced is None:
+            if traced is None or has_rule_that_holds_a_tracer(traced, rebuilders[-1]):
                 return fn(*args)
             wanted = set(map(id, differentiated))
             active = [id(const) in wanted for const in traced.consts]
-            graphdef, tree, with_tracers = rebuilders
+            graphdef, tree, with_tracers, _ = rebuilders
             result, flat = with_tracers(jaxpr_as_fun(self.apply(traced, active))())
             with nnx.merge_context(tag, False) as merger:
                 _, returned = merger.merge(graphdef, jax.tree.unflatten(tree, flat))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rewriting import NESTINGS, fired
-from support import assert_each_close, eager_and_jit, quick_jit
+from support import assert_each_close, eager_and_jit, in_float64, quick_jit
 
 import ferrax as fx
 from ferrax import ops
@@ -203,15 +203,68 @@ def by_the_chain_rule(expression, x):
 @pytest.mark.slow
 @settings(max_examples=25)
 @given(EXPRESSIONS)
-def test_random_programs_give_the_slope_of_the_selected_branch_or_what_jax_gives(expression):
-    def gradients(x):
-        return [m.grad(lambda x: evaluated(expression, x).sum())(x) for m in (fx, jax)]
-
+def test_random_programs_give_the_slope_of_the_selected_branch(expression):
     with jax.enable_x64(True), np.errstate(all="ignore"):
         x = POINTS.astype(np.float64)
-        (ours, plain), (_, want) = quick_jit(gradients)(x), by_the_chain_rule(expression, x)
+        ours = quick_jit(fx.grad(lambda x: evaluated(expression, x).sum()))(x)
+        _, want = by_the_chain_rule(expression, x)
     known = np.isfinite(want)
     # Each of up to 8 steps has a condition number below 1e4, in which one rounding is 1e-12.
     np.testing.assert_allclose(np.asarray(ours)[known], want[known], rtol=8e-12)
-    if "where" not in str(jax.make_jaxpr(lambda x: evaluated(expression, x))(POINTS)):
-        assert np.all(np.isnan(ours)[np.isnan(plain) & (x == 0)])
+
+
+WEIGHTS = np.float32([1, -2, 3])
+INNER = [
+    lambda x: x,
+    jnp.log,
+    jnp.sqrt,
+    lambda x: 1 / x,
+    lambda x: x * x,
+    jnp.exp,
+    lambda x: -1 / x,
+]
+OUTER = [
+    *(jax.nn.sigmoid, jnp.tanh, jax.nn.elu, jax.nn.silu, jax.nn.gelu, jax.nn.softplus, jax.nn.mish),
+    *(jax.nn.softmax, jax.nn.log_softmax, jax.nn.logsumexp, jnp.linalg.norm, jnp.std, jnp.cumprod),
+    *(jax.nn.soft_sign, jax.nn.squareplus, jnp.arcsinh, jax.nn.standardize, jnp.prod),
+    lambda x: jnp.log(jax.nn.softmax(x)),
+    lambda x: jnp.log(1 - jax.nn.sigmoid(x)),
+    lambda x: jnp.log(jnp.exp(x).sum()),
+    lambda x: jnp.logaddexp(x, x[::-1]),
+    lambda x: x / (1 + x[::-1]),
+    lambda x: optax.softmax_cross_entropy_with_integer_labels(x, np.int32(1)),
+]
+ROWS = np.float32(
+    [
+        [0, 1, 2],
+        [1, 0, 0],
+        [0, 0, 0],
+        [1, 1, 1],
+        [2, 2, 1],
+        [100, 1, 2],
+        [100, 101, 1],
+        [600, 2, 1e-20],
+    ]
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(st.sampled_from(INNER), st.sampled_from(OUTER))
+def test_at_zeros_ties_and_extremes_the_gradient_is_true_or_that_of_jax(inner, outer):
+    def gradient(library):
+        return jax.vmap(library.grad(lambda x: jnp.sum(outer(inner(x)) * WEIGHTS)))
+
+    ours, plain = quick_jit(lambda x: [gradient(fx)(x), gradient(jax)(x)])(ROWS)
+    # A zero is approached from above. Where float64 gives NaN too, the true gradient is not known.
+    true = in_float64(gradient(jax), np.where(ROWS == 0, 1e-30, ROWS.astype(np.float64)))
+    size = np.max(np.abs(true), 1, keepdims=True, initial=1, where=np.isfinite(true))
+    # exp(100) has a condition number of 100, and each of 3 terms is rounded 8 times.
+    bound = 100 * 3 * 8 * np.finfo(np.float32).eps * np.where(ROWS == 0, np.abs(true) + 1, size)
+    with np.errstate(invalid="ignore"):
+        is_true = (np.abs(ours - true) <= bound) | ((np.abs(true) > 1e9) & (ours == np.inf * true))
+        is_plain = np.isclose(ours, plain, rtol=0, atol=np.nan_to_num(bound)) | np.isnan(
+            ours
+        ) & ~np.isfinite(plain).all(1, keepdims=True)
+    wrong = ~(is_true | is_plain | np.isnan(true))
+    assert not wrong.any(), (ROWS[wrong.any(1)], ours[wrong], plain[wrong], true[wrong])

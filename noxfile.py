@@ -157,6 +157,7 @@ def bench(session: nox.Session) -> None:
     peers["gpu_steps"] = [TORCH, *[".[cuda]"] * has_gpu]
     name = name or "gpu_steps" * has_gpu
     peers["graphs"] = [TORCH, "torch_geometric"]
+    peers["third_party"] = ["diffrax", "lineax", "optimistix", "tokamax"]
     peers["generation"] = [TORCH, "transformers", ".[hub]"]
     session.install(".[plots,test]", "psutil", *peers.get(name, []))
     if name not in ("", "steps"):

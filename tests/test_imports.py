@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "ops": {"kernels", "rules"},
     "losses": {"kernels", "ops", "rules"},
     "nn": {"kernels", "ops", "rules"},
-    "graph": {"losses", "ops", "rules"},
+    "graph": {"kernels", "losses", "ops", "rules"},
     "verify": {"graph", "rules"},
     "train": {"graph", "losses", "data", "nn", "weights"},
     "models": {"kernels", "nn", "losses", "ops", "graph", "weights"},

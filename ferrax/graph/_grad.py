@@ -28,8 +28,12 @@ def value_and_grad(
     graph_updates: bool | None = None,
 ) -> Callable[..., Any]:
     """Like `grad`, but the new function returns `(value, grads)`, or `((value, aux), grads)`."""
-    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
-    modes = {"graph": graph, "graph_updates": graph_updates}
+    options: dict[str, Any] = {
+        "has_aux": has_aux,
+        "holomorphic": holomorphic,
+        "allow_int": allow_int,
+    }
+    modes: dict[str, Any] = {"graph": graph, "graph_updates": graph_updates}
     if fn is _DECORATING:
         return lambda fn: value_and_grad(fn, argnums, rewrites=rewrites, **options, **modes)
     if not callable(fn):
@@ -137,7 +141,7 @@ def positions_of(argnums: Argnums, count: int) -> Any:
 
 
 def _indices(positions: Any) -> list[int]:
-    each = positions if isinstance(positions, Sequence) else [positions]
+    each: Any = positions if isinstance(positions, Sequence) else [positions]
     return [getattr(position, "argnum", position) for position in each]
 
 

@@ -227,3 +227,15 @@ def test_a_mean_along_another_axis_is_no_norm():
         return ((x - x.mean(1)) * jax.lax.rsqrt(x.var(1) + 0.1)).sum()
 
     assert "normalization" not in fired(fn, normal(4, 4))
+
+
+@pytest.mark.slow
+def test_a_batch_norm_of_flax_joins_its_pool_and_keeps_its_running_statistics():
+    def fn(x):
+        norm = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
+        norm.mean, norm.var = (nnx.BatchStat(0 * x[0, 0]) for _ in range(2))
+        return nnx.max_pool(nnx.relu(norm(x)), (2,)) + 100 * (norm.mean[...] + norm.var[...])
+
+    assert fired(lambda x: fn(x).sum(), X) == {"batch_norm_into_pool"}
+    for got, want in zip(*both_gradients(fn, X), strict=True):
+        assert_close(got, want, terms=X.size)

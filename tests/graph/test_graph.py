@@ -8,7 +8,6 @@ from support import assert_close, normal
 
 import ferrax as fx
 from ferrax import losses, nn, ops
-from ferrax.graph.ir.jaxprs import ops_used
 
 X, Y = normal(8, 4), np.arange(8) % 3
 
@@ -144,8 +143,3 @@ def test_grad_of_some_parameters():
     assert list(fx.grad(lambda m: m(X).sum(), only_bias)(nn.Linear(4, 1, rngs=nnx.Rngs(0)))) == [
         "bias"
     ]
-
-
-def test_ops_used():
-    model, _ = build(nn, jax.jit(ops.relu))
-    assert ops_used(lambda m: m(X), model) == [ops.matmul, ops.add, ops.layer_norm, ops.relu]

@@ -8,7 +8,6 @@ from typing import Any
 import flax
 import jax
 import optax
-from flax import nnx
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
@@ -154,12 +153,3 @@ def opened(jaxpr: Any) -> Any:
     From jax 0.12 on, `ClosedJaxpr` and `Jaxpr` are one class.
     """
     return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def ops_used(fn: Callable[..., Any], *args: Any) -> list[Op[...]]:
-    """The declared ops in `fn(*args)`, in order of first use. Nothing is run or changed."""
-    graphdef, state = nnx.split(args)
-    traced = jax.make_jaxpr(lambda state: fn(*nnx.merge(graphdef, state)))(state)
-    calls = (e for e in equations(traced) if custom_rule(e))
-    used = dict.fromkeys(filter(None, map(declared_op, calls)))
-    return [op for op in used if not op.rule.name.startswith("_")]

@@ -66,7 +66,9 @@ def _softmax_of(view: View) -> tuple[View, Any, View | None] | None:
     if not found or found["axis"] is None or len(axes := np.ravel(found["axis"])) != 1:
         return None
     x, mask = found["x"], found.get("where")
-    scores = View(x, view.axes) if isinstance(x, Node) else _transposed(*x.args, view.axes)
+    scores = (
+        View(x, view.axes) if isinstance(x, Node) else _transposed(x.args[0], x.args[1], view.axes)
+    )
     where = mask and View(mask, view.axes[len(view.axes) - mask.type.ndim :])
     return scores, view.axes[axes[0]], where
 

@@ -19,7 +19,7 @@ from ferrax.graph.rewrites._kinds import is_elementwise
 from ferrax.graph.rewrites._patterns import Call, call, match, nearest_sum
 from ferrax.kernels.portable.numerics import exponent, power_of_two
 
-_PRIMITIVES = {
+_PRIMITIVES: dict[str, Callable[..., Array]] = {
     **{"asin": ops.arcsin, "acos": ops.arccos, "atan2": ops.arctan2},
     **{"asinh": ops.arcsinh, "acosh": ops.arccosh},
 }

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.lax import GatherScatterMode
 from ferrax import losses, ops
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.ir.jaxprs import bind, jax_function
-from ferrax.graph.rewrites import _substitutions
+from ferrax.graph.rewrites import _norms, _substitutions
 from ferrax.graph.rewrites._patterns import (
     Call,
     NearMiss,
@@ -235,16 +235,19 @@ def _relu_input(node: Node) -> Node | None:
     return found["x"] if found else None
 
 
-def _training_batch_norm(y: Node, user: Node) -> dict[str, Any] | None:
-    """The arguments, if `y` is a plain batch norm with its channels last that only `user` reads."""
-    norm = declared(y, ops.batch_norm)
-    if norm is None or not feeds_only(y, user):
+def _training_batch_norm(y: Node, user: Node) -> tuple[dict[str, Any], Sequence[Node]] | None:
+    """The arguments and the statistics that it returns, if `y` is a plain batch norm with its
+    channels last that only `user` reads."""
+    plain = _norms.normalization(y)
+    norm = dict(plain.kwargs) if plain else declared(y, ops.batch_norm)
+    if not norm or "feature_axis" not in norm or not feeds_only(y, user):
         return None
-    if any(norm[name] is not None for name in ("mean", "where", "axis_name")):
+    if any(norm.get(name) is not None for name in ("mean", "where", "axis_name")):
         return None
     if norm["feature_axis"] % y.type.ndim != y.type.ndim - 1:
         return None
-    return {name: norm[name] for name in ("x", "scale", "bias", "epsilon")}
+    arguments = {name: norm.get(name) for name in ("x", "scale", "bias", "epsilon")}
+    return arguments, plain.extra_outputs if plain else y.outputs[1:]
 
 
 def batch_norm_into_pool(node: Node) -> Call | None:
@@ -254,24 +257,27 @@ def batch_norm_into_pool(node: Node) -> Call | None:
         return None
     pooled = pool.pop("x")
     y = _relu_input(pooled) or pooled
-    if (norm := _training_batch_norm(y, node)) is None:
+    if (found := _training_batch_norm(y, node)) is None:
         return None
+    norm, returned = found
 
     def fused(**arguments: Any) -> Any:
         maxima, *statistics = pooled_batch_norm(**arguments)
-        return [maxima if y is pooled else ops.relu(maxima), *statistics][: len(y.outputs)]
+        maxima = maxima.astype(y.type.dtype)
+        return [maxima if y is pooled else ops.relu(maxima), *statistics[: len(returned)]]
 
-    return Call(fused, kwargs=norm | pool, extra_outputs=y.outputs[1:])
+    return Call(fused, kwargs=norm | pool, extra_outputs=returned)
 
 
 def batch_norm_into_relu(node: Node) -> Call | None:
     """On a GPU, `relu(batch_norm(x))` is one op, which saves only x and recomputes the mask."""
     y = _relu_input(node) if current.value.device.platform == "cuda" else None
-    if y is None or (norm := _training_batch_norm(y, node)) is None:
+    if y is None or (found := _training_batch_norm(y, node)) is None:
         return None
+    norm, returned = found
 
     def fused(**arguments: Any) -> Any:
         outputs: Any = rectified_batch_norm(**arguments)
-        return outputs[: len(y.outputs)]
+        return [outputs[0].astype(node.type.dtype), *outputs[1 : 1 + len(returned)]]
 
-    return Call(fused, kwargs=norm, extra_outputs=y.outputs[1:])
+    return Call(fused, kwargs=norm, extra_outputs=returned)

@@ -182,9 +182,10 @@ def norm(node: Node) -> Call | None:
         return found
     is_call = jax_function(node.equation) in ("norm", "_std")
     view = View.of(inlined(node)).bare() if is_call else View.of(node)
-    (under,) = view.arguments("sqrt") or [None]
-    if under is None or not is_float(node):
+    if view.node.primitive != "sqrt" or not is_float(node):
         return None
+    (under,) = view.arguments("sqrt")
+    options: dict[str, Any]
     if (summed := _sum_of(under)) and (x := _root_of_square(View.of(summed[0]).bare())):
         mean, op, options = _Mean(x, summed[1], None, 0, None, under.spans), ops.norm, {}
     elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof.is_integer():
@@ -209,13 +210,10 @@ def normalization(node: Node) -> Call | None:
         return None
     view = View.of(node).bare()
     terms = view.arguments("add")
-    pairs = [(0, 1), (1, 0)] if terms else []
-    for product, bias in [(terms[i], view.argument(j).source()) for i, j in pairs] or [
-        (view, None)
-    ]:
-        if found := _normalization(node, product, bias):
-            return found
-    return None
+    if not terms:
+        return _normalization(node, view, None)
+    found = (_normalization(node, terms[i], view.argument(1 - i).source()) for i in (0, 1))
+    return next(filter(None, found), None)
 
 
 def _products(view: View, depth: int = 2) -> Iterator[tuple[View, list[View]]]:
@@ -290,27 +288,31 @@ def _as_op(
     feature = mean.spans[0] if len(mean.spans) == 1 else None
     is_batch_norm = spread.center is not None and feature is not None and feature > min(mean.axes)
     is_batch_norm &= all(view.spans == [feature] for view in affine)
+
+    def operand(name: str, x: Array) -> Array:
+        x = arranged(x, given[name].axes, range(rank))
+        x = x.ravel() if is_batch_norm and name in ("scale", "bias") else x
+        return x if name == "where" else x.astype(dtype)
+
+    arguments: dict[str, Any] = {
+        name: call(operand, name, view.node) for name, view in given.items()
+    }
+    arguments["epsilon"] = epsilon
+    if not is_batch_norm:
+        op: Any = ops.layer_norm if spread.center else ops.rms_norm
+        return call(jnp.astype, call(op, **arguments, axis=mean.axes), node.type.dtype)
+
+    # The running averages read the statistics before the norm does, so the op takes their place.
     first = min(each.position for each in statistics)
-    returned = (
-        statistics if is_batch_norm and not all(feeds_only(s, node) for s in statistics) else ()
-    )
-    if any(v.node.position >= first for v in given.values()) or any(
-        s.is_inlined for s in statistics
-    ):
-        returned = ()
+    is_in_time = all(view.node.position < first for view in given.values())
+    is_read = not all(feeds_only(each, node) for each in statistics)
+    can_return = is_in_time and not any(each.is_inlined for each in statistics)
+    returned = statistics if is_read and can_return else ()
 
-    def run(**values: Array) -> list[Array]:
-        arrays = {name: arranged(x, given[name].axes, range(rank)) for name, x in values.items()}
-        arrays |= {name: x.astype(dtype) for name, x in arrays.items() if name != "where"}
-        if not is_batch_norm:
-            op: Any = ops.layer_norm if spread.center else ops.rms_norm
-            return [op(**arrays, axis=mean.axes, epsilon=epsilon).astype(node.type.dtype)]
-        arrays |= {name: arrays[name].ravel() for name in ("scale", "bias") if name in arrays}
-        options: Any = {"feature_axis": feature, "epsilon": epsilon, "return_statistics": True}
-        y, *found = ops.batch_norm(**arrays, **options)
-        pairs = zip(found, returned, strict=False)
-        return [x.reshape(n.type.shape).astype(n.type.dtype) for x, n in [(y, node), *pairs]]
+    def run(**arguments: Any) -> list[Array]:
+        pairs = zip(
+            ops.batch_norm(**arguments, return_statistics=True), [node, *returned], strict=False
+        )
+        return [x.reshape(like.type.shape).astype(like.type.dtype) for x, like in pairs]
 
-    return Call(
-        run, kwargs={name: view.node for name, view in given.items()}, extra_outputs=returned
-    )
+    return Call(run, kwargs=arguments | {"feature_axis": feature}, extra_outputs=returned)

@@ -29,9 +29,9 @@ _PLACEHOLDER = object()
 # A rewrite is a function from a node to the call that replaces it. Each pass sees the ops that
 # those before it put in. Within a pass the first match is used, so a larger pattern is listed
 # before its parts.
-_NORM_PASS = (_norms.normalization,)
 _MAIN_PASS = (
     _attention.attention,
+    _norms.normalization,
     _norms.variance,
     _norms.norm,
     _fusions.linear_into_cross_entropy,
@@ -57,7 +57,7 @@ _MAIN_PASS = (
     _functions.prod,
 )
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
-_PASSES = (_NORM_PASS, _MAIN_PASS, _MASK_PASS, (recompute_activations,))
+_PASSES = (_MAIN_PASS, _MASK_PASS, (recompute_activations,))
 _LARGE_PATTERNS = (_attention.attention, _fusions.linear_into_cross_entropy)
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder for finders in _PASSES for finder in finders

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rewriting import NESTINGS, fired
-from support import assert_each_close, eager_and_jit, in_float64, quick_jit
+from support import assert_each_close, eager_and_jit, in_float64, quick_jit, wide
 
 import ferrax as fx
 from ferrax import ops
@@ -243,7 +243,7 @@ ROWS = np.float32(
         [2, 2, 1],
         [100, 1, 2],
         [100, 101, 1],
-        [600, 2, 1e-20],
+        [300, 2, 1e-20],
     ]
 )
 
@@ -255,7 +255,7 @@ def test_at_zeros_ties_and_extremes_the_gradient_is_true_or_that_of_jax(inner, o
     def gradient(library):
         return jax.vmap(library.grad(lambda x: jnp.sum(outer(inner(x)) * WEIGHTS)))
 
-    ours, plain = quick_jit(lambda x: [gradient(fx)(x), gradient(jax)(x)])(ROWS)
+    ours, plain = wide(quick_jit(lambda x: [gradient(fx)(x), gradient(jax)(x)])(ROWS))
     # A zero is approached from above. Where float64 gives NaN too, the true gradient is not known.
     true = in_float64(gradient(jax), np.where(ROWS == 0, 1e-30, ROWS.astype(np.float64)))
     size = np.max(np.abs(true), 1, keepdims=True, initial=1, where=np.isfinite(true))

@@ -287,11 +287,12 @@ def _as_op(
     dtype = jnp.result_type(node.type.dtype, *(v.node.type for v in (mean.x, *affine)))
     feature = mean.spans[0] if len(mean.spans) == 1 else None
     is_batch_norm = spread.center is not None and feature is not None and feature > min(mean.axes)
-    is_batch_norm &= all(view.spans == [feature] for view in affine)
+    is_batch_norm &= all(view.spans in ([], [feature]) for view in affine)
 
     def operand(name: str, x: Array) -> Array:
         x = arranged(x, given[name].axes, range(rank))
-        x = x.ravel() if is_batch_norm and name in ("scale", "bias") else x
+        if is_batch_norm and name in ("scale", "bias"):
+            x = jnp.broadcast_to(x.ravel(), [node.type.shape[mean.spans[0]]])
         return x if name == "where" else x.astype(dtype)
 
     arguments: dict[str, Any] = {

@@ -4,11 +4,13 @@ python benchmarks/checker.py
 """
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import corpus
+import flash
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -73,6 +75,8 @@ def big_model(activation: Callable[..., Any]) -> nn.Module:
 
 def times() -> str:
     images = corpus.normal(8, 784)
+    sized = {"reference": flash.reference, "examples": flash.example}
+    drops_a_block = flash.attention("dq skips the last block of keys")
     cases = {
         "A correct elementwise rule (softplus)": (corpus.CORRECT["softplus"][0], corpus.V),
         "A faulty one (tanh)": (corpus.FAULTY["ferrite_tanh"][0], corpus.V),
@@ -80,13 +84,19 @@ def times() -> str:
         "A million parameters, all Ferrax's rules": (big_model(nn.Tanh()), images),
         "The same with a rule that is 0.1% off": (big_model(corpus.sine(1.001)), images),
     }
+    checks = {name: functools.partial(fx.check, *case) for name, case in cases.items()} | {
+        "Attention in Pallas: bfloat16, 256 tokens, three more sizes and two more masks": (
+            functools.partial(fx.check, flash.attention(), **sized)
+        ),
+        "The same with a dropped block": functools.partial(fx.check, drops_a_block, **sized),
+    }
     rows = []
-    for name, case in cases.items():
+    for name, check in checks.items():
         jax.clear_caches()
-        start = time.perf_counter()
-        verdict = fx.check(*case).verdict
-        rows.append([name, verdict, f"{time.perf_counter() - start:.1f}"])
-    return markdown(["Check, with cold caches", "Verdict", "Seconds"], rows)
+        start = time.process_time()
+        verdict = check().verdict
+        rows.append([name, verdict, f"{time.process_time() - start:.1f}"])
+    return markdown(["Check, with cold caches", "Verdict", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":

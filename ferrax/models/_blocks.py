@@ -1,4 +1,4 @@
-"""Running a repeated block, under one `scan` or from a list, and recomputing it."""
+"""What the transformers share: building a repeated block, running it, and recomputing it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,8 +8,39 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ferrax import nn
+
 Block = TypeVar("Block", bound=nnx.Module)
 Carry = TypeVar("Carry")
+
+
+def dropout(rate: float, rngs: nnx.Rngs) -> nn.Dropout:
+    """Dropout that holds a random stream only if it needs one."""
+    return nn.Dropout(rate, rngs=rngs if rate else None)
+
+
+def embedded(table: nn.Embed, ids: Array, pad: int | None) -> Array:
+    """`table(ids)`, with no gradient for the row `pad`, as with PyTorch's `padding_idx`."""
+    x = table(ids)
+    return x if pad is None else jnp.where((ids == pad)[..., None], jax.lax.stop_gradient(x), x)
+
+
+def encoder(config: Any, **options: Any) -> nnx.List[nn.TransformerEncoderBlock]:
+    """The blocks of a `BertConfig` or a `ViTConfig`."""
+    return nnx.List(
+        nn.TransformerEncoderBlock(
+            config.features,
+            config.num_heads,
+            config.mlp_features,
+            activation=config.activation,
+            epsilon=config.epsilon,
+            dropout_rate=config.dropout,
+            attention_dropout_rate=config.attention_dropout,
+            hidden_dropout_rate=0.0,
+            **options,
+        )
+        for _ in range(config.num_layers)
+    )
 
 
 def stacked(make: Callable[[nnx.Rngs], Block], count: int, rngs: nnx.Rngs) -> Block:

@@ -4,19 +4,26 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
-from ferrax.kernels.decoding import vocabulary_logits
-from ferrax.models.generation import generate, strategy
-from ferrax.models.generation.prompts import checked_inputs, stop_tokens, token_positions
-from ferrax.models.pretrained import gpt2, hub
+from ferrax.models import _blocks
+from ferrax.models.generation.prompts import (
+    checked_inputs,
+    checked_segments,
+    stop_tokens,
+    token_positions,
+)
+from ferrax.models.language import LanguageModel
+from ferrax.models.pretrained import gpt2, hub, reading
+from ferrax.models.pretrained.tensors import Place
 
 
-class GPT(nn.Module):
+class GPT(LanguageModel):
     """A causal transformer: token ids `(..., length)` to logits `(..., length, vocab_size)`.
 
     The logits at each position are for the token after it.
@@ -36,7 +43,9 @@ class GPT(nn.Module):
         embedding_dropout: The rate on the embedded tokens, by default `dropout`.
         tie_embeddings: Compute the logits with the table that embeds the tokens.
         eos_token_id: The token, or several, at which `generate` stops by default.
-        dtype: The dtype to compute in. The parameters are float32.
+        remat: Save only each block's input, and recompute the rest in the backward pass.
+        dtype: The dtype to compute in, by default that of the parameters.
+        param_dtype: The dtype of the parameters.
     """
 
     def __init__(
@@ -55,7 +64,9 @@ class GPT(nn.Module):
         embedding_dropout: float | None = None,
         tie_embeddings: bool = True,
         eos_token_id: int | Sequence[int] | None = None,
+        remat: bool = False,
         dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         require_counts(
@@ -67,11 +78,12 @@ class GPT(nn.Module):
         )
         self.vocab_size, self.context_length, self.dtype = vocab_size, context_length, dtype
         self.eos_token_id = stop_tokens(eos_token_id, vocab_size)
-        common: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
+        self.remat = remat
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.tokens = nn.Embed(vocab_size, features, **common)
         self.positions = nn.Embed(context_length, features, **common)
         rate = dropout if embedding_dropout is None else embedding_dropout
-        self.dropout = nn.Dropout(rate, rngs=rngs if rate else None)
+        self.dropout = _blocks.dropout(rate, rngs)
         self.blocks = nnx.List(
             nn.TransformerEncoderBlock(
                 features,
@@ -90,14 +102,19 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(features, epsilon=epsilon, **common)
         self.head = None if tie_embeddings else nn.Embed(vocab_size, features, **common)
 
-    def __call__(self, token_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> Array:
-        """`attention_mask` is true or 1 at real tokens. Padding, on either side, takes no position
-        and changes no real token's logits."""
+    def features(
+        self,
+        token_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+    ) -> Array:
+        """The last hidden states, `(..., length, features)`, for the arguments of a call."""
         ids, real = checked_inputs(token_ids, attention_mask, self.context_length)
-        x = self.dropout(self._embed(ids, token_positions(real, ids.shape[-1])))
-        for block in self.blocks:
-            x = block(x, mask=None if real is None else real[..., None, None, :])
-        return self._output.attend(self.norm(x))
+        segments = checked_segments(segment_ids, ids)
+        x = self.dropout(self._embed(ids, token_positions(real, ids.shape[-1], segments)))
+        mask = None if real is None else real[..., None, None, :]
+        packed = {} if segments is None else {"segment_ids": segments}
+        return self.norm(_blocks.chain(self.blocks, x, self.remat, mask=mask, **packed))
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
@@ -114,8 +131,27 @@ class GPT(nn.Module):
             x = block(x, mask=mask, decode=True)
         return self._next_logits(x)
 
-    def _next_logits(self, x: Array) -> Array:
-        return vocabulary_logits(self.norm(x), self._output.embedding[...])
+    def pretrained_names(self) -> dict[str, Place]:
+        """Maps the name of each layer in transformers to its place in this model."""
+        return gpt2.names(len(self.blocks), self.head is None)
+
+    def _config_json(self) -> dict[str, Any]:
+        block = self.blocks[0]
+        sizes = {
+            "vocab_size": self.tokens.num_embeddings,
+            "context_length": self.positions.num_embeddings,
+            "features": block.features,
+            "num_heads": block.attention.num_heads,
+            "num_layers": len(self.blocks),
+            "mlp_features": block.mlp_in.out_features,
+            "activation": block.activation,
+            "epsilon": self.norm.epsilon,
+            "dropout": block.dropout.rate,
+            "attention_dropout": block.attention.dropout_rate,
+            "embedding_dropout": self.dropout.rate,
+            "tie_embeddings": self.head is None,
+        }
+        return gpt2.to_json(sizes) | {"eos_token_id": list(self.eos_token_id) or None}
 
     def _embed(self, ids: Array, positions: Array) -> Array:
         return ops.add(self.tokens(ids), self.positions(positions))
@@ -134,6 +170,8 @@ class GPT(nn.Module):
     ) -> Self:
         """Load a checkpoint with the architecture of GPT-2. The model is in eval mode.
 
+        Unlike `fx.models.load`, this does not read `generation_config.json`.
+
         Args:
             source: A name on the Hugging Face hub, such as `"distilbert/distilgpt2"`, or a folder
                 that transformers' `save_pretrained` wrote.
@@ -144,51 +182,14 @@ class GPT(nn.Module):
         found = hub.locate(source, revision=revision)
         options = gpt2.options(found)
         model = nnx.eval_shape(lambda: cls(**options, dtype=dtype, rngs=nnx.Rngs(0)))
-        gpt2.fill(model, found)
-        model.eval()
+        files = cls._stored(found, options["tie_embeddings"])
+        reading.fill(model, files, found, reading.placement(None), nnx.Rngs(0), prefix=gpt2.PREFIX)
+        gpt2.fold_score_scales(model, found)
         return model
 
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]] | ArrayLike,
-        attention_mask: ArrayLike | None = None,
-        *,
-        max_new_tokens: int = 20,
-        do_sample: bool = False,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | Array = 0,
-        num_beams: int = 1,
-        length_penalty: float = 1.0,
-        eos_token_id: int | Sequence[int] | None = None,
-    ) -> list[list[int]]:
-        """Continue each prompt, in one compiled loop. Dropout is off, and the model is unchanged.
-
-        Args:
-            prompts: A list of token ids for each prompt, of any lengths, or a 2-D array.
-            attention_mask: True or 1 at the real tokens of `prompts`.
-            max_new_tokens: With the longest prompt, it must fit the context length.
-            do_sample: Draw each token at random. Otherwise take the likeliest, or search beams.
-            temperature: Divides the logits before sampling.
-            top_k: Sample among this many of the likeliest tokens.
-            top_p: Of those, sample among the fewest that hold this share of the probability.
-            seed: An integer or a random key. The same call with the same seed repeats its draws.
-            num_beams: Above 1, the width of a beam search.
-            length_penalty: A finished beam scores log probability / new tokens ** length_penalty.
-            eos_token_id: The token, or several, that ends a sequence. By default the model's, and
-                `[]` for none.
-
-        Returns:
-            For each prompt, a list of its new tokens, without the prompt or padding. A stop
-            token, if one was generated, is the last of them.
-        """
-        search = strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty)
-        return generate(
-            self,
-            prompts,
-            attention_mask,
-            max_new_tokens=max_new_tokens,
-            eos_token_id=eos_token_id,
-            search=search,
-        )
+    @staticmethod
+    def _stored(found: hub.Pretrained, tied: bool) -> dict[str, hub.Stored]:
+        files = reading.stored(found, gpt2.renamed)
+        if tied:
+            reading.untie(files, "wte.weight", found)
+        return files

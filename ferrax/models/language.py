@@ -1,6 +1,7 @@
 """What every language model offers: logits, a fused loss, and generation."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import losses, nn
 from ferrax.kernels.decoding import vocabulary_logits
-from ferrax.models.generation import generate, strategy
+from ferrax.models import generation
 from ferrax.models.pretrained.base import PretrainedModel
 
 
@@ -21,6 +22,7 @@ class LanguageModel(PretrainedModel):
     eos_token_id: tuple[int, ...]
     dtype: DTypeLike | None
     norm: nn.LayerNorm | nn.RMSNorm
+    _generation_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __call__(
         self,
@@ -76,22 +78,33 @@ class LanguageModel(PretrainedModel):
         """For `generate`: cache new tokens, which see the slots in `mask`, and give logits."""
         raise NotImplementedError
 
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """A copy of the checkpoint's `generation_config.json`, if `fx.models.load` found one."""
+        return json.loads(self._generation_json)
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]] | ArrayLike,
         attention_mask: ArrayLike | None = None,
         *,
-        max_new_tokens: int = 20,
-        do_sample: bool = False,
-        temperature: float = 1.0,
+        max_new_tokens: int | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | Array = 0,
-        num_beams: int = 1,
-        length_penalty: float = 1.0,
+        num_beams: int | None = None,
+        length_penalty: float | None = None,
+        repetition_penalty: float | None = None,
         eos_token_id: int | Sequence[int] | None = None,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
         """Continue each prompt, in one compiled loop. Dropout is off, and the model is unchanged.
+
+        A setting that is `None` comes from `generation_config`. Without one, the search is greedy
+        and takes 20 tokens.
 
         Args:
             prompts: A list of token ids for each prompt, of any lengths, or a 2-D array.
@@ -101,25 +114,66 @@ class LanguageModel(PretrainedModel):
             temperature: Divides the logits before sampling.
             top_k: Sample among this many of the likeliest tokens.
             top_p: Of those, sample among the fewest that hold this share of the probability.
+            min_p: Of those, sample among the ones with this share of the likeliest's probability.
             seed: An integer or a random key. The same call with the same seed repeats its draws.
             num_beams: Above 1, the width of a beam search.
             length_penalty: A finished beam scores log probability / new tokens ** length_penalty.
+            repetition_penalty: Above 1, it lowers the scores of the tokens that a sequence holds.
             eos_token_id: The token, or several, that ends a sequence. By default the model's, and
                 `[]` for none.
+            generation_config: Defaults in place of the model's own `generation_config`.
 
         Returns:
             For each prompt, a list of its new tokens, without the prompt or padding. A stop
             token, if one was generated, is the last of them.
         """
-        search = strategy(do_sample, temperature, top_k, top_p, seed, num_beams, length_penalty)
-        return generate(
-            self,
-            prompts,
-            attention_mask,
+        options = self._decoding_options(
             max_new_tokens=max_new_tokens,
+            do_sample=do_sample,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            num_beams=num_beams,
+            length_penalty=length_penalty,
+            repetition_penalty=repetition_penalty,
             eos_token_id=eos_token_id,
-            search=search,
+            generation_config=generation_config,
         )
+        return generation.generate(self, prompts, attention_mask, **options)
+
+    def stream(self, prompt: Sequence[int] | ArrayLike, **options: Any) -> Iterator[int]:
+        """Yield the tokens that `generate` gives one prompt, each as soon as it is chosen.
+
+        Args:
+            prompt: Its token ids.
+            options: Those of `generate`, without beams.
+        """
+        return generation.stream(self, prompt, **self._decoding_options(**options))
+
+    def _decoding_options(
+        self,
+        max_new_tokens: int | None = None,
+        seed: int | Array = 0,
+        eos_token_id: int | Sequence[int] | None = None,
+        generation_config: Mapping[str, Any] | None = None,
+        **search: Any,
+    ) -> dict[str, Any]:
+        config = self.generation_config if generation_config is None else generation_config
+        if eos_token_id is None and generation_config:
+            eos_token_id = generation_config.get("eos_token_id")
+        return {
+            "search": generation.strategy(seed=seed, **generation.with_defaults(search, config)),
+            "max_new_tokens": max_new_tokens,
+            "eos_token_id": eos_token_id,
+            "config": config,
+        }
+
+    def _documents(self) -> dict[str, dict[str, Any]]:
+        settings = self.generation_config | {"eos_token_id": list(self.eos_token_id) or None}
+        settings.pop("_from_model_config", None)  # with which transformers may prefer config.json
+        return super()._documents() | {"generation_config.json": settings}
 
     def _next_logits(self, x: Array) -> Array:
         return vocabulary_logits(self.norm(x), self._output.embedding[...])

@@ -40,8 +40,7 @@ class _Attention(nn.Module):
         norm = functools.partial(nn.RMSNorm, size, epsilon=config.epsilon, **common)
         self.q_norm, self.k_norm = (norm(), norm()) if config.normalize_qk else (None, None)
         self.theta, self.scaling = config.theta, config.rope_scaling
-        rate = config.attention_dropout
-        self.dropout = nn.Dropout(rate, rngs=common["rngs"] if rate else None)
+        self.dropout = _blocks.dropout(config.attention_dropout, common["rngs"])
 
     def project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
         size = self.head_features
@@ -145,7 +144,8 @@ class Llama(LanguageModel):
         def step(block: _Block, x: Array, layer: Array) -> Array:
             return block(x, positions, functools.partial(self._attend, layer, real, segments))
 
-        return self.norm(_blocks.scan(self.layers, step, self.embed_tokens(ids), self.remat))
+        x = _blocks.embedded(self.embed_tokens, ids, self.config.pad_token_id)
+        return self.norm(_blocks.scan(self.layers, step, x, self.remat))
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
@@ -173,6 +173,10 @@ class Llama(LanguageModel):
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
         return llama.names(self.config)
+
+    def _config_json(self) -> dict[str, Any]:
+        loaded = self.origin.config if self.origin else {}
+        return llama.to_json(self.config, self.eos_token_id, loaded)
 
     def _attend(
         self, layer: Array, real: Array | None, segments: Array | None, *qkv: Array, **dropout: Any

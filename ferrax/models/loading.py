@@ -1,17 +1,36 @@
 """Loading a pretrained model as the class that its configuration names."""
 
+import dataclasses
 import json
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from ferrax._util.arguments import require_counts
+from ferrax.models.bert import Bert
+from ferrax.models.gpt import GPT
 from ferrax.models.llama import Llama
-from ferrax.models.pretrained import hub, llama, tensors
-from ferrax.models.pretrained.base import Origin
+from ferrax.models.pretrained import bert, gpt2, hub, llama, reading, timm, vit
+from ferrax.models.pretrained.base import PretrainedModel
 from ferrax.models.pretrained.fields import Fields
+from ferrax.models.pretrained.hub import Pretrained, Stored
+from ferrax.models.resnet import DEPTHS, ResNet
+from ferrax.models.vit import ViT
+
+
+class _Plan(NamedTuple):
+    """How to build and fill one architecture."""
+
+    kind: Callable[..., PretrainedModel]
+    options: dict[str, Any]
+    files: dict[str, Stored]
+    new: tuple[str, ...] = ()  # the layers to initialize
+    attributes: dict[str, Any] = {}  # noqa: RUF012
+    prefix: str = ""  # what `files` lack at the start of their names
 
 
 def load(
@@ -19,32 +38,122 @@ def load(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     *,
+    num_classes: int | None = None,
     remat: bool = False,
+    sharding: reading.Devices = None,
     revision: str | None = None,
+    rngs: nnx.Rngs | None = None,
 ) -> Any:
     """Load a pretrained model, as the class that its `config.json` names. It is in eval mode.
+
+    The result is a `Llama`, `GPT`, `Bert`, `ViT` or `ResNet`. A setting that would change its
+    outputs and that Ferrax lacks is refused by name, before any weights are downloaded.
 
     Args:
         source: A name on the Hugging Face hub, or a folder that `save_pretrained` wrote.
         dtype: The dtype to compute in, by default that of the parameters.
-        param_dtype: The dtype of the parameters, by default float32.
+        param_dtype: The dtype of the parameters, by default float32 whatever the files hold.
+        num_classes: Give an encoder or an image model a new head with this many logits.
         remat: Save only each block's input, and recompute the rest in the backward pass.
+        sharding: Where the parameters go, one at a time: a device, a `Sharding` for all of them,
+            a `Mesh` over which each is split along its longest dimension that divides evenly, or
+            a function from a parameter's path and shape to its `Sharding`.
         revision: A branch, tag or commit on the hub.
+        rngs: For a new head and for dropout. The default is `nnx.Rngs(0)`.
     """
     hub.require_float(dtype)
-    hub.require_float(param_dtype)
+    hub.require_float(param_dtype, "param_dtype")
+    if num_classes is not None:
+        require_counts(num_classes=num_classes)
+    place = reading.placement(sharding)
     found = hub.locate(source, revision=revision)
     config = Fields(found.config, found.name)
-    config.choice("model_type", None, llama.FAMILIES)
-    options = llama.options(config)
-    options |= {"remat": remat, "dtype": dtype, "param_dtype": param_dtype or jnp.float32}
-    model = nnx.eval_shape(lambda: Llama(**options, rngs=nnx.Rngs(0)))
-    tensors.fill(
-        tensors.table(model, model.pretrained_names()),
-        found.stored(),
-        f"The weights of {found.name} do not fit its config.json.",
-        lambda name, shape: None,
+    default = "timm_wrapper" if "architecture" in found.config else None  # timm names no type
+    plan = _READERS[config.choice("model_type", default, _READERS)](found, config, num_classes)
+    types = {"dtype": dtype, "param_dtype": jnp.float32 if param_dtype is None else param_dtype}
+    model = nnx.eval_shape(
+        lambda: plan.kind(**plan.options, **types, remat=remat, rngs=nnx.Rngs(0))
     )
-    model.origin = Origin(found.source, found.revision, json.dumps(found.config))
-    model.eval()
+    rngs = nnx.Rngs(0) if rngs is None else rngs
+    reading.fill(model, plan.files, found, place, rngs, plan.new, plan.prefix)
+    if isinstance(model, GPT):
+        gpt2.fold_score_scales(model, found)
+    for name, value in plan.attributes.items():
+        setattr(model, name, value)
     return model
+
+
+def _llama(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    options = llama.options(config)
+    attributes = _generation(found, options["config"].vocab_size, num_classes)
+    files = reading.stored(found, llama.renamed)
+    if options["config"].tie_embeddings:
+        reading.untie(files, "model.embed_tokens.weight", found)
+    return _Plan(Llama, options, files, attributes=attributes)
+
+
+def _gpt2(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    options = gpt2.options(found)
+    attributes = _generation(found, options["vocab_size"], num_classes)
+    files = GPT._stored(found, options["tie_embeddings"])
+    return _Plan(GPT, options, files, attributes=attributes, prefix=gpt2.PREFIX)
+
+
+def _generation(found: Pretrained, vocab_size: int, num_classes: int | None) -> dict[str, Any]:
+    """The attributes of a language model that its `generation_config.json` sets."""
+    if num_classes is not None:
+        raise ValueError(f"{found.name} is a language model, which takes no num_classes.")
+    settings = found.optional("generation_config.json")
+    attributes: dict[str, Any] = {"_generation_json": json.dumps(settings.values)}
+    if settings.values.get("eos_token_id") is not None:
+        stops = settings.tokens("eos_token_id", None, vocab_size)
+        attributes["eos_token_id"] = tuple(sorted(set(stops)))
+    return attributes
+
+
+def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    options = bert.options(config, new_head=num_classes is not None)
+    sizes, labels = options["config"], num_classes or options["labels"]
+    pooling = "mean" if labels else bert.pooling(found.optional(hub.POOLING))
+    files = reading.stored(found, lambda name: bert.renamed(name, sizes.variant, bool(labels)))
+    sizes = dataclasses.replace(sizes, has_pooler="pooler.dense.weight" in files, pooling=pooling)
+    new: tuple[str, ...] = ()
+    if num_classes:
+        names = {place.paths[0]: name for name, place in bert.names(sizes, True).items()}
+        new = ("head",) if f"{names['pooler']}.weight" in files else ("pooler", "head")
+        files = {name: x for name, x in files.items() if name.rpartition(".")[0] != "classifier"}
+    return _Plan(Bert, {"config": sizes, "labels": labels}, files, new)
+
+
+def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    options = vit.options(config)
+    sizes, labels = options["config"], num_classes or options["labels"]
+    processor, attributes = found.optional("preprocessor_config.json"), {}
+    if processor.values:
+        normalizes = processor.flag("do_normalize", True)
+        for name, default in {"mean": 0.0, "std": 1.0}.items():
+            given = processor.per_channel(f"image_{name}", 0.5, sizes.in_channels)
+            attributes[name] = given if normalizes else (default,) * sizes.in_channels
+    files = reading.stored(found, lambda name: vit.renamed(name, bool(labels)))
+    if (pooler := files.get("pooler.dense.bias")) and pooler.shape:
+        sizes = dataclasses.replace(sizes, pooler_features=pooler.shape[0])
+    new = ("head",) if num_classes else ()
+    return _Plan(ViT, {"config": sizes, "labels": labels}, files, new, attributes)
+
+
+def _resnet(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    sizes = timm.read_config(found, DEPTHS, needs_head=num_classes is None)
+    classes = num_classes or sizes.num_classes
+    options = {"depth": sizes.depth, "num_classes": classes, "in_channels": sizes.in_channels}
+    attributes = {"mean": sizes.mean, "std": sizes.std, "image_size": sizes.image_size}
+    files = reading.stored(found, timm.renamed)
+    return _Plan(ResNet, options, files, ("head",) if num_classes else (), attributes)
+
+
+_READERS = {
+    **dict.fromkeys(llama.FAMILIES, _llama),
+    "gpt2": _gpt2,
+    **dict.fromkeys(bert.FAMILIES, _bert),
+    "vit": _vit,
+    "timm_wrapper": _resnet,
+}

@@ -10,11 +10,14 @@ from jax.typing import DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
+from ferrax.models import _blocks
 from ferrax.models.pretrained import timm
+from ferrax.models.pretrained.base import Origin, PretrainedModel
 from ferrax.models.pretrained.hub import locate, require_float
+from ferrax.models.pretrained.tensors import Place
 
 # For each depth: the blocks in each stage, and whether they are bottlenecks.
-_LAYOUTS = {
+DEPTHS = {
     18: ((2, 2, 2, 2), False),
     34: ((3, 4, 6, 3), False),
     50: ((3, 4, 6, 3), True),
@@ -53,7 +56,7 @@ class _Block(nn.Module):
             plan = [(inputs, outputs, 3, stride), (outputs, outputs, 3, 1)]
         self.branch = nnx.List([_ConvNorm(*step, **shared) for step in plan])
         # A new block starts as its shortcut alone, so that depth does not slow early training.
-        self.branch[-1].norm.scale = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        self.branch[-1].norm.scale = nnx.Param(jnp.zeros(outputs, shared["param_dtype"]))
         reshapes = stride != 1 or inputs != outputs
         self.shortcut = _ConvNorm(inputs, outputs, 1, stride, **shared) if reshapes else None
 
@@ -65,7 +68,7 @@ class _Block(nn.Module):
         return ops.relu(y + (x if self.shortcut is None else self.shortcut(x)))
 
 
-class ResNet(nn.Module):
+class ResNet(PretrainedModel):
     """A residual network, from images `(batch, height, width, channels)` of any size to logits.
 
     >>> model = nnx.eval_shape(lambda: ResNet(50, 10, rngs=nnx.Rngs(0)))
@@ -76,7 +79,9 @@ class ResNet(nn.Module):
         depth: 18, 34, 50, 101 or 152.
         num_classes: The number of logits.
         in_channels: The number of channels in the images.
-        dtype: The dtype to compute in. The parameters are float32.
+        remat: Save only each block's input, and recompute the rest in the backward pass.
+        dtype: The dtype to compute in.
+        param_dtype: The dtype of the parameters.
 
     Attributes:
         stem: The first convolution and its batch norm.
@@ -98,24 +103,28 @@ class ResNet(nn.Module):
         num_classes: int,
         *,
         in_channels: int = 3,
+        remat: bool = False,
         dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
-        if depth not in tuple(_LAYOUTS):
-            raise ValueError(f"ResNet's depth must be one of {list(_LAYOUTS)}, not {depth!r}.")
+        if depth not in tuple(DEPTHS):
+            raise ValueError(f"ResNet's depth must be one of {list(DEPTHS)}, not {depth!r}.")
         require_counts(num_classes=num_classes, in_channels=in_channels)
-        counts, bottleneck = _LAYOUTS[depth]
-        self.stem = _ConvNorm(in_channels, 64, 7, 2, dtype=dtype, rngs=rngs)
+        counts, bottleneck = DEPTHS[depth]
+        self.depth, self.remat = depth, remat
+        shared: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        self.stem = _ConvNorm(in_channels, 64, 7, 2, **shared)
         self.stages: nnx.List[nn.Sequential] = nnx.List()
         inputs = 64
         for stage, count in enumerate(counts):
             outputs, blocks = (256 if bottleneck else 64) * 2**stage, []
             for block in range(count):
                 stride = 2 if stage > 0 and block == 0 else 1
-                blocks.append(_Block(inputs, outputs, stride, bottleneck, dtype=dtype, rngs=rngs))
+                blocks.append(_Block(inputs, outputs, stride, bottleneck, **shared))
                 inputs = outputs
             self.stages.append(nn.Sequential(*blocks))
-        self.head = nn.Linear(inputs, num_classes, dtype=dtype, rngs=rngs)
+        self.head = nn.Linear(inputs, num_classes, **shared)
 
     def __call__(self, images: Array) -> Array:
         return self.head(self.features(images))
@@ -126,7 +135,7 @@ class ResNet(nn.Module):
         # ReLU commutes with max pooling, and after it has a quarter as many elements.
         x = ops.relu(ops.max_pool(self.stem(images), (3, 3), strides=2, padding=1))
         for stage in self.stages:
-            x = stage(x)
+            x = _blocks.chain(stage.layers, x, remat=True) if self.remat else stage(x)
         return ops.mean(x, axis=(-3, -2))
 
     @classmethod
@@ -151,7 +160,7 @@ class ResNet(nn.Module):
         """
         require_float(dtype)
         pretrained = locate(source, revision=revision)
-        config = timm.read_config(pretrained, _LAYOUTS, needs_head=num_classes is None)
+        config = timm.read_config(pretrained, DEPTHS, needs_head=num_classes is None)
         classes = config.num_classes if num_classes is None else num_classes
         # An abstract model, as the checkpoint is about to replace every weight.
         model = nnx.eval_shape(
@@ -162,10 +171,19 @@ class ResNet(nn.Module):
         if num_classes is not None:
             rngs = nnx.Rngs(0) if rngs is None else rngs
             model.head = nn.Linear(model.head.in_features, classes, dtype=dtype, rngs=rngs)
-        timm.load(model, pretrained, with_head=num_classes is None)
+        timm.load(model, model.pretrained_names(), pretrained, with_head=num_classes is None)
         model.mean, model.std, model.image_size = config.mean, config.std, config.image_size
+        model.origin = Origin.of(pretrained)
         model.eval()
         return model
+
+    def pretrained_names(self) -> dict[str, Place]:
+        """Maps the name of each layer in timm to its place in this model."""
+        return timm.names(*DEPTHS[self.depth])
+
+    def _config_json(self) -> dict[str, Any]:
+        loaded = self.origin.config if self.origin else {}
+        return timm.to_json(self.depth, self.head.out_features, self.stem.conv.in_features, loaded)
 
     def _check(self, images: Array) -> None:
         shape, channels = jnp.shape(images), self.stem.conv.in_features

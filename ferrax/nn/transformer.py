@@ -165,6 +165,7 @@ class TransformerEncoderBlock(_Block):
         is_causal: bool | None = None,
         decode: bool | None = None,
         input_positions: Array | None = None,
+        segment_ids: Array | None = None,
         deterministic: bool | None = None,
     ) -> Array:
         """`x` is `(batch..., length, features)`. The rest is as in `MultiHeadAttention`."""
@@ -177,6 +178,7 @@ class TransformerEncoderBlock(_Block):
             bias=bias,
             decode=decode,
             input_positions=input_positions,
+            segment_ids=segment_ids,
         )
         return self._mlp(x, deterministic)
 

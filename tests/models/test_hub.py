@@ -110,6 +110,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status, error = 200, ""
         if name == "gated":
             status, error = 403, "GatedRepo"
+        elif name.isdigit():
+            status, error = int(name), ""
         elif (owner, name) != ("me", "model"):
             status, error = 404, "RepoNotFound"
         elif commit not in hub.commits:
@@ -118,6 +120,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             status, error = 404, "EntryNotFound"
         self.send_response(status)
         self.send_header("X-Error-Code", error)
+        if status == 401:
+            self.send_header("X-Error-Message", "Invalid credentials in Authorization header")
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(data or b"").hexdigest())
         self.send_header("Content-Length", len(data or b""))
@@ -219,3 +223,28 @@ def test_what_the_hub_refuses(hub):
     with pytest.raises(ValueError, match="only pickled weights"):
         locate("me/model").tensors()
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (401, "did not accept your token.*HF_TOKEN"),
+        (403, "was refused"),
+        (429, "too many requests"),
+    ],
+)
+def test_a_refusal_is_not_blamed_on_the_network(status, message, hub):
+    with pytest.raises(OSError, match=message):
+        locate(f"me/{status}")
+
+
+def test_an_optional_file_may_be_absent_but_not_unreachable_in_silence(hub):
+    hub.push(WHOLE | {"1_Pooling/config.json": b'{"a": 1}'})
+    pretrained = locate("me/model")
+    assert pretrained.optional("1_Pooling/config.json").values == {"a": 1}
+    assert pretrained.optional("generation_config.json").values == {}
+    assert_loads(pretrained)
+    hub.stop()
+    assert pretrained.optional("generation_config.json").values == {}
+    with pytest.warns(UserWarning, match="other.json of 'me/model' is not in the cache"):
+        assert pretrained.optional("other.json").values == {}

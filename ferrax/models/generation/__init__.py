@@ -1,7 +1,7 @@
 """Generating tokens, for any model that can read a prompt and take a step."""
 
 from ferrax.models.generation._decoding import Decoder
-from ferrax.models.generation._loop import generate
-from ferrax.models.generation._settings import strategy
+from ferrax.models.generation._loop import generate, stream
+from ferrax.models.generation._settings import strategy, with_defaults
 
-__all__ = ["Decoder", "generate", "strategy"]
+__all__ = ["Decoder", "generate", "strategy", "stream", "with_defaults"]

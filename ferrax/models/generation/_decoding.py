@@ -50,6 +50,7 @@ class Decoder(Protocol):
 
 
 class State(NamedTuple):
+    graph: nnx.GraphDef  # of the model once it has caches
     caches: nnx.State
     visible: Array  # (batch, beams, slots): which slots hold each beam's tokens
     filled: Array  # the number of slots in use
@@ -66,7 +67,8 @@ def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> 
             layer.extend_cache(room)
     visible = jnp.pad(real, ((0, 0), (0, room)))[:, None].repeat(beams, 1)
     position = real.sum(-1, keepdims=True, dtype=jnp.int32)
-    return logits, State(nnx.state(model, nnx.Cache), visible, jnp.int32(length), position)
+    graph, caches, _ = nnx.split(model, nnx.Cache, ...)
+    return logits, State(graph, caches, visible, jnp.int32(length), position)
 
 
 def step(model: Decoder, state: State, tokens: Array, parents: Array) -> tuple[Array, State]:
@@ -75,9 +77,8 @@ def step(model: Decoder, state: State, tokens: Array, parents: Array) -> tuple[A
     own = jnp.arange(slots)[None, None] == state.filled + jnp.arange(beams)[None, :, None]
     visible = jnp.take_along_axis(state.visible, parents[..., None], 1) | own
     # A copy, because the body of a JAX loop may not change a module that was made outside it.
-    graph, _, *constants = nnx.split(model, nnx.Cache, ...)
-    model = nnx.merge(graph, state.caches, *constants, copy=True)
+    model = nnx.merge(state.graph, state.caches, nnx.state(model, nnx.Not(nnx.Cache)), copy=True)
     positions = jnp.broadcast_to(state.position, tokens.shape)
     logits = model.decode_step(tokens, positions, visible[:, None])
     caches = nnx.state(model, nnx.Cache)
-    return logits, State(caches, visible, state.filled + beams, state.position + 1)
+    return logits, State(state.graph, caches, visible, state.filled + beams, state.position + 1)

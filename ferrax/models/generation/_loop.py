@@ -1,7 +1,8 @@
 """The compiled loop that generates tokens, for any `Decoder` and any search."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +16,78 @@ from ferrax.models.generation._decoding import Decoder
 from ferrax.models.generation._search import Greedy, Progress, Strategy
 from ferrax.models.generation.prompts import stop_tokens, unpadded
 
+_DEFAULT_NEW_TOKENS = 20
+
+
+class _Carry(NamedTuple):
+    step: Array
+    progress: Progress
+    state: _decoding.State
+    finite: Array  # whether the last logits were
+
 
 def generate(
     model: Decoder,
     prompts: Any,
     attention_mask: Any = None,
     *,
-    max_new_tokens: int,
-    eos_token_id: Any = None,
     search: Strategy | None = None,
+    **limits: Any,
 ) -> list[list[int]]:
-    """Each prompt's new tokens. `search` is greedy by default, and the rest is as in `GPT`."""
+    """Each prompt's new tokens. `search` is greedy by default, and `limits` are for `_inputs`."""
+    ids, limit, stops, steps = _inputs(model, prompts, attention_mask, **limits)
+    result, lengths, finite = jax.device_get(
+        loop(model, ids, limit, stops, search or Greedy(), steps)
+    )
+    _require_finite(finite)
+    return [row[:length].tolist() for row, length in zip(result, lengths, strict=True)]
+
+
+def stream(model: Decoder, prompt: Any, *, search: Strategy, **limits: Any) -> Iterator[int]:
+    """The tokens that `generate` gives one prompt, each as soon as it is chosen."""
+    if search.beams > 1:
+        raise ValueError("A beam search knows its tokens only at its end. Use generate for it.")
+    rows = [prompt] if not isinstance(prompt, Mapping) and np.ndim(prompt) < 2 else prompt
+    ids, limit, stops, steps = _inputs(model, rows, None, **limits)
+    if len(ids) > 1:
+        raise ValueError(f"stream takes one prompt, not {len(ids)}. For a batch, use generate.")
+    # Flattened once, which takes longer than a small model's step.
+    weights, structure = jax.tree.flatten(_prepared(nnx.clone(model)))
+
+    def tokens() -> Iterator[int]:
+        carry = _first_token(structure, weights, ids, limit, stops, search, steps)
+        for step in range(1, limit + 1):
+            token, done, finite = jax.device_get(
+                (carry.progress.tokens, carry.progress.done, carry.finite)
+            )
+            _require_finite(finite)
+            if not (last := done[0] or step == limit):  # the device works while the caller does
+                carry = _next_token(structure, weights, carry, limit, stops, search)
+            yield int(token[0, 0])
+            if last:
+                return
+
+    return tokens()
+
+
+def _inputs(
+    model: Decoder,
+    prompts: Any,
+    attention_mask: Any,
+    *,
+    max_new_tokens: int | None,
+    eos_token_id: Any = None,
+    config: Mapping[str, Any] | None = None,
+) -> tuple[np.ndarray, np.int32, np.ndarray, int]:
+    """The `ids`, `limit`, `stops` and `steps` of `loop`. `config` may hold a default length."""
     prompts = unpadded(prompts, attention_mask, model.vocab_size)
     given = model.eos_token_id if eos_token_id is None else eos_token_id
     stops = np.array(stop_tokens(given, model.vocab_size), np.int32)
+    longest, context = max(map(len, prompts)), model.context_length
+    if max_new_tokens is None:
+        max_new_tokens = _default_length(config or {}, longest, context)
     require_counts(max_new_tokens=max_new_tokens)
     limit = int(max_new_tokens)  # a narrow NumPy integer would wrap around in the sum below
-    longest, context = max(map(len, prompts)), model.context_length
     if longest + limit > context:
         fix = (
             f"Shorten it, or pass max_new_tokens={context - longest} or fewer."
@@ -45,15 +101,20 @@ def generate(
     ids = np.full((len(prompts), _rounded_up(longest)), -1, np.int32)
     for row, prompt in zip(ids, prompts, strict=True):
         row[-len(prompt) :] = prompt
-    result, lengths, finite = jax.device_get(
-        loop(model, ids, np.int32(limit), stops, search or Greedy(), _rounded_up(limit))
-    )
-    if not finite:
-        raise FloatingPointError(
-            "The model's logits are not finite, so no token can be chosen. "
-            "fx.find_nan on a call of the model shows where that starts."
-        )
-    return [row[:length].tolist() for row, length in zip(result, lengths, strict=True)]
+    return ids, np.int32(limit), stops, _rounded_up(limit)
+
+
+def _default_length(config: Mapping[str, Any], longest: int, context: int) -> int:
+    for name, taken in (("max_new_tokens", 0), ("max_length", longest)):
+        if (length := config.get(name)) is not None:
+            require_counts(**{f"{name} in the generation config": length})
+            if length <= taken:
+                raise ValueError(
+                    f"A prompt of {longest} tokens fills the generation config's max_length of "
+                    f"{length}. Pass max_new_tokens."
+                )
+            return max(1, min(length - taken, context - longest))
+    return _DEFAULT_NEW_TOKENS
 
 
 def _rounded_up(n: int) -> int:
@@ -63,7 +124,58 @@ def _rounded_up(n: int) -> int:
     return -(-n // step) * step
 
 
-# Not fx.compile, which would warn of recompiles: this one function serves every model and search.
+def _require_finite(finite: Any) -> None:
+    if not finite:
+        raise FloatingPointError(
+            "The model's logits are not finite, so no token can be chosen. "
+            "fx.find_nan on a call of the model shows where that starts."
+        )
+
+
+def _prepared(model: Any) -> Any:
+    """Change a copy of the caller's model for decoding."""
+    model.eval()
+    if model.dtype is not None:  # or each layer would convert its weights at every step
+        params = nnx.state(model, nnx.Param)
+        nnx.update(model, jax.tree.map(lambda x: x.astype(model.dtype), params))
+    return model
+
+
+def _begin(
+    model: Decoder, ids: Array, limit: Array, stops: Array, search: Strategy, steps: int
+) -> _Carry:
+    logits, state = _decoding.prefill(model, jnp.maximum(ids, 0), ids >= 0, search.beams, steps)
+    progress = search.start(len(ids), steps)
+    if search.repetition_penalty is not None:
+        seen = jnp.zeros((len(ids), model.vocab_size), bool)
+        seen = seen.at[jnp.arange(len(ids))[:, None], ids].max(ids >= 0)
+        progress = progress._replace(seen=seen[:, None].repeat(search.beams, 1))
+    return _chosen(jnp.int32(0), progress, logits, state, limit, stops, search)
+
+
+def _advance(model: Decoder, carry: _Carry, *options: Any) -> _Carry:
+    step, old, state, _ = carry
+    return _chosen(step, old, *_decoding.step(model, state, old.tokens, old.parents), *options)
+
+
+def _chosen(
+    step: Array,
+    old: Progress,
+    logits: Array,
+    state: _decoding.State,
+    limit: Array,
+    stops: Array,
+    search: Strategy,
+) -> _Carry:
+    new = search.choose(old, logits, step, step + 1 == limit, stops)
+    if old.seen is not None:
+        inherited = jnp.take_along_axis(old.seen, new.parents[..., None], 1)
+        latest = jax.nn.one_hot(new.tokens, logits.shape[-1], dtype=bool)
+        new = new._replace(seen=inherited | latest)
+    return _Carry(step + 1, new, state, jnp.isfinite(logits.sum()))
+
+
+# Not fx.compile, which would warn of recompiles: these functions serve every model and search.
 @functools.partial(jax.jit, static_argnames="steps")
 def loop(
     model: Decoder, ids: Array, limit: Array, stops: Array, search: Strategy, steps: int
@@ -73,25 +185,20 @@ def loop(
     `ids` are padded on the left with -1. Arrays have room for `steps` tokens, and the loop stops
     after `limit`. The model is the copy that `jit` made, so the caller's does not change.
     """
-    assert isinstance(model, nnx.Module)
-    model.eval()
-    if model.dtype is not None:  # or each layer would convert its weights at every step
-        params = nnx.state(model, nnx.Param)
-        nnx.update(model, jax.tree.map(lambda x: x.astype(model.dtype), params))
-
-    def choose(step: Array, old: Progress, logits: Array, state: _decoding.State) -> Any:
-        new = search.choose(old, logits, step, step + 1 == limit, stops)
-        return step + 1, new, state, jnp.isfinite(logits.sum())
-
-    def unfinished(carry: Any) -> Array:
-        step, progress, _, finite = carry
-        return (step < limit) & ~progress.done.all() & finite
-
-    def advance(carry: Any) -> Any:
-        step, old, state, _ = carry
-        return choose(step, old, *_decoding.step(model, state, old.tokens, old.parents))
-
-    first = _decoding.prefill(model, jnp.maximum(ids, 0), ids >= 0, search.beams, steps)
-    carry = choose(jnp.int32(0), search.start(len(ids), steps), *first)
-    _, progress, _, finite = jax.lax.while_loop(unfinished, advance, carry)
+    model = _prepared(model)
+    _, progress, _, finite = jax.lax.while_loop(
+        lambda carry: (carry.step < limit) & ~carry.progress.done.all() & carry.finite,
+        lambda carry: _advance(model, carry, limit, stops, search),
+        _begin(model, ids, limit, stops, search, steps),
+    )
     return progress.result, progress.length, finite
+
+
+@functools.partial(jax.jit, static_argnums=(0, 6))
+def _first_token(structure: Any, weights: list[Array], *arguments: Any) -> _Carry:
+    return _begin(structure.unflatten(weights), *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _next_token(structure: Any, weights: list[Array], carry: _Carry, *options: Any) -> _Carry:
+    return _advance(structure.unflatten(weights), carry, *options)

@@ -21,6 +21,7 @@ class Progress(NamedTuple):
     tokens: Array  # (batch, beams): the tokens that were chosen last
     parents: Array  # (batch, beams): the beams that they continue
     search: Any = None  # any further state of the strategy
+    seen: Array | None = None  # (batch, beams, vocabulary): the tokens so far, for a penalty
 
 
 def _empty(batch: int, beams: int, steps: int) -> Progress:
@@ -29,9 +30,20 @@ def _empty(batch: int, beams: int, steps: int) -> Progress:
     return Progress(result, choices[:, 0], jnp.zeros(batch, bool), choices, choices)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Search:
+    repetition_penalty: float | None = None
+
+    def _penalized(self, scores: Array, seen: Array | None) -> Array:
+        """As in transformers, a seen token's score is divided, or multiplied if it is negative."""
+        if (penalty := self.repetition_penalty) is None or seen is None:
+            return scores
+        return jnp.where(seen, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Greedy:
+class Greedy(_Search):
     beams: ClassVar[int] = 1
 
     def start(self, batch: int, steps: int) -> Progress:
@@ -40,7 +52,7 @@ class Greedy:
     def choose(
         self, old: Progress, logits: Array, step: Array, last: Array, stops: Array
     ) -> Progress:
-        token = self._token(logits[:, 0], step).astype(jnp.int32)
+        token = self._token(self._penalized(logits, old.seen)[:, 0], step).astype(jnp.int32)
         return old._replace(
             result=old.result.at[:, step].set(token),
             length=jnp.where(old.done, old.length, step + 1),
@@ -59,6 +71,7 @@ class Sampling(Greedy):
     temperature: float
     top_k: float | None
     top_p: float | None
+    min_p: float | None = None
 
     def _token(self, logits: Array, step: Array) -> Array:
         gaps = (logits.max(-1, keepdims=True) - logits).astype(jnp.float32)
@@ -69,6 +82,8 @@ class Sampling(Greedy):
             scaled = jnp.where(
                 _likeliest(gaps, jax.nn.softmax(scaled), self.top_p), scaled, -jnp.inf
             )
+        if self.min_p is not None:
+            scaled = jnp.where(scaled >= jnp.log(self.min_p), scaled, -jnp.inf)
         return jax.random.categorical(jax.random.fold_in(self.key, step), scaled)
 
 
@@ -97,7 +112,7 @@ class _Beams(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class BeamSearch:
+class BeamSearch(_Search):
     """The search of transformers, with its default `early_stopping=False`."""
 
     length_penalty: float
@@ -114,7 +129,8 @@ class BeamSearch:
     ) -> Progress:
         batch, beams, vocabulary = len(logits), self.beams, logits.shape[-1]
         rows = jnp.arange(batch)[:, None]
-        totals = old.search.totals[..., None] + jax.nn.log_softmax(logits).astype(jnp.float32)
+        gains = self._penalized(jax.nn.log_softmax(logits), old.seen).astype(jnp.float32)
+        totals = old.search.totals[..., None] + gains
         # Enough candidates that `beams` of them go on, even if every beam's stop tokens rank first.
         count = beams * min(1 + len(stops), vocabulary)
         totals, index = decoding.top_k(totals.reshape(batch, -1), count)

@@ -36,8 +36,10 @@ def checked_segments(segment_ids: Any, ids: Array) -> Array | None:
     return jnp.cumsum(_starts(segments), -1, jnp.int32)
 
 
-def checked_inputs(token_ids: Any, mask: Any, context_length: float) -> tuple[Array, Array | None]:
-    """The ids with their padding set to 0, whatever it held, and the mask as booleans."""
+def checked_inputs(
+    token_ids: Any, mask: Any, context_length: float, pad: int = 0
+) -> tuple[Array, Array | None]:
+    """The ids with their padding set to `pad`, whatever it held, and the mask as booleans."""
     if any(isinstance(x, str) for x in (token_ids if isinstance(token_ids, list) else [token_ids])):
         raise TypeError("The model takes token ids, not text. Encode it with its tokenizer.")
     ids = jnp.asarray(token_ids)
@@ -53,7 +55,7 @@ def checked_inputs(token_ids: Any, mask: Any, context_length: float) -> tuple[Ar
     if mask is None:
         return ids, None
     real = jnp.asarray(_boolean(mask, ids.shape, "attention_mask"))
-    return jnp.where(real, ids, 0), real
+    return jnp.where(real, ids, pad), real
 
 
 def unpadded(prompts: Any, mask: Any, vocab_size: int) -> list[np.ndarray]:

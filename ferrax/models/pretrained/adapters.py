@@ -148,7 +148,7 @@ def read_config(folder: PathLike) -> dict[str, Any]:
             f"There is no {path}. Pass the folder that save_adapter or PEFT wrote. For an adapter "
             "on the hub, pass what huggingface_hub.snapshot_download returns."
         )
-    config = hub._json_object(path)
+    config = hub.json_object(path)
     refused = [field for field, value in config.items() if value and field not in _KNOWN_FIELDS]
     if config.get("init_lora_weights", True) not in _KEEP_THE_BASE:
         refused.insert(0, "init_lora_weights")

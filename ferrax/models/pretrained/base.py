@@ -2,12 +2,18 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ferrax import nn
+from ferrax._util.arguments import require_counts, require_whole
 from ferrax._util.files import PathLike
-from ferrax.models.pretrained import adapters
+from ferrax.models.pretrained import adapters, saving, tensors
+from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
+
+_MAX_CLASSES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +30,27 @@ class Origin:
     revision: str | None
     config_text: str = dataclasses.field(repr=False)
 
+    @classmethod
+    def of(cls, found: Pretrained) -> "Origin":
+        """The origin of a model that is loaded from these files."""
+        return cls(found.source, found.revision, json.dumps(found.config))
+
     @property
     def config(self) -> dict[str, Any]:
         """The parsed `config.json`."""
         return json.loads(self.config_text)
+
+
+def class_names(labels: int | Sequence[str] | None) -> tuple[str, ...] | None:
+    """The names of a classifier's classes. Given their number, they are those of transformers."""
+    if isinstance(labels, Sequence) and not isinstance(labels, str) and labels:
+        return tuple(map(str, labels))
+    if labels is None:
+        return None
+    require_counts(labels=labels)
+    if int(labels) > _MAX_CLASSES:  # type: ignore[arg-type]
+        raise ValueError(f"A classifier may have {_MAX_CLASSES:,} classes, and not {labels:,}.")
+    return tuple(f"LABEL_{i}" for i in range(int(labels)))  # type: ignore[arg-type]
 
 
 class PretrainedModel(nn.Module):
@@ -38,6 +61,30 @@ class PretrainedModel(nn.Module):
     """
 
     origin: Origin | None = None
+
+    def save_pretrained(
+        self, folder: PathLike, tokenizer: Any = None, *, max_shard_bytes: int = 5 * 10**9
+    ) -> None:
+        """Write the model to a folder that transformers and `fx.models.load` read.
+
+        The weights keep their dtype. No file replaces an older one until all are written.
+
+        Args:
+            folder: It is made if need be. Weights that it already holds are replaced.
+            tokenizer: A tokenizer or image processor of transformers. By default, the files of
+                the one in the model's `origin` are copied.
+            max_shard_bytes: The size at which the weights are split into several files. The host
+                holds one file's worth at a time.
+        """
+        require_whole(max_shard_bytes=max_shard_bytes)
+        path, table = Path(folder).expanduser(), tensors.table(self, self.pretrained_names())
+        saving.require_complete(self, table, path)
+        documents = self._documents()
+        dtype = next(iter(table.values())).dtype.name
+        documents["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}  # for versions 5 and 4
+        source = (self.origin.name, self.origin.revision) if self.origin else (None, None)
+        with saving.companions(*source, tokenizer) as copies:
+            saving.write(path, table, documents, copies, max_shard_bytes)
 
     def save_adapter(self, folder: PathLike) -> None:
         """Write the adapters from `nn.add_lora` to a folder, as PEFT does."""
@@ -53,3 +100,22 @@ class PretrainedModel(nn.Module):
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
         raise NotImplementedError
+
+    def _documents(self) -> dict[str, dict[str, Any]]:
+        """The JSON files that describe the model, by name."""
+        return {"config.json": (self.origin.config if self.origin else {}) | self._config_json()}
+
+    def _config_json(self) -> dict[str, Any]:
+        """The fields of `config.json` that describe the model as it is now."""
+        raise NotImplementedError
+
+
+def labels_json(labels: Sequence[str] | None, head: nn.Linear | None) -> dict[str, Any]:
+    """The fields of `config.json` for a classifier, whose head may have been replaced."""
+    if head is None:
+        return {}
+    if not labels or len(labels) != head.out_features:
+        labels = class_names(head.out_features) or ()
+    ids = {name: i for i, name in enumerate(labels)}
+    names = {str(i): name for i, name in enumerate(labels)}
+    return {"id2label": names, "label2id": ids, "num_labels": len(labels)}

@@ -73,6 +73,34 @@ class Fields:
         self._checked(name, default, all(type(i) is int for i in ids))
         return tuple(i for i in ids if 0 <= i < vocab_size)
 
+    def token(self, name: str, default: int | None, vocab_size: int) -> int | None:
+        """One id or none. As in PyTorch, a negative one counts from the end."""
+        if (i := self.values.get(name, default)) is None:
+            return None
+        return self._checked(name, default, type(i) is int and abs(i) < vocab_size) % vocab_size
+
+    def size(self, name: str, default: int) -> tuple[int, int]:
+        """A height and a width, or one number for both."""
+        given = self.values.get(name, default)
+        sides = given if isinstance(given, list) else [given] * 2
+        self._checked(name, default, len(sides) == 2 and all(map(is_count, sides)))
+        return sides[0], sides[1]
+
+    def per_channel(self, name: str, default: float, channels: int) -> tuple[float, ...]:
+        """A number for each channel, or one for all."""
+        given = self.values.get(name, default)
+        numbers = given if isinstance(given, list) else [given]
+        valid = all(type(x) in (int, float) and abs(x) < 1e30 for x in numbers)
+        self._checked(name, default, valid and len(numbers) in (1, channels))
+        return tuple(map(float, numbers))
+
+    def labels(self) -> int | tuple[str, ...]:
+        """The names of a classifier's classes, or without names their number."""
+        if not (names := self.nested("id2label").values):
+            return self.count("num_labels", 2)
+        self._checked("id2label", None, names.keys() == set(map(str, range(len(names)))))
+        return tuple(str(names[str(i)]) for i in range(len(names)))
+
     def nested(self, name: str) -> "Fields":
         value = self.values.get(name) or {}
         self._checked(name, None, isinstance(value, dict))

@@ -1,18 +1,15 @@
-"""Reading the configuration and the weights of a GPT-2 checkpoint of transformers."""
+"""The configuration and the weight names of GPT-2."""
 
 import math
 import re
 import reprlib
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-
+from ferrax.models.pretrained.fields import ACTIVATIONS
 from ferrax.models.pretrained.hub import Pretrained
-from ferrax.weights.storage import fitted
+from ferrax.models.pretrained.tensors import Place
 
+PREFIX = "transformer."  # which the published files leave out
 # Each argument of GPT, the fields that set it, and the default of transformers.
 _FIELDS: dict[str, tuple[tuple[str, ...], Any]] = {
     "vocab_size": (("vocab_size",), 50257),
@@ -28,14 +25,11 @@ _FIELDS: dict[str, tuple[tuple[str, ...], Any]] = {
     "embedding_dropout": (("embd_pdrop",), 0.1),
     "tie_embeddings": (("tie_word_embeddings",), True),
 }
-_ACTIVATIONS = {
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
-    **{"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"},
-}
 _MAX_LAYERS = 1024  # each is built before any weight is read
 _ARCHITECTURES = ("GPT2LMHeadModel", "GPT2Model")
 _UNSUPPORTED = ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map")
 _CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # older files store it
+_TOP = {"wte": "tokens", "wpe": "positions", "ln_f": "norm"}
 # Each layer of a stored block, and the layers whose parameters lie side by side on its last axis.
 _BLOCK = {
     "ln_1": ["attention_norm"],
@@ -65,17 +59,17 @@ def options(found: Pretrained) -> dict[str, Any]:
             f"{found.name} has {chosen['num_layers']} layers, over the limit of {_MAX_LAYERS}. "
             "Correct its config.json."
         )
-    if chosen["activation"] not in _ACTIVATIONS:
+    if chosen["activation"] not in ACTIVATIONS:
         raise ValueError(
             f"{found.name} has activation_function={chosen['activation']!r}, and GPT supports "
-            f"only {', '.join(_ACTIVATIONS)}."
+            f"only {', '.join(ACTIVATIONS)}."
         )
     # A small vocabulary often keeps the default stop token, which it then can never generate.
     given = config.get("eos_token_id", 50256)
     stops = [] if given is None else given if isinstance(given, list) else [given]
     _require(found, "eos_token_id", all(type(i) is int for i in stops))
     chosen["eos_token_id"] = [i for i in stops if 0 <= i < chosen["vocab_size"]]
-    return chosen | {"activation": _ACTIVATIONS[chosen["activation"]]}
+    return chosen | {"activation": ACTIVATIONS[chosen["activation"]]}
 
 
 def _require(found: Pretrained, field: str, valid: bool) -> None:
@@ -102,67 +96,48 @@ def _require_gpt2(found: Pretrained) -> None:
         )
 
 
-def fill(model: nnx.Module, found: Pretrained) -> None:
-    """Give an abstract model, built from `options(found)`, its weights and random streams."""
-    sizes = options(found)
-    tensors = {name.removeprefix("transformer."): x for name, x in found.tensors().items()}
-    if sizes["tie_embeddings"] and "lm_head.weight" in tensors:
-        head = tensors.pop("lm_head.weight")
-        if not np.array_equal(tensors.setdefault("wte.weight", head), head):
-            raise ValueError(
-                f"{found.name} ties lm_head.weight to wte.weight, but they differ. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-    by_path = {".".join(map(str, path)): x for path, x in nnx.iter_graph(model)}
-    names = _weight_names(sizes["num_layers"], sizes["tie_embeddings"])
-    places: dict[str, list[Any]] = {k: [by_path[path] for path in v] for k, v in names.items()}
-    tensors = fitted(
-        {k: jax.ShapeDtypeStruct(_stored_shape(k, v), np.float32) for k, v in places.items()},
-        {name: name for name in places},
-        {name: x for name, x in tensors.items() if not _CAUSAL_MASK.fullmatch(name)},
-        f"The weights of {found.name} do not fit its config.json.",
-    )
-    for name, params in places.items():
-        for param, part in zip(params, np.split(tensors.pop(name), len(params), -1), strict=True):
-            param.set_value(jnp.asarray(part.reshape(param.shape)))
+def to_json(sizes: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `options`. The scales of the scores are in the weights by now."""
+    written = {own: name for name, own in reversed(ACTIVATIONS.items())}
+    if sizes["activation"] not in written:
+        raise ValueError(
+            f"config.json can name the activations {', '.join(written)}, and no function. "
+            "Build the model with one of those names, or use fx.save."
+        )
+    sizes = sizes | {"activation": written[sizes["activation"]]}
+    return {field: sizes[name] for name, (fields, _) in _FIELDS.items() for field in fields} | {
+        "model_type": "gpt2",
+        "architectures": [_ARCHITECTURES[0]],
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+    }
 
-    for index in range(sizes["num_layers"]):
-        # Attention divides its scores by sqrt(features). Any other scale goes into the queries.
+
+def fold_score_scales(model: Any, found: Pretrained) -> None:
+    """Attention divides its scores by sqrt(features). Any other scale goes into the queries."""
+    for index, block in enumerate(model.blocks):
         scale = 1.0
         if not found.config.get("scale_attn_weights", True):
-            scale *= math.sqrt(sizes["features"] // sizes["num_heads"])
+            scale *= math.sqrt(block.attention.head_dim)
         if found.config.get("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         if scale != 1:
-            for kind in ("weight", "bias"):
-                query = places[f"h.{index}.attn.c_attn.{kind}"][0]
-                query[...] *= scale
-
-    streams = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.RngStream)]
-    for stream, key in zip(streams, jax.random.split(jax.random.key(0), len(streams)), strict=True):
-        stream.key.set_value(key)
-        stream.count.set_value(jnp.zeros((), stream.count.dtype))
+            block.attention.query.kernel[...] *= scale
+            block.attention.query.bias[...] *= scale
 
 
-def _weight_names(num_layers: int, tied: bool) -> dict[str, list[str]]:
-    """For each stored tensor, the paths of the parameters that it holds."""
-    names = {"wte.weight": ["tokens.embedding"], "wpe.weight": ["positions.embedding"]}
-    if not tied:
-        names["lm_head.weight"] = ["head.embedding"]
-    layers = {"ln_f": ["norm"]}
+def renamed(name: str) -> str | None:
+    """A stored tensor's name without `PREFIX`, or `None` if `GPT` has no use for the tensor."""
+    name = name.removeprefix(PREFIX)
+    return None if _CAUSAL_MASK.fullmatch(name) else name
+
+
+def names(num_layers: int, tied: bool) -> dict[str, Place]:
+    """The place of each of transformers' layers in a `GPT`."""
+    places = {name: Place((path,)) for name, path in _TOP.items()}
     for i in range(num_layers):
         for name, parts in _BLOCK.items():
-            layers[f"h.{i}.{name}"] = [f"blocks.{i}.{part}" for part in parts]
-    for name, parts in layers.items():
-        weight = "scale" if "ln_" in name else "kernel"
-        names[f"{name}.weight"] = [f"{part}.{weight}" for part in parts]
-        names[f"{name}.bias"] = [f"{part}.bias" for part in parts]
-    return names
-
-
-def _stored_shape(name: str, params: list[Any]) -> tuple[int, ...]:
-    if ".attn.c_" not in name:
-        return params[0].shape
-    size = math.prod(params[0].shape)  # the file has no axis for the heads
-    rows = math.isqrt(size)
-    return (rows, rows * len(params)) if name.endswith("weight") else (size * len(params),)
+            paths = tuple(f"blocks.{i}.{part}" for part in parts)
+            places[f"h.{i}.{name}"] = Place(paths, input_first=True)
+    places = {PREFIX + name: place for name, place in places.items()}
+    return places if tied else places | {"lm_head": Place(("head",))}

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from ferrax.models.pretrained.fields import Fields
 from ferrax.weights.storage import read
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+POOLING = "1_Pooling/config.json"  # of sentence-transformers
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model.pth")
 _LARGEST_JSON = 16 * 2**20
 _READABLE = re.compile(r"BOOL|[IU](8|16|32|64)|B?F(16|32|64)")
@@ -72,30 +75,39 @@ class Pretrained:
         """All weights, under the names and in the dtypes that they are stored with."""
         return {name: tensor.read() for name, tensor in self.stored().items()}
 
-    def json(self, file: str) -> dict[str, Any] | None:
-        """Another of the model's JSON files, if it has that one."""
-        return _json_object(path) if (path := self.fetch(file)) else None
+    def optional(self, file: str) -> Fields:
+        """Another of the model's JSON files, which is empty if the model lacks it."""
+        try:
+            path = self.fetch(file)
+        except ConnectionError:
+            path = None
+            warnings.warn(
+                f"{file} of {self.name} is not in the cache, and the hub did not answer. If the "
+                "model has that file, its settings are missing: load it once with a network.",
+                stacklevel=2,
+            )
+        return Fields(json_object(path) if path else {}, self.name, file)
 
     def stored(self) -> dict[str, Stored]:
         """Where each weight is. This downloads the files, and reads only their headers."""
         try:
-            if path := self.fetch(_WEIGHTS):
+            if path := self.fetch(WEIGHTS):
                 return _contents(path)
         except ConnectionError:
-            if not self.has(_INDEX):  # the cache may still hold the model, in shards
+            if not self.has(INDEX):  # the cache may still hold the model, in shards
                 raise
-        if index := self.fetch(_INDEX):
+        if index := self.fetch(INDEX):
             return self._shards(index)
         if pickle := next(filter(self.has, _PICKLES), None):
             raise ValueError(
                 f"{self.name} has only pickled weights ({pickle}), and Ferrax unpickles nothing. "
                 "If you trust them, load them in PyTorch, and write them beside config.json with "
-                f"safetensors.torch.save_model(model, {_WEIGHTS!r})."
+                f"safetensors.torch.save_model(model, {WEIGHTS!r})."
             )
-        raise FileNotFoundError(f"{self.name} has no weights. It needs {_WEIGHTS} or {_INDEX}.")
+        raise FileNotFoundError(f"{self.name} has no weights. It needs {WEIGHTS} or {INDEX}.")
 
     def _shards(self, index: Path) -> dict[str, Stored]:
-        places = _json_object(index).get("weight_map")
+        places = json_object(index).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_shard, places.values())):
             raise ValueError(
                 f"{index} needs a weight_map from each tensor to a .safetensors file in the same "
@@ -116,12 +128,12 @@ class Pretrained:
         return tensors
 
 
-def require_float(dtype: Any) -> None:
+def require_float(dtype: Any, name: str = "dtype") -> None:
     """Check the dtype before the download. A bad one would otherwise fail at the first call."""
     with contextlib.suppress(TypeError):
         if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
             return
-    raise TypeError(f"dtype must be None or a float type such as jnp.bfloat16, not {dtype!r}.")
+    raise TypeError(f"{name} must be None or a float type such as jnp.bfloat16, not {dtype!r}.")
 
 
 def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pretrained:
@@ -151,11 +163,11 @@ def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pr
         )
     if not (config := files.fetch(_CONFIG)):
         raise FileNotFoundError(
-            f"{text!r} has no {_CONFIG}. A pretrained model is a {_CONFIG} beside {_WEIGHTS}. "
+            f"{text!r} has no {_CONFIG}. A pretrained model is a {_CONFIG} beside {WEIGHTS}. "
             "For a file that fx.save wrote, build the model and call fx.load."
         )
     where = (os.path.abspath(path), None) if isinstance(files, _Folder) else (text, files.revision)
-    return Pretrained(repr(text), _json_object(config), files.fetch, files.has, *where)
+    return Pretrained(repr(text), json_object(config), files.fetch, files.has, *where)
 
 
 @dataclasses.dataclass
@@ -179,13 +191,23 @@ class _Repository:
                 "its extra 'hub'. Run: pip install huggingface_hub"
             ) from None
         self.hub, self.name, self.revision = huggingface_hub, name, revision
+        self.pinned = False
 
     def fetch(self, file: str) -> Path | None:
         from huggingface_hub import errors
 
+        # The cache records which files a commit lacks, but the client asks the hub for them again.
+        cached = (
+            self.hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+            if self.pinned
+            else None
+        )
+        if cached is not None and not isinstance(cached, str):
+            return None
         try:
             path = Path(self.hub.hf_hub_download(self.name, file, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
+            self._raise_if_refused(error.__cause__, file)
             raise ConnectionError(
                 f"{self.name!r} is no folder, its {file} is not in the cache, and the Hugging Face "
                 "hub did not provide it. Check the name, the network and HF_HUB_OFFLINE, or copy "
@@ -210,13 +232,33 @@ class _Repository:
         except Exception as error:  # its type depends on the client's version and HTTP library
             if isinstance(error, OSError) and error.errno:
                 raise  # such as a full disk
+            self._raise_if_refused(error, file)
             raise ConnectionError(
                 f"The download of {file} from {self.name!r} failed ({type(error).__name__}). "
                 "Check the network, and try again."
             ) from error
         # Pin the commit, which names the cache's folder: a branch could move between two downloads.
-        self.revision = path.parent.name
+        self.revision, self.pinned = path.parents[file.count("/")].name, True
         return path
+
+    def _raise_if_refused(self, error: BaseException | None, file: str) -> None:
+        """The client reports some refusals as it does a failed connection."""
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status == 401:
+            raise PermissionError(
+                f"The Hugging Face hub did not accept your token for {self.name!r} (401). Correct "
+                "or unset HF_TOKEN, or log in again with: hf auth login"
+            ) from None
+        if status == 403:
+            raise PermissionError(
+                f"The download of {file} from {self.name!r} was refused (403). Check that your "
+                "token may read this model, and that no proxy or mirror blocks it."
+            ) from None
+        if status == 429:
+            raise ConnectionError(
+                f"The Hugging Face hub refused {file} of {self.name!r} after too many requests "
+                "(429). Wait a few minutes, or log in for a higher limit with: hf auth login"
+            ) from None
 
     def has(self, file: str) -> bool:
         cached = self.hub.try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -232,7 +274,7 @@ def _is_shard(file: Any) -> bool:
     return isinstance(file, str) and bool(re.fullmatch(r"[\w.-]+\.safetensors", file))
 
 
-def _json_object(path: Path) -> dict[str, Any]:
+def json_object(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         data = file.read(_LARGEST_JSON + 1)
     if len(data) > _LARGEST_JSON:

@@ -26,6 +26,24 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3", _QWEN | {"head_dim": 128}),
 }
 
+_FIELDS = {
+    "vocab_size": "vocab_size",
+    "features": "hidden_size",
+    "mlp_features": "intermediate_size",
+    "num_heads": "num_attention_heads",
+    "num_layers": "num_hidden_layers",
+    "key_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "context_length": "max_position_embeddings",
+    "epsilon": "rms_norm_eps",
+    "theta": "rope_theta",
+    "out_bias": "attention_bias",
+    "mlp_bias": "mlp_bias",
+    "attention_dropout": "attention_dropout",
+    "tie_embeddings": "tie_word_embeddings",
+    "pad_token_id": "pad_token_id",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class LlamaConfig:
@@ -49,6 +67,7 @@ class LlamaConfig:
         normalize_qk: Apply an RMS norm to each head of the queries and keys, as Qwen3 does.
         attention_dropout: The dropout rate on the attention weights, in training.
         tie_embeddings: Compute the logits with the table that embeds the tokens.
+        pad_token_id: A token whose lookup gives its embedding no gradient, as in PyTorch.
     """
 
     vocab_size: int
@@ -71,6 +90,7 @@ class LlamaConfig:
     normalize_qk: bool = False
     attention_dropout: float = 0.0
     tie_embeddings: bool = False
+    pad_token_id: int | None = None
 
     def __post_init__(self) -> None:
         sizes = "vocab_size features mlp_features num_heads num_layers context_length"
@@ -121,8 +141,9 @@ def options(config: Fields) -> dict[str, Any]:
         config.refuse("head_dim", f"A head needs an even size of up to 65,536, not {head_size}.")
     layers = config.layers("num_hidden_layers", 32)
     bias = kind in ("llama", "qwen3") and config.flag("attention_bias", False)
+    vocab_size = config.count("vocab_size", 32000)
     sizes = LlamaConfig(
-        config.count("vocab_size", 32000),
+        vocab_size,
         features=features,
         mlp_features=config.count("intermediate_size", 11008),
         num_heads=heads,
@@ -137,9 +158,10 @@ def options(config: Fields) -> dict[str, Any]:
         normalize_qk=kind == "qwen3",
         attention_dropout=config.number("attention_dropout", 0.0, below=1),
         tie_embeddings=config.flag("tie_word_embeddings", False),
+        pad_token_id=config.token("pad_token_id", None, vocab_size),
         **rope.options(config, head_size, config.count("max_position_embeddings", 2048)),
     )
-    return {"config": sizes, "eos_token_id": config.tokens("eos_token_id", 2, sizes.vocab_size)}
+    return {"config": sizes, "eos_token_id": config.tokens("eos_token_id", 2, vocab_size)}
 
 
 def _window(config: Fields, kind: str, layers: int) -> tuple[int | None, ...] | None:
@@ -156,6 +178,43 @@ def _window(config: Fields, kind: str, layers: int) -> tuple[int | None, ...] | 
     if not isinstance(types, list) or len(types) != layers or any(x not in known for x in types):
         config.refuse("layer_types", f"Each of the {layers} layers needs {' or '.join(known)}.")
     return tuple(window if x == "sliding_attention" else None for x in types)
+
+
+def to_json(config: LlamaConfig, stops: tuple[int, ...], loaded: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `options`, as changes to the `config.json` that the model was loaded with."""
+    if loaded and options(Fields(loaded, "The model"))["config"] == config:
+        return {"architectures": [FAMILIES[loaded["model_type"]][0] + "ForCausalLM"]}
+    window = next(filter(None, config.windows), None)
+    types = ["sliding_attention" if x else "full_attention" for x in config.windows]
+    for kind, (family, _) in FAMILIES.items():
+        fields: dict[str, Any] = {
+            **{name: getattr(config, own) for own, name in _FIELDS.items()},
+            "model_type": kind,
+            "architectures": [f"{family}ForCausalLM"],
+            "eos_token_id": list(stops) or None,
+            "sliding_window": None if kind == "llama" else window,
+            **(
+                {"use_sliding_window": bool(window), "layer_types": types} if "qwen" in kind else {}
+            ),
+        }
+        if isinstance(config.rope_scaling, int | float) and config.rope_scaling != 1:
+            fields["rope_scaling"] = {"rope_type": "linear", "factor": float(config.rope_scaling)}
+        if _meaning(options(Fields(loaded | fields, "The model"))["config"]) == _meaning(config):
+            return fields
+    raise ValueError(f"No class of transformers has the settings of {config}. Use fx.save.")
+
+
+def _meaning(config: LlamaConfig) -> LlamaConfig:
+    """The configuration with its defaults written out, for comparisons."""
+    sizes = {"num_kv_heads": config.key_heads, "head_features": config.head_size}
+    return dataclasses.replace(config, **sizes, window=config.windows)  # type: ignore[arg-type]
+
+
+def renamed(name: str) -> str | None:
+    """A stored tensor's name as `names` has it, or `None` if `Llama` has no use for the tensor."""
+    if name.endswith("rotary_emb.inv_freq"):  # in older files
+        return None
+    return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
 
 
 def names(config: LlamaConfig) -> dict[str, Place]:

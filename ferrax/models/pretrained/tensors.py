@@ -56,6 +56,10 @@ class Tensor:
         joined = (*self.part[:-1], self.part[-1] * len(self.params))
         return tuple(joined[axis] for axis in self.axes)
 
+    @property
+    def dtype(self) -> np.dtype:
+        return next(iter(self.params.values())).dtype
+
     def split(self, stored: np.ndarray) -> dict[str, np.ndarray]:
         """A view of the stored tensor for each parameter."""
         parts = np.split(stored.transpose(np.argsort(self.axes)), len(self.params), -1)
@@ -133,7 +137,7 @@ def fill(
             part = tensor.split(_values(stored[name], value.dtype, refusal))[path]
             _copy(target.reshape(tensor.part), part)
             del part, target
-        param.set_value(_on_devices(value, placement(path, value.shape)))
+        param.set_value(on_devices(value, placement(path, value.shape)))
 
 
 def _require_match(
@@ -163,7 +167,8 @@ def _copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     return target
 
 
-def _on_devices(x: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+def on_devices(x: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """`x` on its devices, each of which gets only its part. It waits, so that `x` can be freed."""
     if sharding is None:
         return jax.device_put(x).block_until_ready()
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__).block_until_ready()

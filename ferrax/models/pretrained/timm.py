@@ -1,28 +1,21 @@
 """Reading a ResNet's configuration and weights as timm stores them."""
 
 import math
-import re
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flax import nnx
 
 from ferrax._util.arguments import is_count, require_counts
 from ferrax.models.pretrained.hub import Pretrained
+from ferrax.models.pretrained.tensors import Place
 from ferrax.weights.names import Weights
 from ferrax.weights.storage import fill
 from ferrax.weights.torch_layout import converted
 
 # These only regularize timm's own training.
 _NO_EFFECT = {"drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
-_TOP_LAYERS = {"conv1": "stem.conv", "bn1": "stem.norm", "fc": "head"}
-_BLOCK_LAYERS = {
-    **{f"conv{i + 1}": f"branch.{i}.conv" for i in range(3)},
-    **{f"bn{i + 1}": f"branch.{i}.norm" for i in range(3)},
-    "downsample.0": "shortcut.conv",
-    "downsample.1": "shortcut.norm",
-}
 
 
 class Config(NamedTuple):
@@ -82,23 +75,45 @@ def read_config(pretrained: Pretrained, depths: Collection[int], *, needs_head: 
     return Config(known[architecture], classes, channels, mean, std, size and size[1:])
 
 
-def load(model: nnx.Module, pretrained: Pretrained, *, with_head: bool) -> None:
+def load(
+    model: nnx.Module, places: Mapping[str, Place], pretrained: Pretrained, *, with_head: bool
+) -> None:
     """Fill the model. Without `with_head`, its head stays as it is."""
     weights, tensors = Weights(model), pretrained.tensors()
     if not with_head:
         tensors = {name: x for name, x in tensors.items() if not name.startswith("fc.")}
-    found: dict[str, Any] = converted(model, tensors, _own_name, {})
+    paths = {name: place.paths[0] for name, place in places.items()}
+    found: dict[str, Any] = converted(model, tensors, paths, {})
     if not with_head:
         found |= {name: x for name, x in weights.arrays.items() if name.startswith("head.")}
     fill(weights, found, f"The weights of {pretrained.name} do not fit its config.json.")
 
 
-def _own_name(name: str) -> str:
-    """From `layer2.0.bn1.weight` to `stages.1.layers.0.branch.0.norm.weight`."""
-    layer, _, weight = name.rpartition(".")
-    if (block := re.fullmatch(r"layer([1-4])\.(\d+)\.(.+)", layer)) and block[3] in _BLOCK_LAYERS:
-        return f"stages.{int(block[1]) - 1}.layers.{block[2]}.{_BLOCK_LAYERS[block[3]]}.{weight}"
-    return f"{_TOP_LAYERS[layer]}.{weight}" if layer in _TOP_LAYERS else name
+def to_json(depth: int, classes: int, channels: int, loaded: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `read_config`, as changes to the `config.json` that was loaded."""
+    arguments = (loaded.get("model_args") or {}) | {"in_chans": channels, "num_classes": classes}
+    fields = {"architecture": f"resnet{depth}", "num_classes": classes, "model_args": arguments}
+    return fields if loaded else fields | {"pretrained_cfg": {"num_classes": classes}}
+
+
+def renamed(name: str) -> str | None:
+    """A stored tensor's name as `names` has it, or `None` if `ResNet` has no use for the tensor."""
+    return None if name.endswith("num_batches_tracked") else name
+
+
+def names(counts: Sequence[int], bottleneck: bool) -> dict[str, Place]:
+    """The place of each of timm's layers in a `ResNet` with this many blocks in each stage."""
+    paths = {"conv1": "stem.conv", "bn1": "stem.norm", "fc": "head"}
+    for stage, count in enumerate(counts):
+        for block in range(count):
+            pairs = {f"branch.{i}": (f"conv{i + 1}", f"bn{i + 1}") for i in range(2 + bottleneck)}
+            if block == 0 and (stage or bottleneck):
+                pairs["shortcut"] = ("downsample.0", "downsample.1")
+            theirs, ours = f"layer{stage + 1}.{block}", f"stages.{stage}.layers.{block}"
+            for own, (conv, norm) in pairs.items():
+                paths[f"{theirs}.{conv}"] = f"{ours}.{own}.conv"
+                paths[f"{theirs}.{norm}"] = f"{ours}.{own}.norm"
+    return {name: Place((path,)) for name, path in paths.items()}
 
 
 def _numbers(data: dict[str, Any], name: str, where: str) -> tuple[Any, ...] | None:

@@ -18,6 +18,8 @@ ROOT = Path(__file__).parent
 NOTEBOOK_SECONDS = 180
 TORCH = "torch==2.13.0"
 OLDEST = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
+# Colab's image of August 2026, and a numba that allows no NumPy past 2.2.
+COLAB = ["jax==0.7.2", "flax==0.11.2", "numpy==2.1.3", "numba==0.61.2", "matplotlib", "pandas"]
 
 
 def _newer_pythons() -> list[str]:
@@ -135,6 +137,29 @@ def notebooks(session: nox.Session) -> None:
         passed = list(pool.map(execute, queue))
     if failed := [path.name for path, ok in zip(queue, passed, strict=True) if not ok]:
         session.error(f"Failed: {', '.join(failed)}")
+
+
+@nox.session(python=NEWER_PYTHON, reuse_venv=False)
+def colab(session: nox.Session) -> None:
+    """From Colab's versions, install with the first notebook's cell, and run it with no restart."""
+    session.install(*COLAB)
+    folder = Path(session.create_tmp()).resolve()
+    session.run("pip", "wheel", "-q", "--no-deps", "--wheel-dir", folder, ".")
+    session.chdir(folder)
+    notebook = ROOT / "notebooks/1_quickstart.ipynb"
+    session.run(
+        "python", ROOT / "tests/colab.py", notebook, env={"MPLBACKEND": "agg", "PYTHONPATH": None}
+    )
+    session.run("pip", "check")
+
+
+@nox.session(python="3.11")
+def lower_bounds(session: nox.Session) -> None:
+    """Run the tests with the oldest allowed version of each dependency, those of `all` included."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["all"]]
+    session.install(".[test]", *(need.partition(",")[0].replace(">=", "==") for need in needs))
+    session.run("pytest", *(session.posargs or ["-n", "auto", "-m", "not exhaustive"]))
 
 
 @nox.session

@@ -72,6 +72,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.spec, self.packages, self.pip_error, self.installed = None, set(), "", []
+        self.pins, self.numpy_is_too_old = [], False
         self._monkeypatch = monkeypatch
 
     def join_colab(self, upload):
@@ -81,12 +82,18 @@ class Machine:
     def run_cell(self, source=""):
         with self._monkeypatch.context() as patch:
             patch.setattr(importlib.util, "find_spec", lambda name: self.spec)
-            patch.setattr(importlib.metadata, "distributions", lambda name: {name} & self.packages)
+            patch.setattr(importlib.metadata, "distributions", self._distributions)
             patch.setattr(subprocess, "run", self._pip)
             exec(INSTALL.replace('FERRAX_SOURCE = ""', f"FERRAX_SOURCE = {source!r}"), {})
 
+    def _distributions(self, name):
+        return [SimpleNamespace(version="2.1.3")] * (name in self.packages)
+
     def _pip(self, command, **options):
-        assert command[:-1] == [sys.executable, "-m", "pip", "install", "-q"]
+        assert command[:5] == [sys.executable, "-m", "pip", "install", "-q"]
+        self.pins.append(command[5:-1])
+        if self.numpy_is_too_old and command[5:-1]:
+            return subprocess.CompletedProcess(command, 1, "", "ERROR: ResolutionImpossible")
         self.installed.append(command[-1])
         return subprocess.CompletedProcess(command, int(bool(self.pip_error)), "", self.pip_error)
 
@@ -116,7 +123,7 @@ def test_a_clone_named_ferrax_is_not_an_install(machine):
 def test_a_git_url_comes_before_a_wheel(machine, source):
     Path(WHEEL).touch()
     machine.run_cell(source)
-    assert machine.installed == [f"ferrax[all] @ git+{URL}"]
+    assert machine.installed == [f"ferrax[hub,plots] @ git+{URL}"]
 
 
 def test_takes_the_latest_wheel_in_the_folder_without_asking(machine):
@@ -126,13 +133,13 @@ def test_takes_the_latest_wheel_in_the_folder_without_asking(machine):
     os.utime(older, (0, 0))
     Path(WHEEL).touch()
     machine.run_cell()
-    assert machine.installed == [f"ferrax[all] @ {Path(WHEEL).resolve().as_uri()}"]
+    assert machine.installed == [f"ferrax[hub,plots] @ {Path(WHEEL).resolve().as_uri()}"]
 
 
 def test_colab_asks_for_a_wheel(machine):
     machine.join_colab(upload=Path(WHEEL).touch)
     machine.run_cell()
-    assert machine.installed == [f"ferrax[all] @ {Path(WHEEL).resolve().as_uri()}"]
+    assert machine.installed == [f"ferrax[hub,plots] @ {Path(WHEEL).resolve().as_uri()}"]
 
 
 @pytest.mark.parametrize("in_colab", [False, True])
@@ -151,8 +158,16 @@ def test_says_what_to_do_with_no_source(machine, in_colab):
 def test_an_accelerators_plugin_is_upgraded_with_jax(machine, plugin, extra):
     machine.packages = {plugin}
     machine.run_cell(URL)
-    assert machine.installed == [f"ferrax[all,{extra}] @ git+{URL}"]
+    assert machine.installed == [f"ferrax[hub,plots,{extra}] @ git+{URL}"]
     assert extra in importlib.metadata.metadata("ferrax").get_all("Provides-Extra")
+
+
+@pytest.mark.parametrize("too_old", [False, True])
+def test_numpy_is_held_unless_ferrax_needs_a_newer_one(machine, too_old):
+    machine.packages, machine.numpy_is_too_old = {"numpy"}, too_old
+    machine.run_cell(URL)
+    assert machine.pins == [["numpy==2.1.3"], *[[]] * too_old]
+    assert len(machine.installed) == 1
 
 
 def test_shows_why_pip_failed(machine):

@@ -3,10 +3,11 @@
 import argparse
 import importlib
 import io
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ferrax
 from ferrax.cli._output import BadInput, one_line
@@ -30,6 +31,16 @@ def _at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
+def _number(allow_zero: bool = False) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (0 < (value := float(text)) < math.inf or (allow_zero and value == 0)):
+            least = "0 or more" if allow_zero else "above 0"
+            raise argparse.ArgumentTypeError(f"expected a number that is {least}, not {text!r}")
+        return value
+
+    return number
+
+
 def _text_encoding(name: str) -> str:
     try:
         "a".encode(name)  # unlike codecs.lookup, this also refuses codecs such as base64
@@ -38,6 +49,47 @@ def _text_encoding(name: str) -> str:
             f"{name!r} is not a text encoding. Use a name such as utf-8, cp1250 or shift_jis"
         ) from None
     return name
+
+
+_COUNT: dict[str, Any] = {"type": _at_least(1), "metavar": "N"}
+
+
+def _add_finetune_options(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    add("data", metavar="DATA", help="JSON lines of messages, prompt and completion, or text")
+    add("--out", metavar="DIR", required=True, help="for the adapter. A stopped run resumes there")
+    add("--merge", action="store_true", help="also write the merged model, to DIR/merged")
+    add("--validation", metavar="FILE", help="held-out records. By default a tenth of DATA")
+    add("--epochs", **_COUNT, help="by default 2, and more for a small file")
+    add("--learning-rate", type=_number(), metavar="RATE", help="by default, by the model's size")
+    add("--batch-size", **_COUNT, help="packed rows in an update. By default, by the data's size")
+    add("--max-length", type=_at_least(2), metavar="N", help="tokens of an example. Default: 2048")
+    add("--rank", **_COUNT, default=8, help="of the adapters. Default: 8")
+    add("--alpha", type=_number(), default=16.0, help="scales them by ALPHA / rank. Default: 16")
+    add("--targets", nargs="+", metavar="LAYER", help="such as q_proj v_proj. By default all")
+    add(
+        "--remat",
+        action=argparse.BooleanOptionalAction,
+        help="recompute each block to save memory. By default on for a large model",
+    )
+
+
+def _add_generate_options(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("model", metavar="MODEL", help="a name on the hub, or a folder with a model or an adapter")
+    add("prompt", metavar="PROMPT")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--max-new-tokens", **_COUNT, default=256, help="default: 256")
+    add(
+        "--temperature",
+        type=_number(allow_zero=True),
+        metavar="T",
+        help="0 takes the likeliest token. By default as the model's generation config says",
+    )
+    add("--top-k", **_COUNT, help="sample among this many tokens")
+    add("--top-p", type=_number(), metavar="P", help="sample within this share of probability")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,6 +154,18 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="a table's text encoding, such as cp1250. By default it is detected",
         )
+
+    finetune = command("finetune", "train LoRA adapters for a language model on your chats")
+    _add_finetune_options(finetune)
+    generate = command("generate", "stream a language model's answer to a prompt")
+    _add_generate_options(generate)
+    for sub in (finetune, generate):
+        sub.add_argument(
+            "--dtype",
+            choices=["bfloat16", "float32"],
+            help="of the model. By default bfloat16 where the device has it",
+        )
+        sub.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="default: 0")
 
     check = command("check", "test gradient rules, and exit 1 if one fails")
     check.add_argument(

@@ -1,0 +1,111 @@
+"""`ferrax generate`: stream the answer of a language model, or of an adapter on its base model."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ferrax import nn
+from ferrax._util.text import printable
+from ferrax.cli._language import as_bad_input, default_dtype, load_model, load_tokenizer
+from ferrax.cli._output import BadInput, console
+from ferrax.models.pretrained import adapters, hub
+
+# Control characters but tabs and line feeds, and those that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def run(args: argparse.Namespace) -> int:
+    with as_bad_input():
+        if not args.prompt.strip():
+            raise BadInput("The prompt is empty. Put it in quotes after the model.")
+        model, tokenizer = _load(args.model, args.dtype or default_dtype())
+        prompt = _encoded(tokenizer, args)
+        if (room := model.context_length - len(prompt)) < 1:
+            raise BadInput(
+                f"The prompt has {len(prompt):,} tokens, and the model's context holds "
+                f"{model.context_length:,}. Shorten it."
+            )
+        stops = {*model.eos_token_id, tokenizer.eos_token_id} & set(range(model.vocab_size))
+        options = {"max_new_tokens": min(args.max_new_tokens, room), "eos_token_id": sorted(stops)}
+        tokens: list[int] = []
+
+        def answer() -> Iterator[int]:
+            for token in model.stream(prompt, **options, **_sampling(args)):
+                tokens.append(token)
+                if token not in stops:
+                    yield token
+
+        if args.json:
+            text = tokenizer.decode(list(answer()), skip_special_tokens=True)
+        else:
+            _print_as_decoded(answer(), tokenizer)
+    finished = tokens[-1] in stops
+    if args.json:
+        result = {"text": text, "prompt_tokens": len(prompt), "new_tokens": len(tokens)}
+        print(json.dumps(result | {"finished": finished}))
+    elif not finished:
+        limit = "--max-new-tokens" if len(tokens) < room else "the end of the model's context"
+        console(stderr=True).print(f"Stopped after {len(tokens)} tokens, at {limit}.")
+    return 0
+
+
+def _load(source: str, dtype: str) -> tuple[Any, Any]:
+    folder = Path(os.path.expanduser(source))
+    if not (folder / adapters.CONFIG).is_file():
+        if (folder / "finetune.json").is_file():
+            raise BadInput(f"The run in {source} has not finished. Repeat its command to resume.")
+        revision = hub.locate(source).revision
+        tokenizer = load_tokenizer(source, revision)
+        return load_model(source, dtype, revision), tokenizer
+    config = adapters.read_config(folder)
+    base, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (base and isinstance(base, str)):
+        raise BadInput(f"Name the base model as base_model_name_or_path in {adapters.CONFIG}.")
+    try:
+        model = load_model(base, dtype, revision)
+    except FileNotFoundError as error:
+        raise BadInput(f"{folder / adapters.CONFIG} names its base model. {error}") from None
+    model.load_adapter(folder)
+    if dtype == "float32":  # half precision would round away part of the update
+        nn.merge_lora(model)
+    has_tokenizer = (folder / "tokenizer_config.json").is_file()
+    return model, load_tokenizer(source) if has_tokenizer else load_tokenizer(base, revision)
+
+
+def _encoded(tokenizer: Any, args: argparse.Namespace) -> list[int]:
+    """The prompt as the user's turn if there is a chat template, and otherwise as it is."""
+    (args.prompt + (args.system or "")).encode()  # raises for bytes that are not text
+    if args.raw or not tokenizer.chat_template:
+        if args.system is not None:
+            raise BadInput("--system needs a model with a chat template, and no --raw.")
+        return tokenizer(args.prompt)["input_ids"]
+    turns = {"system": args.system, "user": args.prompt}
+    messages = [{"role": role, "content": x} for role, x in turns.items() if x is not None]
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except Exception as error:  # a template may raise anything
+        raise BadInput(f"The chat template refuses the prompt: {error}") from None
+    return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def _sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that were given. The checkpoint's generation config supplies the others."""
+    given = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p}
+    given = {name: value for name, value in given.items() if value is not None}
+    if args.temperature == 0:
+        return {"do_sample": False}
+    return {"seed": args.seed, **given, **({"do_sample": True} if given else {})}
+
+
+def _print_as_decoded(tokens: Iterator[int], tokenizer: Any) -> None:
+    from tokenizers.decoders import DecodeStream
+
+    decoder = DecodeStream(skip_special_tokens=True)  # holds back a character until it is whole
+    for token in tokens:
+        piece = decoder.step(tokenizer.backend_tokenizer, token) or ""
+        print(_CONTROLS.sub(lambda found: printable(found[0]), piece), end="", flush=True)
+    print()

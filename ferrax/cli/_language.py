@@ -1,0 +1,62 @@
+"""What `ferrax finetune` and `ferrax generate` share: a language model and its tokenizer."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from ferrax import models
+from ferrax.cli._output import BadInput
+from ferrax.models.language import LanguageModel
+
+
+@contextlib.contextmanager
+def as_bad_input() -> Iterator[None]:
+    """Report the errors whose messages name a fault in the user's model, data or options."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, ValueError, ImportError, FloatingPointError) as error:
+        raise BadInput(str(error)) from None
+
+
+def default_dtype() -> str:
+    """bfloat16 on a TPU, or on a GPU from Ampere on. Others would only emulate it."""
+    device = jax.devices()[0]
+    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    native = device.platform == "tpu" or (generation.isdecimal() and int(generation) >= 8)
+    return "bfloat16" if native else "float32"
+
+
+def load_model(source: str, dtype: str, revision: str | None = None) -> Any:
+    model = models.load(source, param_dtype=jax.numpy.dtype(dtype), revision=revision)
+    if not isinstance(model, LanguageModel):
+        raise BadInput(
+            f"{source} is a {type(model).__name__}, which generates no text. "
+            "Name a language model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    return model
+
+
+def load_tokenizer(source: str, revision: str | None = None) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that PyTorch is missing
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise BadInput(
+            "The tokenizer comes from transformers, which is in the extra 'text' and needs no "
+            "PyTorch. Run: pip install transformers jinja2"
+        ) from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            os.path.expanduser(source), revision=revision, trust_remote_code=False
+        )
+    except Exception as error:  # its type depends on which file is missing or damaged
+        raise BadInput(f"The tokenizer of {source} cannot be loaded: {error}") from None
+    # Without its files, a tokenizer is built all the same, with nothing but special tokens.
+    if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise BadInput(f"{source} has no tokenizer.json. Save its tokenizer beside config.json.")
+    return tokenizer

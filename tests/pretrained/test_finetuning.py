@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+import shlex
 import shutil
 
 import jax
@@ -12,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from flax import nnx
+from manual import PAGES, blocks
 from support import assert_close, normal, quick_jit
 
 import ferrax as fx
@@ -294,6 +297,23 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoint, command, tm
         status, _, error = command("finetune", folder, *arguments)
         assert (status, error.count("\n"), cause in error) == (2, 1, True), error
     assert not out.exists()
+
+
+@pytest.mark.parametrize("page", ["docs/finetuning.md", "README.md"])
+def test_the_manual_runs_with_a_tiny_model_in_place_of_the_real_one(
+    checkpoint, command, page, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint()[0], "HuggingFaceTB/SmolLM2-135M-Instruct")
+    write(tmp_path / "chats.jsonl", CHATS)
+    lines = re.findall(r"^ferrax ((?:finetune|generate) .*)", PAGES[page], re.MULTILINE)
+    assert lines
+    for line in lines:
+        status, _, error = command(*shlex.split(line, comments=True))
+        assert status == 0, error
+    for kind, code in blocks(page):
+        if kind == "python3" and "add_lora" in code:
+            exec(compile(code, page, "exec"), {})
 
 
 def test_streamed_text_has_whole_characters_and_no_control_codes(capsys):

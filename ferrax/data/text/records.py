@@ -121,7 +121,7 @@ def _record(value: Any, place: str) -> Record:
             raise DataError('"text" must be a string that is not empty.')
         kind, messages = "text", _turns(text, "assistant")
     else:
-        keys = ", ".join(shown(str(key)) for key in list(fields)[:6]) or "no keys"
+        keys = ", ".join(shown(str(key)) for key in list(fields)[:6]) or "no values"
         raise DataError(f"the record has {keys}. {_FORMS}")
     if not any(map(is_learned, messages)):
         raise DataError('there is nothing to learn. Add a message with the role "assistant".')

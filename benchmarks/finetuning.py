@@ -56,7 +56,9 @@ def ferrax(source: str, ids: np.ndarray, mode: str) -> Calls:
 
     model = fx.models.load(source, remat=mode == "remat")
     if mode == "three times the layers":
-        config = dataclasses.replace(model.config, num_layers=3 * model.config.num_layers, window=None)
+        config = dataclasses.replace(
+            model.config, num_layers=3 * model.config.num_layers, window=None
+        )
         model.config, model.layers = config, jax.tree.map(lambda x: x.repeat(3, 0), model.layers)
     plain = nnx.clone(model) if mode == "generate" else None
     step, optimizer = lora_step(model)
@@ -107,7 +109,11 @@ def pytorch(source: str, ids: np.ndarray, mode: str) -> Calls:
 
 def contend(source: str, library: str, mode: str, rounds: int) -> dict[str, Any]:
     """Runs in the contender's own process."""
-    modules = ["ferrax.models", "optax"] if library == "Ferrax" else ["peft", "transformers.models.llama.modeling_llama"]
+    modules = (
+        ["ferrax.models", "optax"]
+        if library == "Ferrax"
+        else ["peft", "transformers.models.llama.modeling_llama"]
+    )
     for module in modules:
         __import__(module)
     before = resident("VmRSS")
@@ -144,7 +150,9 @@ def compare(title: str, runs: dict[tuple[str, str], dict[str, Any]]) -> None:
             *("{:.2f} ({:.2f})".format(*run[when]) for when in ("first", "later")),
             f"{peer['later'][0] / run['later'][0]:.2f}",
             f"{run['bytes'] / peer['bytes']:.2f} ({run['bytes'] / 2**30:.2f} GiB)",
-            f"{run['result']:.4f}" if isinstance(run["result"], float) else str(run["result"] == peer["result"]),
+            f"{run['result']:.4f}"
+            if isinstance(run["result"], float)
+            else str(run["result"] == peer["result"]),
         ]
         for (library, mode), run in runs.items()
     ]
@@ -198,7 +206,9 @@ def main() -> None:
     compare(f"A step on {BATCH} x {LENGTH} tokens", runs)
     deep = measured(args.model, "Ferrax", "three times the layers", 0)["first"]
     ratio = deep[0] / runs[steps[0]]["first"][0]
-    print(f"The first step with three times the layers: {deep[0]:.1f} s, {ratio:.2f} times as long\n")
+    print(
+        f"The first step with three times the layers: {deep[0]:.1f} s, {ratio:.2f} times as long\n"
+    )
     loops = [("Ferrax", "generate"), ("transformers", "generate")]
     loops += [("transformers", "generate, compiled")] * args.compile
     runs = {x: measured(args.model, *x, args.rounds) for x in loops}

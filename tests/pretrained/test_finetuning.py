@@ -104,6 +104,12 @@ ARCHITECTURES = {
         transformers.AutoModelForCausalLM,
         {"intermediate_size": 32, "eos_token_id": 1, "attention_bias": True},
     ),
+    "gpt2": (transformers.AutoModelForCausalLM, {"n_positions": 64}),
+    "bert": (transformers.AutoModelForSequenceClassification, {"intermediate_size": 32}),
+    "vit": (
+        transformers.AutoModelForImageClassification,
+        {"intermediate_size": 32, "image_size": 4, "patch_size": 2},
+    ),
 }
 
 
@@ -126,9 +132,12 @@ def checkpoint(tmp_path_factory):
 
 
 def assert_same_logits(ours, theirs):
+    x = normal(2, 4, 4, 3) if theirs.config.model_type == "vit" else IDS
     with torch.no_grad():
-        want = theirs.eval()(torch.tensor(IDS)).logits.numpy()
-    assert_close(quick_jit(lambda model: model(IDS))(ours), want, terms=TERMS**0.5)
+        want = theirs.eval()(
+            torch.tensor(x if x is IDS else x.transpose(0, 3, 1, 2))
+        ).logits.numpy()
+    assert_close(quick_jit(lambda model: model(x))(ours), want, terms=TERMS**0.5)
 
 
 def trained(folder, **options):
@@ -152,6 +161,9 @@ def test_peft_loads_what_save_adapter_wrote_and_so_does_ferrax(checkpoint, kind,
 
 
 PEFT_OPTIONS = {
+    "joined projections": ("gpt2", {"fan_in_fan_out": True}),
+    "a head": ("bert", {"task_type": "SEQ_CLS"}),
+    "renamed modules": ("vit", {"target_modules": ["q_proj", "fc2"]}),
     "some layers": ("llama", {"layers_to_transform": [1], "use_rslora": True, "bias": "all"}),
     "patterns": (
         "llama",
@@ -173,7 +185,12 @@ def test_load_adapter_reads_what_peft_wrote(checkpoint, case, tmp_path):
     for parameter in theirs.parameters():
         parameter.data += parameter.requires_grad * torch.randn_like(parameter) / 8
     theirs.save_pretrained(tmp_path / "peft")
-    (model := trained(folder)).load_adapter(tmp_path / "peft")  # in place of its own
+    model = trained(folder)
+    if kind == "vit":  # this adapter has no head to replace the trained one
+        with pytest.warns(UserWarning, match=r"head\.bias was trained with the adapters"):
+            model.load_adapter(tmp_path / "peft")
+        model = fx.models.load(folder)
+    model.load_adapter(tmp_path / "peft")
     assert_same_logits(model, theirs)
     model.save_adapter(tmp_path / "again")
     assert_same_logits(
@@ -299,21 +316,20 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoint, command, tm
     assert not out.exists()
 
 
-@pytest.mark.parametrize("page", ["docs/finetuning.md", "README.md"])
 def test_the_manual_runs_with_a_tiny_model_in_place_of_the_real_one(
-    checkpoint, command, page, tmp_path, monkeypatch
+    checkpoint, command, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(checkpoint()[0], "HuggingFaceTB/SmolLM2-135M-Instruct")
     write(tmp_path / "chats.jsonl", CHATS)
-    lines = re.findall(r"^ferrax ((?:finetune|generate) .*)", PAGES[page], re.MULTILINE)
+    pages = PAGES["README.md"] + PAGES["docs/finetuning.md"]
+    lines = re.findall(r"^ferrax ((?:finetune|generate) .*)", pages, re.MULTILINE)
     assert lines
-    for line in lines:
+    for line in dict.fromkeys(lines):
         status, _, error = command(*shlex.split(line, comments=True))
         assert status == 0, error
-    for kind, code in blocks(page):
-        if kind == "python3" and "add_lora" in code:
-            exec(compile(code, page, "exec"), {})
+    (code,) = (code for kind, code in blocks("docs/finetuning.md") if kind == "python3")
+    exec(compile(code, "finetuning.md", "exec"), {})
 
 
 def test_streamed_text_has_whole_characters_and_no_control_codes(capsys):

@@ -4,7 +4,8 @@ import collections
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.files import PathLike, replacing
-from ferrax.models.pretrained import hub, tensors
+from ferrax.models.pretrained import hub, tensors, vit
 from ferrax.nn import lora
 from ferrax.rules.arrays import accumulator
 from ferrax.weights import storage
@@ -48,16 +49,12 @@ class _Update(NamedTuple):
 
 def save(model: "PretrainedModel", folder: PathLike) -> None:
     """Write the model's adapters, and the layers that are trained whole beside them."""
-    places = model.pretrained_names()
+    places = _places(model)
     updates = _updates(model, places)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, (a, b, _) in updates.items():
         arrays |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
-    whole = {
-        name: tensor
-        for name, tensor in tensors.table(model, places).items()
-        if any(isinstance(param, nnx.LoRAParam) for param in tensor.params.values())
-    }
+    whole = _trained_whole(model, places)
     modules = [name.removesuffix(".weight") for name in whole if name.endswith(".weight")]
     if both := updates.keys() & modules:
         raise ValueError(f"PEFT cannot both adapt and replace {min(both)}. Use merge_lora instead.")
@@ -89,6 +86,38 @@ def save(model: "PretrainedModel", folder: PathLike) -> None:
         draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         named = {_PREFIX + name: np.ascontiguousarray(x) for name, x in arrays.items()}
         storage.write(named, Path(folder, WEIGHTS), {"format": "pt"})
+
+
+def _places(model: "PretrainedModel", stored: Collection[str] = ()) -> dict[str, tensors.Place]:
+    """The model's layers under the names of transformers' modules, which are what PEFT stores."""
+    config = model.origin.config if model.origin else {}
+    if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
+        raise ValueError(
+            "This GPT-2's scale of attention is folded into its query kernels, so its adapters are "
+            "not PEFT's. Use fx.save and fx.load with only=nnx.LoRAParam."
+        )
+    places = model.pretrained_names()
+    # transformers 5 renamed ViT's modules, but not the tensors in its files.
+    is_vit = isinstance(getattr(model, "config", None), vit.ViTConfig)
+    if is_vit and not any("encoder.layer." in name for name in stored):
+        return {_renamed_vit_module(name): place for name, place in places.items()}
+    return places
+
+
+def _renamed_vit_module(name: str) -> str:
+    if block := re.fullmatch(r"(.*)encoder\.layer\.(\d+)\.(.+)", name):
+        return f"{block[1]}layers.{block[2]}.{dict(vit._BLOCK.values())[block[3]]}"
+    return name
+
+
+def _trained_whole(
+    model: nnx.Module, places: Mapping[str, tensors.Place]
+) -> dict[str, tensors.Tensor]:
+    return {
+        name: tensor
+        for name, tensor in tensors.table(model, places).items()
+        if any(isinstance(param, nnx.LoRAParam) for param in tensor.params.values())
+    }
 
 
 def _on_host(x: Any) -> np.ndarray:
@@ -174,7 +203,7 @@ def load(model: "PretrainedModel", folder: PathLike) -> None:
         name.removeprefix(_PREFIX).replace(".base_layer.", "."): x
         for name, x in storage.read(path)[0].items()
     }
-    places, layers = model.pretrained_names(), lora.adaptable_layers(model)
+    places, layers = _places(model, stored), lora.adaptable_layers(model)
     adapted = {
         name: place
         for name, place in places.items()
@@ -204,13 +233,23 @@ def load(model: "PretrainedModel", folder: PathLike) -> None:
         for layer, part in zip(place.paths, _split(update, len(place.paths)), strict=True):
             by_path[layer][place.layer] = part
 
+    replaced = {path for tensor in whole.values() for path in tensor.params}
+    if (
+        kept := {path for x in _trained_whole(model, places).values() for path in x.params}
+        - replaced
+    ):
+        warnings.warn(
+            f"{min(kept)} was trained with the adapters that this call replaces, and keeps its "
+            "values. For the base model's, load the model again first.",
+            stacklevel=3,
+        )
     for old in lora.adapted_layers(model).values():
         lora.detach(old)
     for layer, parts in by_path.items():
         _attach(layers[layer], parts)
     for name, tensor in whole.items():
         _assign(tensor, found[name])
-    lora.train_whole(model, {path for tensor in whole.values() for path in tensor.params})
+    lora.train_whole(model, replaced)
 
 
 def _scale(config: Mapping[str, Any], name: str, rank: int, path: Path) -> float:

@@ -123,7 +123,7 @@ def test_a_clone_named_ferrax_is_not_an_install(machine):
 def test_a_git_url_comes_before_a_wheel(machine, source):
     Path(WHEEL).touch()
     machine.run_cell(source)
-    assert machine.installed == [f"ferrax[hub,plots] @ git+{URL}"]
+    assert machine.installed == [f"ferrax[text,plots] @ git+{URL}"]
 
 
 def test_takes_the_latest_wheel_in_the_folder_without_asking(machine):
@@ -133,13 +133,13 @@ def test_takes_the_latest_wheel_in_the_folder_without_asking(machine):
     os.utime(older, (0, 0))
     Path(WHEEL).touch()
     machine.run_cell()
-    assert machine.installed == [f"ferrax[hub,plots] @ {Path(WHEEL).resolve().as_uri()}"]
+    assert machine.installed == [f"ferrax[text,plots] @ {Path(WHEEL).resolve().as_uri()}"]
 
 
 def test_colab_asks_for_a_wheel(machine):
     machine.join_colab(upload=Path(WHEEL).touch)
     machine.run_cell()
-    assert machine.installed == [f"ferrax[hub,plots] @ {Path(WHEEL).resolve().as_uri()}"]
+    assert machine.installed == [f"ferrax[text,plots] @ {Path(WHEEL).resolve().as_uri()}"]
 
 
 @pytest.mark.parametrize("in_colab", [False, True])
@@ -158,7 +158,7 @@ def test_says_what_to_do_with_no_source(machine, in_colab):
 def test_an_accelerators_plugin_is_upgraded_with_jax(machine, plugin, extra):
     machine.packages = {plugin}
     machine.run_cell(URL)
-    assert machine.installed == [f"ferrax[hub,plots,{extra}] @ git+{URL}"]
+    assert machine.installed == [f"ferrax[text,plots,{extra}] @ git+{URL}"]
     assert extra in importlib.metadata.metadata("ferrax").get_all("Provides-Extra")
 
 

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +16,7 @@ from flax import nnx
 from ferrax._util.files import PathLike, replacing
 from ferrax.models.pretrained import hub, tensors, vit
 from ferrax.nn import lora
-from ferrax.rules.arrays import accumulator
 from ferrax.weights import storage
-
-if TYPE_CHECKING:
-    from ferrax.models.pretrained.base import PretrainedModel
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -47,7 +43,7 @@ class _Update(NamedTuple):
     scale: float
 
 
-def save(model: "PretrainedModel", folder: PathLike) -> None:
+def save(model: Any, folder: PathLike) -> None:
     """Write the model's adapters, and the layers that are trained whole beside them."""
     places = _places(model)
     updates = _updates(model, places)
@@ -88,7 +84,7 @@ def save(model: "PretrainedModel", folder: PathLike) -> None:
         storage.write(named, Path(folder, WEIGHTS), {"format": "pt"})
 
 
-def _places(model: "PretrainedModel", stored: Collection[str] = ()) -> dict[str, tensors.Place]:
+def _places(model: Any, stored: Collection[str] = ()) -> dict[str, tensors.Place]:
     """The model's layers under the names of transformers' modules, which are what PEFT stores."""
     config = model.origin.config if model.origin else {}
     if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
@@ -191,7 +187,7 @@ def read_config(folder: PathLike) -> dict[str, Any]:
     return config
 
 
-def load(model: "PretrainedModel", folder: PathLike) -> None:
+def load(model: Any, folder: PathLike) -> None:
     """Replace the model's adapters by those in a folder. An error leaves it unchanged."""
     config, path = read_config(folder), Path(folder).expanduser() / WEIGHTS
     if not path.is_file():
@@ -279,7 +275,7 @@ def _attach(layer: Any, parts: Mapping[int | None, _Update]) -> None:
     """A stack of layers shares one rank and one scale, so a smaller update is padded with 0."""
     *stack, inputs, outputs = lora.matrix_shape(layer)
     rank, scale = max(len(part.b) for part in parts.values()), next(iter(parts.values())).scale
-    dtype = accumulator(layer.kernel.dtype)
+    dtype = jnp.promote_types(layer.kernel.dtype, jnp.float32)
     a, b = np.zeros((*stack, inputs, rank), dtype), np.zeros((*stack, rank, outputs), dtype)
     for index, part in parts.items():
         at = () if index is None else index

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled_for_gpu import explained
+from compiled_for_gpu import explained, explained_unchanged
 from flax import nnx
 from gpu_workloads import WORKLOADS, Workload
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -65,6 +65,22 @@ def test_half_precision_work_stays_in_half_precision(name, target, dtype):
         assert set(uses(report)) == {"cudnn" if target == "h100" else "portable"}
         assert cudnn_calls(report) == (2 if target == "h100" else 0)  # no second forward pass
         assert "linear_into_cross_entropy" in report.rewrites
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_unchanged_flax_gets_cudnn(name):
+    with fx.target("h100"):
+        report = explained_unchanged(SMALL[name])
+    assert (cudnn_calls(report), report.near_misses) == (2, ())
+    assert {"normalization", "linear_into_cross_entropy"} <= set(report.rewrites)
+
+
+def test_unchanged_attention_stays_as_it_is_without_cudnn():
+    q = array(2, 128, 2, 64, dtype=jnp.float32)
+    with fx.target("h100"):
+        report = fx.explain(fx.grad(lambda q: jax.nn.dot_product_attention(q, q, q).sum()), q)
+    (miss,) = report.near_misses
+    assert "float32" in miss.reason
 
 
 def array(*shape, dtype=jnp.bfloat16):

@@ -171,8 +171,7 @@ class _Masked:
         def apply(step: _Step, args: list[Any]) -> list[Any]:
             if step.node not in masked:
                 return bind(step.node.equation, args)
-            with jax.named_scope(self._name):
-                return _apply_masked(step, args, masked)
+            return _apply_masked(step, args, masked, self._name)
 
         return self._run(self._inputs, apply)[self._steps[-1].node]
 
@@ -245,7 +244,7 @@ def _any_to(used: Array, shape: tuple[int, ...]) -> Array:
     return jnp.any(used, axes).reshape(shape) if axes else used.reshape(shape)
 
 
-def _apply_masked(step: _Step, args: list[Any], masked: dict[Node, _Mask]) -> list[Any]:
+def _apply_masked(step: _Step, args: list[Any], masked: dict[Node, _Mask], name: str) -> list[Any]:
     node, mask = step.node, masked[step.node]
     # An argument that is broadcast must be masked before its gradient is summed. A custom rule
     # cannot be given other shapes, unless it is an op that a rewrite put in, which is called again.
@@ -255,7 +254,8 @@ def _apply_masked(step: _Step, args: list[Any], masked: dict[Node, _Mask]) -> li
     for i, arg in enumerate(step.args):
         if arg.active and masked.get(arg) is not mask:  # if it is, its own arguments are masked
             x = jnp.broadcast_to(args[i], node.type.shape) if may_broadcast else args[i]
-            args[i] = jax.lax.select(_any_to(mask.used, x.shape), x, jax.lax.stop_gradient(x))
+            with jax.named_scope(name):
+                args[i] = jax.lax.select(_any_to(mask.used, x.shape), x, jax.lax.stop_gradient(x))
     if op and arguments:
         arrays = dict(zip(sorted(op.rule.operands), args, strict=True))
         return [op(**arguments | arrays)]

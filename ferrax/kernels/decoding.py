@@ -1,4 +1,4 @@
-"""The steps of text generation that read a whole cache or a whole vocabulary."""
+"""The steps of text generation that read a whole cache, vocabulary or stack of kernels."""
 
 import dataclasses
 
@@ -40,6 +40,11 @@ def vocabulary_logits(x: Array, table: Array) -> Array:
 
     logits = on_cpu(cpu.vocabulary_logits, portable, jax.lax.collapse(x, 0, x.ndim - 1), table)
     return logits.reshape(*x.shape[:-1], len(table))
+
+
+def sliced_product(row: Array, kernel: Array) -> Array:
+    """row @ kernel, for one row `(1, features)` and a kernel that a scan slices from a stack."""
+    return on_cpu(cpu.sliced_product, jnp.matmul, row, kernel)
 
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:

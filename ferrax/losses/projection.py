@@ -292,7 +292,7 @@ def linear_cross_entropy(
             `x @ kernel`. The softmax is computed in at least float32 either way.
         dtype: Of the result, by default that of the arguments.
         tied: The kernel is the transpose of an embedding table. This changes no result, and saves
-            an accelerator two transposed copies.
+            two transposed copies.
     """
     wide = accumulator(jnp.result_type(x, kernel))
     dtype = dtype or jnp.result_type(x, kernel)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
+from ferrax.kernels.decoding import sliced_product
 from ferrax.models import _blocks
 from ferrax.models.generation.cache import StackedCache
 from ferrax.models.generation.prompts import (
@@ -28,6 +29,33 @@ from ferrax.models.pretrained.tensors import Place
 _Attend = Callable[..., Array]
 
 
+def _recomputed(fn: Callable[..., Any], *inputs: Array) -> Any:
+    """`fn(*inputs)`, for a norm or an activation and the projections that read its output.
+
+    The backward pass computes that output again, and not the projections, whose results it does
+    not need. This saves a third of a block's activations.
+    """
+    return jax.checkpoint(fn, prevent_cse=False)(*inputs)  # type: ignore[arg-type]
+
+
+def _linear(layer: nn.Linear, x: Array) -> Array:
+    """`layer(x)`. For the single token of a decoding step, reading the kernel is all the work."""
+    if x.shape[:-1] != (1, 1) or hasattr(layer, "lora") or type(layer) is not nn.Linear:
+        return layer(x)
+    row, kernel = (a.astype(layer.dtype) for a in (x.reshape(1, -1), layer.kernel[...]))
+    y = sliced_product(row, kernel)[0]
+    y = y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _projected(norm: nn.RMSNorm, x: Array, *layers: nn.Linear) -> list[Array]:
+    def project(x: Array) -> list[Array]:
+        x = norm(x)
+        return [_linear(layer, x) for layer in layers]
+
+    return _recomputed(project, x)
+
+
 class _Attention(nn.Module):
     """The projections around attention. The caller attends, with or without a cache."""
 
@@ -42,23 +70,20 @@ class _Attention(nn.Module):
         self.theta, self.scaling = config.theta, config.rope_scaling
         self.dropout = _blocks.dropout(config.attention_dropout, common["rngs"])
 
-    def project(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+    def __call__(self, x: Array, norm: nn.RMSNorm, positions: Array, attend: _Attend) -> Array:
         size = self.head_features
         q, k, v = (
-            layer(x).reshape(*x.shape[:-1], layer.out_features // size, size)
-            for layer in (self.q_proj, self.k_proj, self.v_proj)
+            y.reshape(*y.shape[:-1], y.shape[-1] // size, size)
+            for y in _projected(norm, x, self.q_proj, self.k_proj, self.v_proj)
         )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (ops.rope(x, positions, theta=self.theta, scaling=self.scaling) for x in (q, k))
-        return q, k, v
-
-    def __call__(self, x: Array, positions: Array, attend: _Attend) -> Array:
+        q, k = (ops.rope(y, positions, theta=self.theta, scaling=self.scaling) for y in (q, k))
         dropout: dict[str, Any] = {}
         if self.dropout.rngs is not None and not self.dropout.deterministic:
             dropout = {"dropout_rate": self.dropout.rate, "dropout_rng": self.dropout.rngs()}
-        y = attend(*self.project(x, positions), **dropout)
-        return self.o_proj(jax.lax.collapse(y, y.ndim - 2))
+        y = attend(q, k, v, **dropout)
+        return _linear(self.o_proj, jax.lax.collapse(y, y.ndim - 2))
 
 
 class _GatedMLP(nn.Module):
@@ -68,8 +93,11 @@ class _GatedMLP(nn.Module):
         self.up_proj = linear(config.features, config.mlp_features)
         self.down_proj = linear(config.mlp_features, config.features)
 
-    def __call__(self, x: Array) -> Array:
-        return self.down_proj(ops.gated_activation(self.gate_proj(x), self.up_proj(x)))
+    def __call__(self, x: Array, norm: nn.RMSNorm) -> Array:
+        def contract(gate: Array, up: Array) -> Array:
+            return _linear(self.down_proj, ops.gated_activation(gate, up))
+
+        return _recomputed(contract, *_projected(norm, x, self.gate_proj, self.up_proj))
 
 
 class _Block(nn.Module):
@@ -79,8 +107,8 @@ class _Block(nn.Module):
         self.self_attn, self.mlp = _Attention(config, **common), _GatedMLP(config, **common)
 
     def __call__(self, x: Array, positions: Array, attend: _Attend) -> Array:
-        x = x + self.self_attn(self.input_layernorm(x), positions, attend).astype(x.dtype)
-        return x + self.mlp(self.post_attention_layernorm(x)).astype(x.dtype)
+        x = x + self.self_attn(x, self.input_layernorm, positions, attend).astype(x.dtype)
+        return x + self.mlp(x, self.post_attention_layernorm).astype(x.dtype)
 
 
 class Llama(LanguageModel):

@@ -122,7 +122,8 @@ def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
         names = {place.paths[0]: name for name, place in bert.names(sizes, True).items()}
         new = ("head",) if f"{names['pooler']}.weight" in files else ("pooler", "head")
         files = {name: x for name, x in files.items() if name.rpartition(".")[0] != "classifier"}
-    return _Plan(Bert, {"config": sizes, "labels": labels}, files, new)
+    attributes = {"_heads": new} if "pooler" in new else {}  # an adapter must carry what is new
+    return _Plan(Bert, {"config": sizes, "labels": labels}, files, new, attributes)
 
 
 def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:

@@ -118,6 +118,20 @@ def test_fine_tuning_neither_changes_nor_goes_back_through_frozen_layers(stored)
     assert not any(map(np.array_equal, before[1], jax.tree.leaves(trained)))
 
 
+@pytest.mark.slow
+def test_load_and_save_pretrained_use_timm_s_layout(stored, tensors, tmp_path):
+    model = fx.models.load(configured(stored, CONFIG), remat=True)
+    same = ResNet.from_pretrained(stored)
+    assert all(map(np.array_equal, jax.tree.leaves(model), jax.tree.leaves(same)))
+    assert str(jax.make_jaxpr(ResNet.__call__)(model, IMAGES)).count("prevent_cse") == 8
+    model.save_pretrained(tmp_path)
+    saved = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert saved.keys() == {name for name in tensors if "num_batches" not in name}
+    assert all(np.array_equal(x, tensors[name]) for name, x in saved.items())
+    again = fx.models.load(tmp_path, num_classes=2, param_dtype=jnp.bfloat16)
+    assert (again.mean, again.head.kernel.shape) == (model.mean, (512, 2))
+
+
 def test_computing_in_bfloat16(stored):
     model = ResNet.from_pretrained(configured(stored, CONFIG), num_classes=2, dtype=jnp.bfloat16)
     for method in (ResNet.__call__, ResNet.features):

@@ -1,6 +1,8 @@
 """Each family against transformers: tiny checkpoints that it writes, and published ones."""
 
 import json
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -248,3 +250,9 @@ def test_a_published_encoder_goes_back_with_its_tokenizer(tmp_path):
     assert tokens[0] == tokens[1]
     weights = [transformers.AutoModel.from_pretrained(x).state_dict() for x in (name, tmp_path)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_manual_s_example_that_downloads():
+    page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text(encoding="utf-8")
+    (block,) = re.findall(r"```python3\n(.*?)```", page, re.DOTALL)
+    exec(compile(block, "pretrained.md", "exec"), {})

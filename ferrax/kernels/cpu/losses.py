@@ -21,7 +21,7 @@ class Projection(portable.Projection):
     alignment = 1
 
     def __init__(self, kernel: Array, logits_dtype: Any, precision: Any, tied: bool) -> None:
-        super().__init__(kernel, accumulator(logits_dtype), precision, tied=False)
+        super().__init__(kernel, accumulator(logits_dtype), precision, tied)
 
     def chunk_size(self, rows: int) -> int:
         # Each chunk reads the kernel and rewrites its gradient. With as many rows as features,

@@ -55,9 +55,18 @@ CASES = {
     ),
     "Upsample": (lambda: nn.Upsample(scale_factor=(2, 3)), IMAGES),
     "Upsample-linear": (lambda: nn.Upsample(size=(9, 11), mode="linear"), IMAGES),
+    "Bert": (
+        lambda: models.Bert(models.BertConfig(10, mlp_features=8, **SIZES), labels=2, **R),
+        IDS,
+        {"attention_mask": np.array([[1, 1, 1, 1], [1, 1, 0, 0]])},
+    ),
     "CNN": (lambda: models.CNN((7, 6, 4), 3, **R), IMAGES),
     "GPT": (lambda: models.GPT(10, context_length=4, **SIZES, **R), IDS),
     "Llama": (lambda: models.Llama(models.LlamaConfig(10, mlp_features=8, **SIZES), **R), IDS),
     "MLP": (lambda: models.MLP(4, [5], 3, **R), ROWS),
     "ResNet": (lambda: models.ResNet(18, 3, **R), normal(2, 16, 16, 3)),
+    "ViT": (
+        lambda: models.ViT(models.ViTConfig(image_size=(32, 32), **SIZES), labels=3, **R),
+        normal(2, 32, 32, 3),
+    ),
 }

@@ -71,7 +71,8 @@ class Attribution:
             figure = _heat_maps(values, inputs, titles)
         else:
             names = self.feature_names if feature_names is None else feature_names
-            figure = _bars(*(a.reshape(len(a), -1) for a in (values, inputs)), titles, names)
+            values, inputs = (a.reshape(len(a), -1) for a in (values, inputs))
+            figure = _bars(values, inputs, titles, names)
         figure.suptitle(self.method.replace("_", " "), fontsize=10)
         return figure
 

@@ -62,7 +62,9 @@ def export_onnx(
 
     def forward(state: Any, arrays: Sequence[Any]) -> Any:
         given = dict(zip(places, arrays, strict=True))
-        args, kwargs = structure.unflatten(given.get(i, x) for i, (_, x) in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(
+            structure, [given.get(i, x) for i, (_, x) in enumerate(leaves)]
+        )
         return call(state, *args, **kwargs)
 
     batches = [arrays, _another_batch(arrays)] if symbolic_batch else [arrays]

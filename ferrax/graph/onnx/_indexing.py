@@ -103,7 +103,7 @@ def _scatter_window(
     if params["mode"] == lax.GatherScatterMode.CLIP:
         return y
     fits = [(at >= 0) & (at <= x.shape[i] - update.shape[i]) for i, at in starts.items()]
-    return jnp.where(functools.reduce(jnp.logical_and, fits, True), y, x)
+    return jnp.where(jnp.array(fits).all(), y, x)
 
 
 def _dynamic_update_slice(out: Any, x: Array, update: Array, *starts: Any) -> Array:

@@ -50,7 +50,7 @@ class Translator(Interpreter):
 
     def equation(self, equation: JaxprEqn, args: list[Any]) -> list[Any]:
         self.trail.append(equation)
-        types = [variable.aval for variable in equation.outvars]
+        types: list[Any] = [variable.aval for variable in equation.outvars]
         results = self._results(equation, args, types)
         self.trail.pop()
         return [

@@ -128,8 +128,9 @@ class Bert(PretrainedModel):
             token_ids, attention_mask, config.context_length - first, pad or 0
         )
         segments = checked_segments(segment_ids, ids)
-        positions = token_positions(ids != pad if roberta else None, ids.shape[-1], segments)
-        positions = jnp.where(ids == pad, pad, first + positions) if first else positions
+        counted = ids != first - 1 if roberta else None  # RoBERTa gives all padding one position
+        positions = first + token_positions(counted, ids.shape[-1], segments)
+        positions = positions if counted is None else jnp.where(counted, positions, first - 1)
         x = _blocks.embedded(self.tokens, ids, pad)
         x = ops.add(x, _blocks.embedded(self.positions, positions, pad if roberta else None))
         if self.token_types is not None:
@@ -147,7 +148,7 @@ class Bert(PretrainedModel):
         return bert.names(self.config, self.head is not None)
 
     def _config_json(self) -> dict[str, Any]:
-        kind = self.origin and self.origin.config["model_type"]
+        kind = self.origin.config["model_type"] if self.origin else None
         return bert.to_json(self.config, self.head is not None, kind) | labels_json(
             self.labels, self.head
         )

@@ -67,8 +67,8 @@ class LanguageModel(PretrainedModel):
         """
         x = self.features(token_ids, attention_mask, segment_ids)
         kernel = self._output.embedding[...].astype(x.dtype).T
-        defaults = {"ignore_index": -100, "dtype": jnp.promote_types(x.dtype, jnp.float32)}
-        return losses.linear_cross_entropy(x, kernel, targets, tied=True, **defaults | options)
+        options = {"ignore_index": -100, "dtype": jnp.promote_types(x.dtype, jnp.float32)} | options
+        return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""

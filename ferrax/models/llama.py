@@ -66,7 +66,8 @@ class _Attention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj = project(queries), project(keys), project(keys)
         self.o_proj = nn.Linear(queries, config.features, use_bias=config.out_bias, **common)
         norm = functools.partial(nn.RMSNorm, size, epsilon=config.epsilon, **common)
-        self.q_norm, self.k_norm = (norm(), norm()) if config.normalize_qk else (None, None)
+        self.q_norm = norm() if config.normalize_qk else None
+        self.k_norm = norm() if config.normalize_qk else None
         self.theta, self.scaling = config.theta, config.rope_scaling
         self.dropout = _blocks.dropout(config.attention_dropout, common["rngs"])
 
@@ -179,7 +180,7 @@ class Llama(LanguageModel):
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
         config, x = self.config, self.embed_tokens(ids)
         self.cache = StackedCache(
-            config.num_layers, *ids.shape, config.key_heads, config.head_size, x.dtype
+            config.num_layers, len(ids), ids.shape[1], config.key_heads, config.head_size, x.dtype
         )
 
         def attend(_: StackedCache, layer: Array, q: Array, k: Array, v: Array) -> Array:
@@ -207,13 +208,22 @@ class Llama(LanguageModel):
         return llama.to_json(self.config, self.eos_token_id, loaded)
 
     def _attend(
-        self, layer: Array, real: Array | None, segments: Array | None, *qkv: Array, **dropout: Any
+        self,
+        layer: Array,
+        real: Array | None,
+        segments: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        **dropout: Any,
     ) -> Array:
         mask = None if real is None else real[..., None, None, :]
 
         def within(window: int | None) -> Array:
             return ops.dot_product_attention(
-                *qkv,
+                q,
+                k,
+                v,
                 mask=mask,
                 segment_ids=segments,
                 is_causal=True,

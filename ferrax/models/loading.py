@@ -14,8 +14,8 @@ from ferrax._util.arguments import require_counts
 from ferrax.models.bert import Bert
 from ferrax.models.gpt import GPT
 from ferrax.models.llama import Llama
-from ferrax.models.pretrained import bert, gpt2, hub, llama, reading, timm, vit
-from ferrax.models.pretrained.base import PretrainedModel
+from ferrax.models.pretrained import bert, gpt2, hub, llama, reading, resnet, timm, vit
+from ferrax.models.pretrained.base import PretrainedModel, class_names
 from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.hub import Pretrained, Stored
 from ferrax.models.resnet import DEPTHS, ResNet
@@ -129,12 +129,7 @@ def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
 def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
     options = vit.options(config)
     sizes, labels = options["config"], num_classes or options["labels"]
-    processor, attributes = found.optional("preprocessor_config.json"), {}
-    if processor.values:
-        normalizes = processor.flag("do_normalize", True)
-        for name, default in {"mean": 0.0, "std": 1.0}.items():
-            given = processor.per_channel(f"image_{name}", 0.5, sizes.in_channels)
-            attributes[name] = given if normalizes else (default,) * sizes.in_channels
+    attributes = _normalization(found, sizes.in_channels)
     files = reading.stored(found, lambda name: vit.renamed(name, bool(labels)))
     if (pooler := files.get("pooler.dense.bias")) and pooler.shape:
         sizes = dataclasses.replace(sizes, pooler_features=pooler.shape[0])
@@ -143,6 +138,24 @@ def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
 
 
 def _resnet(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+    options = resnet.options(config, DEPTHS, new_head=num_classes is not None)
+    labels = class_names(num_classes or config.labels()) or ()
+    attributes = {"labels": labels, **_normalization(found, options["in_channels"])}
+    files, new = reading.stored(found, resnet.renamed), ("head",) if num_classes else ()
+    return _Plan(ResNet, options | {"num_classes": len(labels)}, files, new, attributes)
+
+
+def _normalization(found: Pretrained, channels: int) -> dict[str, Any]:
+    """The `mean` and `std` of an image model, from the settings of its image processor."""
+    processor = found.optional("preprocessor_config.json")
+    if not processor.values:
+        return {}
+    if not processor.flag("do_normalize", True):
+        return {"mean": (0.0,) * channels, "std": (1.0,) * channels}
+    return {x: processor.per_channel(f"image_{x}", 0.5, channels) for x in ("mean", "std")}
+
+
+def _timm(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
     sizes = timm.read_config(found, DEPTHS, needs_head=num_classes is None)
     classes = num_classes or sizes.num_classes
     options = {"depth": sizes.depth, "num_classes": classes, "in_channels": sizes.in_channels}
@@ -156,5 +169,6 @@ _READERS = {
     "gpt2": _gpt2,
     **dict.fromkeys(bert.FAMILIES, _bert),
     "vit": _vit,
-    "timm_wrapper": _resnet,
+    "resnet": _resnet,
+    "timm_wrapper": _timm,
 }

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.models import _blocks
-from ferrax.models.pretrained import timm
-from ferrax.models.pretrained.base import Origin, PretrainedModel
+from ferrax.models.pretrained import resnet, timm
+from ferrax.models.pretrained.base import Origin, PretrainedModel, labels_json
 from ferrax.models.pretrained.hub import locate, require_float
 from ferrax.models.pretrained.tensors import Place
 
@@ -87,12 +87,14 @@ class ResNet(PretrainedModel):
         stem: The first convolution and its batch norm.
         stages: Four sequences of blocks. Each but the first halves the image.
         head: The linear layer from features to logits.
+        labels: The names of the classes, if the checkpoint has them.
         mean: For each channel, what a pretrained model expects to be subtracted from pixels in
             [0, 1]. It is `None` in a new model, as are the next two.
         std: What it then expects them to be divided by.
         image_size: The `(height, width)` that it was trained at.
     """
 
+    labels: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     image_size: tuple[int, ...] | None = None
@@ -178,10 +180,19 @@ class ResNet(PretrainedModel):
         return model
 
     def pretrained_names(self) -> dict[str, Place]:
-        """Maps the name of each layer in timm to its place in this model."""
-        return timm.names(*DEPTHS[self.depth])
+        """Maps the name of each layer in timm, or in transformers if the model came from there,
+        to its place in this model."""
+        places = timm.names(*DEPTHS[self.depth])
+        return resnet.names(places) if self._from_transformers else places
+
+    @property
+    def _from_transformers(self) -> bool:
+        return self.origin is not None and self.origin.config.get("model_type") == "resnet"
 
     def _config_json(self) -> dict[str, Any]:
+        if self._from_transformers:
+            classifier = {"architectures": ["ResNetForImageClassification"]}
+            return classifier | labels_json(self.labels, self.head)
         loaded = self.origin.config if self.origin else {}
         return timm.to_json(self.depth, self.head.out_features, self.stem.conv.in_features, loaded)
 

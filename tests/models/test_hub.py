@@ -188,7 +188,7 @@ def test_no_network(hub):
     hub.push(WHOLE)
     pretrained = locate("me/model")
     hub.stop()
-    with pytest.raises(ConnectionError, match=r"model\.safetensors is not in the cache"):
+    with pytest.raises(ConnectionError, match=r"model\.safetensors.*Check the.* network"):
         pretrained.tensors()
     with pytest.raises(ConnectionError, match=r"config\.json is not in the cache.*network"):
         locate("me/other")

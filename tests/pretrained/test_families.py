@@ -1,5 +1,6 @@
 """Each family against transformers: tiny checkpoints that it writes, and published ones."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from flax import nnx
-from support import normal
+from support import assert_close, normal
 
 import ferrax as fx
 from ferrax.models.pretrained import tensors
@@ -73,7 +74,23 @@ def inputs_for(model):
     return inputs
 
 
+class AllFloat64(torch.overrides.TorchFunctionMode):
+    """A Llama of transformers computes its norms and angles in float32, even if it is float64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def wide(x):
+            return torch.float64 if x is torch.float32 else x
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
+
+
 def their_output(model, inputs):
+    with AllFloat64() if model.dtype == torch.float64 else contextlib.nullcontext():
+        return their_call(model, inputs)
+
+
+def their_call(model, inputs):
     given = {name: torch.tensor(x) for name, x in inputs.items()}
     if "images" in given:
         result = model(given["images"].permute(0, 3, 1, 2).to(model.dtype))
@@ -105,17 +122,17 @@ def assert_as_accurate(ours, theirs, exact, name, scale=0.0):
     A few numbers can be exact by chance, so theirs counts as at least a rounding of `scale`.
     """
     ours, theirs = (np.linalg.norm(np.asarray(x) - exact) for x in (ours, theirs))
+    print(f"{name}: {ours:.1e} off, and transformers {theirs:.1e}")
     assert ours <= 4 * max(theirs, 2**-23 * max(scale, np.linalg.norm(exact))), name
 
 
 def assert_outputs_and_gradients_match(ours, theirs, inputs):
-    def projected(model):
+    def projected(model, g):
         y = our_output(model, inputs)
-        return (y * normal(*y.shape)).sum(), y
+        return (y * g).sum(), y
 
-    grads, y = fx.compile(fx.grad(projected, has_aux=True))(ours)
     single, exact = their_pass(theirs, inputs), their_pass(theirs.double(), inputs)
-    theirs.float()  # exactly as it was
+    grads, y = fx.compile(fx.grad(projected, has_aux=True))(ours, normal(*exact[0].shape))
     assert_as_accurate(y, single[0], exact[0], "output")
     graph, _, rest = nnx.split(ours, nnx.Param, ...)
     table = tensors.table(nnx.merge(graph, grads, rest), ours.pretrained_names())
@@ -199,6 +216,27 @@ def test_a_new_head_on_a_pretrained_encoder(variant, task, tmp_path):
     kept = before.keys() & after.keys()
     assert len(kept) >= len(before) - 2  # all but a pooler that the head has no use for
     assert all(torch.equal(before[name], after[name]) for name in kept)
+
+
+@pytest.mark.parametrize(
+    "kind", ["basic", pytest.param("bottleneck", marks=pytest.mark.exhaustive)]
+)
+def test_a_resnet_of_transformers(kind, tmp_path):
+    small = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]} if kind == "basic" else {}
+    config = transformers.ResNetConfig(layer_type=kind, num_labels=30, **small)
+    torch.manual_seed(0)
+    theirs, inputs = (
+        transformers.ResNetForImageClassification(config),
+        {"images": normal(4, 40, 40, 3)},
+    )
+    their_output(theirs, inputs)  # in training mode, which moves the running statistics
+    theirs.eval().save_pretrained(tmp_path / "a")
+    ours = fx.models.load(tmp_path / "a")
+    ours.save_pretrained(tmp_path / "b")
+    again = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "b")
+    single, exact = (their_output(x, inputs).detach().numpy() for x in (again, theirs.double()))
+    assert_close(single, exact, terms=9 * 512)
+    assert_close(fx.compile(ours)(inputs["images"]), exact, terms=9 * 512)
 
 
 def their_tokens(model, prompt, **options):

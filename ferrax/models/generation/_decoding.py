@@ -67,7 +67,7 @@ def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> 
             layer.extend_cache(room)
     visible = jnp.pad(real, ((0, 0), (0, room)))[:, None].repeat(beams, 1)
     position = real.sum(-1, keepdims=True, dtype=jnp.int32)
-    graph, caches, _ = nnx.split(model, nnx.Cache, ...)
+    graph, caches, *_ = nnx.split(model, nnx.Cache, ...)
     return logits, State(graph, caches, visible, jnp.int32(length), position)
 
 

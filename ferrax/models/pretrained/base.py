@@ -82,8 +82,7 @@ class PretrainedModel(nn.Module):
         documents = self._documents()
         dtype = next(iter(table.values())).dtype.name
         documents["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}  # for versions 5 and 4
-        source = (self.origin.name, self.origin.revision) if self.origin else (None, None)
-        with saving.companions(*source, tokenizer) as copies:
+        with saving.companions(self.origin, tokenizer) as copies:
             saving.write(path, table, documents, copies, max_shard_bytes)
 
     def save_adapter(self, folder: PathLike) -> None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ferrax.models.pretrained import tensors
 from ferrax.models.pretrained.base import Origin, PretrainedModel
@@ -22,7 +22,7 @@ def placement(sharding: Devices) -> Placement:
         mesh = Mesh(sharding.devices, sharding.axis_names)  # with automatic axes
         return lambda path, shape: NamedSharding(mesh, _along_longest(shape, mesh))
     if isinstance(sharding, jax.Device):
-        sharding = SingleDeviceSharding(sharding)
+        sharding = jax.sharding.make_single_device_sharding(sharding)
     if isinstance(sharding, Sharding | None):
         return lambda path, shape: sharding
     if not callable(sharding):
@@ -77,6 +77,7 @@ def fill(
     The linear layers whose paths are in `new` are initialized, whatever the checkpoint holds.
     `prefix` starts the model's names, and is not in those of `files`.
     """
+    model.origin = Origin.of(found)
     names = {name.removeprefix(prefix): x for name, x in model.pretrained_names().items()}
     fresh = {name: names.pop(name) for name, x in list(names.items()) if x.paths[0] in new}
     files = {name: x for name, x in files.items() if name.rpartition(".")[0] not in fresh}
@@ -92,5 +93,4 @@ def fill(
             shape = stream.key.shape
             stream.key.set_value(jax.random.split(rngs.dropout(), shape))
             stream.count.set_value(jnp.zeros(shape, stream.count.dtype))
-    model.origin = Origin.of(found)
     model.eval()

@@ -53,21 +53,20 @@ def require_complete(model: nnx.Module, tensors: Mapping[str, Tensor], folder: P
 
 
 @contextlib.contextmanager
-def companions(
-    source: str | None, revision: str | None, tokenizer: Any
-) -> Iterator[dict[str, Path]]:
-    """The files to copy beside the weights, by name: the tokenizer's, or else the source's."""
+def companions(origin: Any, tokenizer: Any) -> Iterator[dict[str, Path]]:
+    """The files to copy beside the weights, by name: the tokenizer's, or else the origin's."""
     if tokenizer is not None:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer.save_pretrained(folder)
             paths = filter(Path.is_file, Path(folder).rglob("*"))
             yield {str(path.relative_to(folder)): path for path in paths}
     else:
-        yield _from_source(source, revision) if source else {}
+        yield _from_source(origin.name, origin.revision) if origin else {}
 
 
 def _from_source(source: str, revision: str | None) -> dict[str, Path]:
-    files, failure = {}, None
+    files = {}
+    failure: Exception | None = None
     try:
         found = hub.locate(source, revision=revision)
         for name in _COMPANIONS:

@@ -228,6 +228,17 @@ def test_an_equinox_module_is_taken_as_it_is(arguments):
 
 
 @slow
+def test_the_reference_of_an_equinox_callable_may_take_the_module_or_not():
+    assert fx.check(eqx.filter_jit(sine()), V, reference=jnp.sin, quick=True).verdict == "pass"
+
+    def reference(layer, x, key):
+        return layer.dropout(layer.weight * x[layer.order], key=key)
+
+    options = {"kwargs": {"key": jax.random.key(0)}, "reference": reference, "quick": True}
+    assert fx.check(Layer(2), M[0], **options).verdict == "wrong"
+
+
+@slow
 def test_a_filtered_rule_is_named_after_the_users_function():
     @eqx.filter_custom_vjp
     def wave(x):

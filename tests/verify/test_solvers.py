@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from corpus import custom, normal
 from jax.experimental import pallas as pl
+from jax.experimental.ode import odeint
 
 import ferrax as fx
 
@@ -148,3 +149,11 @@ def test_a_rule_may_be_given_its_answer_without_a_gradient(factor, verdict):
     attach = custom(lambda a, root: root, lambda g, y, a, root: (factor * g / (2 * root), None))
     report = fx.check(lambda a: attach(a, jax.lax.stop_gradient(jnp.sqrt(a))), X**2, quick=True)
     assert report.verdict == verdict, report
+
+
+@exhaustive
+def test_an_adaptive_integrator_is_not_wrong_below_its_absolute_tolerance():
+    report = fx.check(
+        lambda y: odeint(lambda y, t: -jnp.sin(y), y, jnp.array([0.0, 1.0])), normal(2)
+    )
+    assert report.verdict == "pass", report

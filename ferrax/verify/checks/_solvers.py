@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
-from ferrax.verify.numerics._differences import scale_at_zero
+from ferrax.verify.numerics._differences import central_change, scale_at_zero
 from ferrax.verify.numerics._loops import iterations, run_on
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, max_abs
 
@@ -55,6 +55,8 @@ class Solvers:
 
     def review(self, found: Mismatch, rng: np.random.Generator) -> Mismatch | Shortfall:
         """The mismatch that remains once the solvers have converged, or else why none does."""
+        if self._is_below_absolute_tolerance(found):
+            return Shortfall(None)
         if not self._loops:
             return found
         probe, limit = found.probe, self._limit
@@ -72,6 +74,21 @@ class Solvers:
             if remaining := again.mismatch_at(found) or again.mismatch():
                 return remaining
         return self.shortfall(probe)
+
+    def _is_below_absolute_tolerance(self, found: Mismatch) -> bool:
+        """Whether the mismatch is at an exact 0, and a longer step from there confirms the rule.
+
+        Beside 0 all values are below the absolute tolerance of an adaptive solver, so it takes
+        steps that are too coarse for their slope.
+        """
+        traced, probe, i = self._traced, found.probe, found.argument
+        is_adaptive = any(loop.primitive.name == "while" for loop in iterations(traced.forward))
+        if not is_adaptive or found.index is None or probe.xs[i][found.index] != 0:
+            return False
+        step = np.zeros(probe.xs[i].shape)
+        step[found.index] = 2.0**-8 * scale_at_zero(probe.xs[i])
+        slope = central_change(traced, probe, i, step) / step[found.index]
+        return bool(abs(slope - found.got) <= traced.tolerance * abs(slope))
 
     def shortfall(self, probe: Probe) -> Shortfall:
         """Which pass, if any, has a solver that stops short of its answer at `probe`."""

@@ -1,11 +1,14 @@
 """Checking one function on several examples, and joining the results into one report."""
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ferrax._util.equinox import is_equinox
 from ferrax.verify.checks._coverage import gaps, untested
 from ferrax.verify.checks._example import ExampleCheck
 from ferrax.verify.checks._transforms import brief
@@ -94,7 +97,11 @@ class Suite:
         return not (self.reports or self._quick)
 
     def _check_of(self, call: Call) -> ExampleCheck:
-        example = example_call_of(self._fn, *call)
+        fn = self._fn
+        # A reference that does not take the module cannot vary its parameters, so they stay fixed.
+        if is_equinox(fn) and self._reference and _takes(self._reference, *call):
+            fn = functools.partial(fn)
+        example = example_call_of(fn, *call)
         return ExampleCheck(example, self._reference, self._domain, self.rng)
 
     def _keep(self, example_check: ExampleCheck, report: Report) -> None:
@@ -120,6 +127,14 @@ class Suite:
         advice = "If the rule never gets such an array, close over it to keep it fixed"
         report = dataclasses.replace(report, findings=findings, warnings=())
         self._keep(example_check, _reworded(report, f"{change}, ", f". {advice}"))
+
+
+def _takes(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _reworded(report: Report, before: str, after: str = "") -> Report:

@@ -35,11 +35,13 @@ def variations(example: Any, forward: Any) -> Iterator[Variation]:
         description: str, suits: Callable[[Any], bool], change: Callable[[np.ndarray], np.ndarray]
     ) -> Iterator[Variation]:
         chosen = [x for x in jax.tree.leaves(example, is_module) if _is_array(x) and suits(x)]
-        new = {id(x): np.asarray(change(np.array(x))) for x in chosen}
+        # A NumPy array stays one, as the function may need its values while it is traced.
+        new = {
+            id(x): (jnp if isinstance(x, jax.Array) else np).asarray(change(np.array(x)))
+            for x in chosen
+        }
         if any(not np.array_equal(x, new[id(x)]) for x in chosen):
-            varied = jax.tree.map(
-                lambda x: jnp.asarray(new[id(x)]) if id(x) in new else x, example, is_leaf=is_module
-            )
+            varied = jax.tree.map(lambda x: new.get(id(x), x), example, is_leaf=is_module)
             yield Variation(description, varied, any(map(_is_permutation, chosen)))
 
     def is_mask(x: Any) -> bool:

@@ -60,12 +60,12 @@ def calls(rule: Rule, rng: np.random.Generator, stretch: int = 1) -> list[dict[s
 def supported_calls(
     op: Op[...], implementation: Implementation, rng: np.random.Generator
 ) -> tuple[list[dict[str, Any]], str]:
-    """The example calls that an implementation takes, and its reason for refusing the others.
+    """The example calls that an implementation takes, and if there are none, its reasons.
 
     Each sample is tried in float32, and if that is refused, in both half precisions. If no sample
     suits it, as with a kernel of a fixed block size, they are tried with longer axes.
     """
-    rule, reason = op.rule, ""
+    rule, reasons = op.rule, list[str]()
     own = [_as_arrays(rule, sample, rng) for sample in implementation.samples]
     for stretch in _STRETCHES:
         found = []
@@ -81,14 +81,15 @@ def supported_calls(
                 except (TypeError, ValueError):  # longer axes do not suit the other arguments
                     continue
                 if choice.name != implementation.name:
-                    reason = reason or choice.reason.partition(": ")[2]
+                    reasons.append(choice.reason.partition(": ")[2])
                     continue
                 found.append(call | cast)
                 if dtype == jnp.float32:
                     break
         if found:
-            return found, reason
-    return [], reason
+            return found, ""
+    # The first sample is the most suitable, so its refusals in the three dtypes say the most.
+    return [], "; ".join(dict.fromkeys(reasons[:3]))
 
 
 def choice_for(op: Op[...], call: Mapping[str, Any]) -> Choice:

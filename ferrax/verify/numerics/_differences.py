@@ -39,6 +39,14 @@ def longest_step(x: np.ndarray) -> np.ndarray:
     return np.asarray(2.0 ** np.floor(np.log2(np.where(x == 0, scale_at_zero(x), np.abs(x)))) / 2)
 
 
+def central_change(traced: TracedFunction, probe: Probe, argument: int, step: np.ndarray) -> float:
+    """Half the change in the cotangent times the output, from a step back to a step ahead."""
+    before, x, after = probe.xs[:argument], probe.xs[argument], probe.xs[argument + 1 :]
+    ahead, behind = (traced.values(probe.at([*before, x + h, *after])) for h in (step, -step))
+    outputs = zip(probe.gs, ahead, behind, strict=True)
+    return float(sum(np.sum(g * (a - b), where=g != 0) for g, a, b in outputs)) / 2
+
+
 def slopes_of(
     traced: TracedFunction,
     probe: Probe,

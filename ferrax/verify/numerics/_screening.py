@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferrax.verify.numerics._differences import longest_step
+from ferrax.verify.numerics._differences import central_change, longest_step
 from ferrax.verify.numerics._traced import Evaluation, Probe, TracedFunction
 
 # A central difference in float64 is good to about 1e-10, and a gradient is wrong from 1e-4. An
@@ -26,12 +26,7 @@ def find_suspect(
     def gap(start: int, end: int) -> float:
         step = np.zeros(x.size)
         step[start:end] = move[start:end]
-        ahead, behind = (
-            traced.values(probe.at([*probe.xs[:argument], moved, *probe.xs[argument + 1 :]]))
-            for moved in (x + step.reshape(x.shape), x - step.reshape(x.shape))
-        )
-        outputs = zip(probe.gs, ahead, behind, strict=True)
-        change = sum(np.sum(g * (a - b), where=g != 0) for g, a, b in outputs) / 2
+        change = central_change(traced, probe, argument, step.reshape(x.shape))
         return float(np.nan_to_num(abs(change - terms[start:end].sum()), nan=np.inf))
 
     start, end = 0, x.size

@@ -82,7 +82,7 @@ def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
     rate = args.learning_rate or (1e-3 if width <= 1024 else 5e-4 if width <= 2048 else 2e-4)
     settings = {name: getattr(args, name) for name in ("rank", "alpha", "targets", "seed")}
     settings |= {"model": source.source, "max_length": max_length, "learning_rate": rate}
-    settings |= {"batch_size": plan.rows * plan.accumulate, "data": _checksum(examples[0])}
+    settings |= {"batch_size": plan.rows * plan.accumulate, "data": list(map(_checksum, examples))}
     folder.claim(settings)
 
     model = _adapted(args, dtype, source.revision, plan, len(tokenizer))

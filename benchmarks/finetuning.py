@@ -55,6 +55,9 @@ def ferrax(source: str, ids: np.ndarray, mode: str) -> Calls:
     import ferrax as fx
 
     model = fx.models.load(source, remat=mode == "remat")
+    if mode == "load":
+        size = sum(x.nbytes for x in jax.tree.leaves(model))
+        return lambda: size, list
     if mode == "three times the layers":
         config = dataclasses.replace(
             model.config, num_layers=3 * model.config.num_layers, window=None
@@ -209,6 +212,8 @@ def main() -> None:
     print(
         f"The first step with three times the layers: {deep[0]:.1f} s, {ratio:.2f} times as long\n"
     )
+    loaded = measured(args.model, "Ferrax", "load", 0)
+    print(f"Loading peaks at {loaded['bytes'] / loaded['result']:.2f} times the parameters' size\n")
     loops = [("Ferrax", "generate"), ("transformers", "generate")]
     loops += [("transformers", "generate, compiled")] * args.compile
     runs = {x: measured(args.model, *x, args.rounds) for x in loops}

@@ -67,7 +67,8 @@ class LanguageModel(PretrainedModel):
         """
         x = self.features(token_ids, attention_mask, segment_ids)
         kernel = self._output.embedding[...].astype(x.dtype).T
-        options = {"ignore_index": -100, "dtype": jnp.promote_types(x.dtype, jnp.float32)} | options
+        options.setdefault("ignore_index", -100)
+        options.setdefault("dtype", jnp.promote_types(x.dtype, jnp.float32))
         return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:

@@ -92,9 +92,9 @@ def test_packed_and_padded_examples_get_the_logits_that_they_get_alone(model, le
     segments = np.searchsorted(stops, np.arange(LENGTH), "right") % 2  # an id may return
     logits, loss = call(model, ids, real, segments)
     want = np.concatenate([reference(ids[b - n : b]) for n, b in zip(lengths, stops, strict=True)])
-    assert_close(np.asarray(logits)[real], want, terms=WIDTH * HIDDEN)
+    assert_close(np.asarray(logits)[real], want, terms=HIDDEN)
     losses = np.logaddexp.reduce(want, -1) - want[range(len(want)), ids[::-1][real]]
-    assert_close(loss, losses.mean(), terms=WIDTH * HIDDEN)
+    assert_close(loss, losses.mean(), terms=HIDDEN)
 
 
 def test_positions_restart_in_each_segment_and_skip_padding():

@@ -116,14 +116,18 @@ def their_pass(model, inputs):
     return y.detach().numpy(), {name: x.numpy() for name, x in zip(names, grads, strict=True)}
 
 
-def assert_as_accurate(ours, theirs, exact, name, scale=0.0):
+def assert_as_accurate(ours, theirs, exact, name, scale=0.0, terms=1):
     """Both round the same sums in another order, so ours may lose 2 bits more, and no more.
 
     A few numbers can be exact by chance, so theirs counts as at least a rounding of `scale`.
+    PyTorch sums a product in blocks of about 192 terms and XLA in one run, whose error grows as the
+    square root of its length. `terms` is the longest sum.
     """
     ours, theirs = (np.linalg.norm(np.asarray(x) - exact) for x in (ours, theirs))
     print(f"{name}: {ours:.1e} off, and transformers {theirs:.1e}")
-    assert ours <= 4 * max(theirs, 2**-23 * max(scale, np.linalg.norm(exact))), name
+    assert ours <= 4 * max(1, terms / 192) ** 0.5 * max(
+        theirs, 2**-23 * max(scale, np.linalg.norm(exact))
+    ), name
 
 
 def assert_outputs_and_gradients_match(ours, theirs, inputs):
@@ -133,7 +137,8 @@ def assert_outputs_and_gradients_match(ours, theirs, inputs):
 
     single, exact = their_pass(theirs, inputs), their_pass(theirs.double(), inputs)
     grads, y = fx.compile(fx.grad(projected, has_aux=True))(ours, normal(*exact[0].shape))
-    assert_as_accurate(y, single[0], exact[0], "output")
+    terms = ours.config.mlp_features if hasattr(ours, "config") else 1
+    assert_as_accurate(y, single[0], exact[0], "output", terms=terms)
     graph, _, rest = nnx.split(ours, nnx.Param, ...)
     table = tensors.table(nnx.merge(graph, grads, rest), ours.pretrained_names())
     assert len(table) == len(exact[1])
@@ -142,7 +147,9 @@ def assert_outputs_and_gradients_match(ours, theirs, inputs):
         stored = name
         if isinstance(ours, fx.models.ViT):  # whose modules and files have different names
             stored = fx.models.pretrained.vit.renamed(name, ours.head is not None)
-        assert_as_accurate(table[stored].joined(np.asarray), single[1][name], x, name, typical)
+        assert_as_accurate(
+            table[stored].joined(np.asarray), single[1][name], x, name, typical, terms
+        )
 
 
 def variants(names=VARIANTS, heavy=HEAVY):
@@ -235,8 +242,8 @@ def test_a_resnet_of_transformers(kind, tmp_path):
     ours.save_pretrained(tmp_path / "b")
     again = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "b")
     single, exact = (their_output(x, inputs).detach().numpy() for x in (again, theirs.double()))
-    assert_close(single, exact, terms=9 * 512)
-    assert_close(fx.compile(ours)(inputs["images"]), exact, terms=9 * 512)
+    assert_close(single, exact, terms=(9 * 512) ** 0.5)
+    assert_close(fx.compile(ours)(inputs["images"]), exact, terms=(9 * 512) ** 0.5)
 
 
 def their_tokens(model, prompt, **options):

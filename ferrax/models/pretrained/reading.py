@@ -16,7 +16,7 @@ from ferrax.models.pretrained.tensors import Placement
 Devices = Mesh | Sharding | Placement | None
 
 
-def placement(sharding: Devices) -> Placement:
+def placement(sharding: Any) -> Placement:
     """The `sharding=` of `load`, as a function of a parameter's path and shape."""
     if isinstance(sharding, Mesh):
         mesh = Mesh(sharding.devices, sharding.axis_names)  # with automatic axes

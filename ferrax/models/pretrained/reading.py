@@ -1,6 +1,7 @@
 """Filling an abstract model from a checkpoint, on the devices that it is meant for."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -43,7 +43,7 @@ CASES = {
     "MultiHeadAttention": (lambda: nn.MultiHeadAttention(2, 4, **R), STEPS, {"is_causal": True}),
     "RMSNorm": (lambda: nn.RMSNorm(4, **R), STEPS),
     "RoPE": (nn.RoPE, IMAGES),
-    "SAGEConv": (lambda: nn.SAGEConv(4, 3, aggr="max", **R), *GRAPHS),
+    "SAGEConv": (lambda: nn.SAGEConv(4, 3, aggr="max", normalize=True, **R), *GRAPHS),
     "Sequential": (lambda: nn.Sequential(nnx.Linear(4, 3, **R), nnx.gelu, nnx.softplus), ROWS),
     "SimpleRNN": (lambda: nn.SimpleRNN(4, 3, reverse=True, **R), STEPS),
     "SinusoidalPositions": (nn.SinusoidalPositions, STEPS),

@@ -97,6 +97,10 @@ def sizes(x):
     return x.mean(0), x.reshape(-1)[: (3 * rows + 1) // 2], pairs, jnp.tile(x, (2, 1)).cumsum(0)
 
 
+def statistics(x):
+    return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std, ops.prod)]
+
+
 def elementwise(x):
     tiny = x * 1e-9
     return jnp.expm1(tiny), jnp.log1p(tiny), jnp.exp2(x), x**-3, jnp.round(x), (x > -5).all(1)
@@ -104,7 +108,14 @@ def elementwise(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fn", "x"), [(control_flow, ROWS), (indexing, STEPS), (sizes, ROWS), (elementwise, ROWS)]
+    ("fn", "x"),
+    [
+        (control_flow, ROWS),
+        (indexing, STEPS),
+        (sizes, ROWS),
+        (statistics, ROWS),
+        (elementwise, ROWS),
+    ],
 )
 def test_plain_jax(fn, x, path):
     assert_exports(path, fn, x)

@@ -113,6 +113,8 @@ def test_neighbor_sum_in_uneven_chunks_is_a_product_with_the_adjacency_matrix(mo
     run = both_passes(lambda x, w: ops.neighbor_sum(x, senders, receivers, w))
     assert chosen(run, g, x, w) == {"cpu"}
     assert_close(jax.jit(run)(g, x, w), want, terms=10)
+    unweighted = jax.jit(lambda x: ops.neighbor_sum(x, senders, receivers))(x)
+    assert_close(unweighted, np.einsum("es,er,shf->rhf", out, into, x, dtype=float), terms=10)
 
 
 def test_neighbor_sum_stores_no_message_for_each_edge():

@@ -11,7 +11,7 @@ from ferrax._util.plots import new_grid
 from ferrax._util.text import printable
 
 _MOST_BARS = 20
-_LONGEST_NAME = 30
+_LONGEST_NAME = 20
 _RAISES, _LOWERS = "#b2182b", "#2166ac"  # the ends of the color map for images
 
 
@@ -98,10 +98,11 @@ def _bars(values: np.ndarray, inputs: np.ndarray, titles: Sequence[str], names: 
     names = [f"x[{i}]" for i in range(count)] if names is None else list(map(str, names))
     if len(names) != count:
         raise ValueError(f"feature_names has {len(names)} names, for {count} features.")
+    names = [name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME) for name in names]
     figure, panels = new_grid(1, len(values), (4, 1.1 + 0.22 * min(count, _MOST_BARS)))
     for row, given, title, panel in zip(values, inputs, titles, panels[0], strict=True):
         order = np.argsort(np.abs(row))[-_MOST_BARS:]
-        labels = [f"{printable(names[i])[:_LONGEST_NAME]} = {given[i]:.3g}" for i in order]
+        labels = [f"{printable(names[i])} = {given[i]:.3g}" for i in order]
         panel.barh(range(len(order)), row[order], color=np.where(row[order] > 0, _RAISES, _LOWERS))
         panel.set_yticks(range(len(order)), labels, parse_math=False, fontsize=9)
         panel.axvline(0, color="gray", linewidth=0.8)

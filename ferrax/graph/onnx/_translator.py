@@ -20,6 +20,16 @@ from ferrax.graph.onnx._operators import OPERATORS, flip
 _IN_JAX = DECOMPOSITIONS | INDEXING
 
 
+def _reads_bits(jaxpr: Any) -> bool:
+    """Ops such as `norm` keep their range by reading exponents, which ONNX cannot do."""
+    return any(e.primitive.name == "bitcast_convert_type" for e in jaxprs.equations(jaxpr))
+
+
+def _declared_body(wrapped: Any, *xs: jax.Array) -> Any:
+    """Under differentiation, what an op's `custom_vjp` wraps is its plain JAX body."""
+    return jax.vjp(functools.partial(Interpreter().run, wrapped), *xs)[0]
+
+
 class Translator(Interpreter):
     """Its values are those of a `Builder`.
 
@@ -61,6 +71,8 @@ class Translator(Interpreter):
     def _results(self, equation: JaxprEqn, args: list[Value], types: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         if (body := jaxprs.body(equation)) is not None:
+            if jaxprs.custom_rule(equation) and jaxprs.declared_op(equation) and _reads_bits(body):
+                return self._call(functools.partial(_declared_body, body), *args)
             return self.run(body, *args)
         if name.startswith("random_"):
             raise NotImplementedError("random numbers (call model.eval() to turn dropout off)")

@@ -9,9 +9,14 @@ from jax import Array
 
 from ferrax.kernels.portable import segments as portable
 
-# Numbers in the messages of one chunk. With a million edges of 64 features, chunks of 2^14 to 2^19
-# took 0.3 to 0.4 times as long as one scatter, and the larger ones were the faster.
+# Numbers in the messages of one chunk. With a million edges of 64 features, chunks of 2^14 to 2^20
+# took about the same time, and less than one scatter of all the messages.
 _CHUNK = 2**18
+
+# XLA compiles a loop with a small enough body as one function. Up to this size of a row, a loop
+# over single edges took 0.4 times as long as chunks on jax 0.10, and 0.9 on 0.12. At twice this
+# size, or with weights, it was slower on one of them.
+_SMALL_ROW_BYTES = 256
 
 
 def why_unsupported(x: Any, senders: Any) -> str | None:
@@ -39,7 +44,19 @@ def _chunks(x: Array, *per_edge: Array | None) -> list[Array | None]:
     return jax.tree.map(split, list(per_edge))
 
 
+def _edge_by_edge(x: Array, senders: Array, receivers: Array) -> Array:
+    def add(totals: Array, edge: Any) -> tuple[Array, None]:
+        # Padding reads some row, which is then dropped, as its receiver is -1 too.
+        message = x.at[edge[0]].get(mode="clip", wrap_negative_indices=False)
+        return portable.add_rows(totals, message, edge[1]), None
+
+    return jax.lax.scan(add, jnp.zeros_like(x), (senders[:, None], receivers[:, None]))[0]
+
+
 def neighbor_sum(x: Array, senders: Array, receivers: Array, weights: Array | None) -> Array:
+    if weights is None and math.prod(x.shape[1:]) * x.dtype.itemsize <= _SMALL_ROW_BYTES:
+        return _edge_by_edge(x, senders, receivers)
+
     def add(totals: Array, chunk: Any) -> tuple[Array, None]:
         senders, receivers, weights = chunk
         return portable.add_rows(totals, portable.messages(x, senders, weights), receivers), None

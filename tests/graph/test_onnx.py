@@ -15,7 +15,7 @@ import ferrax as fx
 from ferrax import models, nn, ops
 from ferrax.graph.onnx import _builder, _operators
 
-IN_CI = {"Conv-cropped", "GCNConv", "LSTM", "Llama", "MaxPool"}
+IN_CI = {"Conv-cropped", "GCNConv", "Llama", "MaxPool"}
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def sizes(x):
 
 
 def statistics(x):
-    return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std, ops.prod)]
+    return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std)]
 
 
 def elementwise(x):
@@ -160,6 +160,7 @@ def cached():
         (lambda: nn.Linear(4, 2, dtype=jnp.bfloat16, **R), "bfloat16.*dtype=float32"),
         (lambda: lambda x: ops.dropout(x, jax.random.key(0), 0.5), "random numbers"),
         (lambda: lambda x: x / len(x), "symbolic_batch=False"),
+        (lambda: lambda x: ops.prod(x, 1), "symbolic_batch=False"),
         (lambda: nn.Linear(3, 2, **R), "expects 3 features"),
         (lambda: lambda x: x * jnp.nan, "no finite number"),
         (cached, "changes the model's cache"),

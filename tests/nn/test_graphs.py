@@ -24,7 +24,13 @@ call = nnx.jit(lambda layer, *args: layer(*args))
 
 
 @pytest.mark.slow
-@each_layer
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(make, id=k, marks=[pytest.mark.exhaustive] * (k != "gat"))
+        for k, make in LAYERS.items()
+    ],
+)
 def test_a_padded_batch_is_its_graphs_side_by_side(make):
     layer, x = make(3, 2, rngs=nnx.Rngs(0)), normal(2, 4, 3)
     senders = np.array([[0, 1, 3, 2, 2], [0, 1, -1, 4, 2]])
@@ -54,7 +60,7 @@ def test_an_edge_to_a_missing_node_is_an_error_or_nan(make):
     assert np.isnan(y[1]).all()
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @each_layer
 def test_a_hub_of_many_edges_in_half_precision(make):
     """Every node is alike, so the hub's 3,000 messages must average to what one would give."""

@@ -49,6 +49,7 @@ def test_any_ids_with_ties_and_nan_in_the_padding(op, ids, seed):
     assert_close(passes(op, g, x, ids, 4), by_hand(op, g, x, ids, 4), terms=7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("op", ALL, ids=lambda op: op.__name__)
 @pytest.mark.parametrize(("rows", "count"), [(0, 2), (3, 0)])
 def test_no_rows_or_no_segments(op, rows, count):
@@ -117,6 +118,7 @@ def test_neighbor_sum_in_uneven_chunks_is_a_product_with_the_adjacency_matrix(mo
     assert_close(unweighted, np.einsum("es,er,shf->rhf", out, into, x, dtype=float), terms=10)
 
 
+@pytest.mark.slow
 def test_neighbor_sum_stores_no_message_for_each_edge():
     x, ids = jax.ShapeDtypeStruct((1000, 64), "float32"), jax.ShapeDtypeStruct((200_000,), "int32")
     step = jax.jit(jax.value_and_grad(lambda *args: (ops.neighbor_sum(*args) ** 2).sum(), (0, 3)))

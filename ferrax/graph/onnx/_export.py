@@ -13,6 +13,11 @@ from ferrax._util.nodes import dotted
 from ferrax.graph._inference import for_inference
 from ferrax.rules.selection import PORTABLE, selecting
 
+_NEEDS_A_FIXED_BATCH = (
+    "The model works for the example, but cannot be traced for any batch size. Use x.shape[0] for "
+    "len(x), and do not branch on it, or pass symbolic_batch=False."
+)
+
 
 def export_onnx(
     model: Callable[..., Any],
@@ -123,14 +128,13 @@ def _translate(
             traced, result = jax.make_jaxpr(forward, return_shape=True)(state, types)
         except Exception as error:
             jax.eval_shape(forward, state, list(example.values()))  # the model's own error, if any
-            raise ValueError(
-                "The model works for the example, but cannot be traced for any batch size. Use "
-                "x.shape[0] for len(x), and do not branch on it, or pass symbolic_batch=False."
-            ) from error
+            raise ValueError(_NEEDS_A_FIXED_BATCH) from error
     translator = Translator(builder)
     weights = [translator.constant(x, dotted(k[1:])) for k, x in jax.tree.leaves_with_path(state)]
     try:
         outputs = translator.translate(traced, *weights, *arguments)
+    except jax.errors.InconclusiveDimensionOperation as error:
+        raise ValueError(_NEEDS_A_FIXED_BATCH) from error
     except NotImplementedError as error:
         raise NotImplementedError(
             f"There is no ONNX translation for {error}{translator.whereabouts()}. "

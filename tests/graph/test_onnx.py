@@ -23,6 +23,11 @@ def path(tmp_path):
     return tmp_path / "model.onnx"
 
 
+@pytest.fixture(autouse=True)
+def _the_same_weights_in_any_order(monkeypatch):
+    monkeypatch.setitem(R, "rngs", nnx.Rngs(0))
+
+
 def run(path, *arrays):
     session = onnxruntime.InferenceSession(path)
     return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), arrays, strict=True)})
@@ -61,7 +66,9 @@ def test_each_layer_and_model(name, path):
     # New layers have zeros and ones that would hide a lost bias or scale.
     moved = lambda x: x + rng.uniform(0, 0.02, x.shape).astype(x.dtype)  # noqa: E731
     nnx.update(model, jax.tree.map(moved, nnx.state(model, (nnx.Any(nnx.Param, nnx.BatchStat)))))
-    assert_exports(path, model, *args, **kwargs)
+    # Rounding grows as the square root of the longest sum, which in ViT is a patch of 768 numbers.
+    longest = max((np.prod(x.shape[:-1]) for x in jax.tree.leaves(nnx.state(model))), default=1)
+    assert_exports(path, model, *args, terms=max(8, longest**0.5), **kwargs)
 
 
 def test_no_layer_or_model_lacks_a_case():

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     def say(label: str, text: str, **style: Any) -> None:
         out.print(f"{label:15}{text}", soft_wrap=True, **style)
 
-    with as_bad_input():
+    with as_bad_input("--remat, --dtype bfloat16, a lower --max-length"):
         result = _run(args, say)
     if args.json:
         print(json.dumps(result))

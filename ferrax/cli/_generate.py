@@ -19,7 +19,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def run(args: argparse.Namespace) -> int:
-    with as_bad_input():
+    with as_bad_input("--dtype bfloat16, fewer --max-new-tokens"):
         if not args.prompt.strip():
             raise BadInput("The prompt is empty. Put it in quotes after the model.")
         model, tokenizer = _load(args.model, args.dtype or default_dtype())

@@ -13,14 +13,24 @@ from ferrax.models.language import LanguageModel
 
 
 @contextlib.contextmanager
-def as_bad_input() -> Iterator[None]:
+def as_bad_input(to_save_memory: str) -> Iterator[None]:
     """Report the errors whose messages name a fault in the user's model, data or options."""
     try:
         yield
     except BrokenPipeError:
         raise
     except (OSError, ValueError, ImportError, FloatingPointError) as error:
-        raise BadInput(str(error)) from None
+        raise BadInput(_out_of_memory(error, to_save_memory) or str(error)) from None
+    except jax.errors.JaxRuntimeError as error:
+        if message := _out_of_memory(error, to_save_memory):
+            raise BadInput(message) from None
+        raise
+
+
+def _out_of_memory(error: Exception, options: str) -> str | None:
+    if not str(error).startswith("RESOURCE_EXHAUSTED"):
+        return None
+    return f"The device is out of memory. Try {options}, or a smaller model."
 
 
 def default_dtype() -> str:

@@ -126,10 +126,17 @@ def merged_kernel(layer: Any) -> Array:
     kernel, adapter = layer.kernel[...], adapter_of(layer)
     if adapter is None:
         return kernel
-    update = jnp.matmul(adapter.lora_a[...], adapter.lora_b[...], precision="highest")
-    merged = (kernel + adapter.scale * update.reshape(kernel.shape)).astype(kernel.dtype)
+    merged = _updated(kernel, adapter.lora_a[...], adapter.lora_b[...], adapter.scale)
     placed = not isinstance(kernel, jax.core.Tracer) and getattr(kernel, "committed", False)
     return jax.device_put(merged, kernel.sharding) if placed else merged
+
+
+@jax.jit
+def _updated(kernel: Array, a: Array, b: Array, scale: float) -> Array:
+    if a.ndim > 2:  # one layer of a stack at a time, as all their float32 updates may not fit
+        return jax.lax.map(lambda layer: _updated(*layer, scale), (kernel, a, b))
+    update = jnp.matmul(a, b, precision="highest").reshape(kernel.shape)
+    return (kernel + scale * update).astype(kernel.dtype)
 
 
 def matrix_shape(layer: Any) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ferrax.cli import main
 from ferrax.cli._finetune import _plan, _split
+from ferrax.cli._language import as_bad_input
 from ferrax.cli._output import BadInput
 from ferrax.cli._run_folder import RunFolder
 from ferrax.data import Example
@@ -55,6 +56,13 @@ def test_a_plan_fits_every_example_and_gives_each_device_equal_rows(size, count,
     assert plan.rows == devices or plan.rows // devices * plan.length <= 2048
     if batch_size:
         assert batch_size <= plan.rows * plan.accumulate < batch_size + devices
+
+
+def test_running_out_of_memory_gets_advice_and_other_faults_keep_their_traceback():
+    with pytest.raises(BadInput, match=r"out of memory\. Try --remat"), as_bad_input("--remat"):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")
+    with pytest.raises(jax.errors.JaxRuntimeError), as_bad_input("--remat"):
+        raise jax.errors.JaxRuntimeError("INTERNAL: a fault")
 
 
 def test_a_bad_record_is_named_before_the_model_is_looked_for(tmp_path, capsys):

@@ -75,14 +75,6 @@ def test_unchanged_flax_gets_cudnn(name):
     assert {"normalization", "linear_into_cross_entropy"} <= set(report.rewrites)
 
 
-def test_unchanged_attention_stays_as_it_is_without_cudnn():
-    q = array(2, 128, 2, 64, dtype=jnp.float32)
-    with fx.target("h100"):
-        report = fx.explain(fx.grad(lambda q: jax.nn.dot_product_attention(q, q, q).sum()), q)
-    (miss,) = report.near_misses
-    assert "float32" in miss.reason
-
-
 def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 

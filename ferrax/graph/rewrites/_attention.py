@@ -6,10 +6,9 @@ values by following the two `dot_general`s, so any `einsum` and any order of axe
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,19 +16,14 @@ from jax import Array, lax
 from ferrax import ops
 from ferrax.graph.ir.constants import constant_scalar, constant_value
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.jaxprs import equations, scope
 from ferrax.graph.rewrites import _substitutions
 from ferrax.graph.rewrites._patterns import Call, NearMiss, declared, feeds_only
 from ferrax.graph.rewrites._views import View, arranged, is_float
-from ferrax.rules.contexts import in_rewritten_code
-from ferrax.rules.implementations import Choice
-from ferrax.rules.selection import PORTABLE, current
 
 # The axis along which queries and keys are multiplied, and the features of the values.
 _FEATURES = -1
 # A masked score at or below this gets no weight, unless the real scores of its row are as low.
 _HIDES = -1e9
-_SCORES_TOO_LARGE_TO_SAVE = 2**30  # bytes
 
 
 @dataclasses.dataclass
@@ -336,17 +330,4 @@ def _call(
         )
         return layout.result(y, result).astype(node.type.dtype)
 
-    nodes = [view.node for view in views]
-    if reason := _why_slower(run, nodes, math.prod(layout.shape) * dtype.itemsize):
-        raise NearMiss(reason)
-    return Call(run, nodes)
-
-
-def _why_slower(run: Callable[..., Array], nodes: Sequence[Node], score_bytes: Any) -> str | None:
-    """On an accelerator, the portable rule is a little slower than XLA's own attention."""
-    if current.value.device.platform == "cpu" or score_bytes >= _SCORES_TOO_LARGE_TO_SAVE:
-        return None
-    with in_rewritten_code(True):
-        traced = jax.make_jaxpr(run)(*(node.type for node in nodes))
-    choice = next(filter(None, (Choice.in_scope(scope(e)) for e in equations(traced))))
-    return f"it would get no fused kernel: {choice.reason}" if choice.name == PORTABLE else None
+    return Call(run, [view.node for view in views])

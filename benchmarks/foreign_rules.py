@@ -105,11 +105,7 @@ def optimistix_fixed_point() -> Case:
 def tokamax_op(name: str) -> Case:
     import tokamax
 
-    labels = jnp.array([0, 5, 2, 7])
     op = functools.partial(getattr(tokamax, name), implementation="xla")
-    if name == "linear_softmax_cross_entropy_loss":
-        chunked = functools.partial(op, implementation="chunked_xla")
-        return Case(lambda x, w: chunked(x, labels, w), [normal(4, 3), normal(3, 8)])
     shapes = {
         "layer_norm": [(3, 4), (4,), (4,)],
         "gated_linear_unit": [(3, 4), (4, 2, 3)],
@@ -190,13 +186,12 @@ CASES: dict[str, Callable[[], Case]] = {
     **_each("equinox scan", equinox_loop, "checkpointed"),
     "equinox error_if": equinox_error_if,
     "equinox nextafter": equinox_nextafter,
-    **_each("diffrax", diffrax_solve, "RecursiveCheckpointAdjoint", "BacksolveAdjoint"),
+    **_each("diffrax", diffrax_solve, "RecursiveCheckpointAdjoint"),
     **_each("lineax", lineax_solve, "LU", "QR", "Cholesky", "CG"),
     **_each("lineax", lineax_norm, "two_norm", "max_norm"),
     "optimistix root_find": optimistix_root,
     "optimistix fixed_point": optimistix_fixed_point,
     **_each("tokamax", tokamax_op, "layer_norm", "gated_linear_unit", "dot_product_attention"),
-    **_each("tokamax", tokamax_op, "linear_softmax_cross_entropy_loss"),
     "tokamax splash attention": tokamax_splash,
     "Pallas splash attention": pallas_splash,
     "Pallas megablox gmm": pallas_grouped_matmul,

@@ -262,6 +262,8 @@ def test_generation_follows_the_checkpoint_s_settings(variant, beams, tmp_path):
     ours, prompts = fx.models.load(tmp_path), [IDS[0].tolist(), [5], IDS[1, :6].tolist()]
     want = [their_tokens(theirs, prompt) for prompt in prompts]
     assert ours.generate(prompts) == want
+    if beams == 1:
+        assert list(ours.stream(prompts[0])) == want[0]
     assert want != [their_tokens(theirs, prompt, repetition_penalty=1.0) for prompt in prompts]
 
 

@@ -26,7 +26,7 @@ def rule_of(equation: Any) -> CustomRule | None:
     primitive = equation.primitive
     if primitive not in ad.primitive_jvps:
         return None
-    rules = [ad.primitive_jvps[primitive]]
+    rules: list[Any] = [ad.primitive_jvps[primitive]]
     if isinstance(rules[0], functools.partial):  # after `ad.deflinear`, the transpose is the rule
         rules.append(ad.primitive_transposes.get(primitive))
     place = next((place for place in _places(rules) if not place.startswith(JAX)), None)

@@ -172,8 +172,8 @@ class Expected:
         runs = self.deviations(i, thorough)
         spread = np.median(np.abs(runs), 0) if thorough else np.abs(runs).mean(0)
         if thorough:
-            others = [gaps[i] for gaps in self._errors_for_other_cotangents]
-            spread = np.maximum(spread, np.median(np.abs(others), 0))
+            typical = [gaps[i] for gaps in self._errors_for_other_cotangents]
+            spread = np.maximum(spread, np.median(np.abs(typical), 0))
         spread = spread * _MEDIAN_TO_DEVIATION
         want = np.abs(np.where(self.known[i], self.exact[i], 0))
         if want.ndim and want.size:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ferrax._util.files import PathLike, replacing
+from ferrax._util.plots import new_grid
 from ferrax._util.text import csv_cell
 
 
@@ -56,7 +57,7 @@ class History(Mapping[str, list[float]]):
     def plot(self) -> Any:
         """Return a Matplotlib figure with the training and validation curves of each score."""
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self))
-        figure, panels = new_figure(max(len(names), 1))
+        figure, (panels,) = new_grid(1, max(len(names), 1), (4, 3))
         for name, panel in zip(names, panels, strict=False):
             for key, label in ((name, "training"), (f"val_{name}", "validation")):
                 if key in self:
@@ -69,16 +70,3 @@ class History(Mapping[str, list[float]]):
             panel.locator_params(axis="x", integer=True)
             panel.legend(frameon=False)
         return figure
-
-
-def new_figure(panels: int) -> tuple[Any, Any]:
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("Plots need Matplotlib. Run: pip install matplotlib") from None
-    figure, axes = pyplot.subplots(
-        1, panels, figsize=(4 * panels, 3), squeeze=False, layout="constrained"
-    )
-    if "inline" in pyplot.get_backend():
-        pyplot.close(figure)  # a notebook would show it twice: as the result, and as an open figure
-    return figure, axes[0]

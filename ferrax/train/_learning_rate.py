@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 from ferrax._util.arguments import require_between, require_whole
-from ferrax.train._history import new_figure
+from ferrax._util.plots import new_grid
 from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._objective import Objective
@@ -40,7 +40,7 @@ class LearningRates:
 
     def plot(self) -> Any:
         """Return a Matplotlib figure of the loss against the learning rate."""
-        figure, (panel,) = new_figure(1)
+        figure, ((panel,),) = new_grid(1, 1, (4, 3))
         panel.semilogx(self.rates, self.losses)
         panel.axvline(self.suggestion, color="gray", ls="--", label=f"{self.suggestion:.2g}")
         panel.set(xlabel="learning rate", ylabel="loss")

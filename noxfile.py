@@ -97,7 +97,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Run mypy on the package."""
-    session.install(".", "pytest", "mypy~=2.5.0")
+    session.install(".", "equinox", "pytest", "mypy~=2.5.0")
     session.run("mypy")
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from harness import hardware, markdown, take_turns
-from workloads import WORKLOADS, with_optimizer
+from workloads import with_optimizer
 
 import ferrax as fx
 
@@ -91,18 +91,6 @@ def call_overhead(depth: int) -> str:
     return f"{above[0] * 1e3:.2f} ms, {above[0] / above[1]:.3f}x"
 
 
-def adoption() -> str:
-    workload = WORKLOADS["cnn"]
-    batch = jax.device_put(workload.batch())
-    ours, theirs = (with_optimizer(workload.model(nnx)) for _ in range(2))
-    compiled, jitted = fx.compile(step_of(fx)), nnx.jit(step_of(nnx))
-    timings = take_turns(
-        {"ours": lambda: compiled(*ours, *batch), "theirs": lambda: jitted(*theirs, *batch)}, 15
-    )
-    a, b = timings["ours"].median, timings["theirs"].median
-    return f"An unchanged Flax CNN: {a * 1e3:.0f} ms a step, {b / a:.2f}x as fast as with nnx.jit."
-
-
 if __name__ == "__main__":
     header = ["Layers", "A call, above jax.jit", "First step with relu", "With tanh"]
     rows = [
@@ -110,4 +98,3 @@ if __name__ == "__main__":
         for n in (10, 100)
     ]
     print(hardware(), markdown(header, rows), sep="\n", flush=True)
-    print(adoption())

@@ -50,7 +50,7 @@ def exhaustive(session: nox.Session) -> None:
 @nox.session
 def torch(session: nox.Session) -> None:
     """Compare layers, losses and weight files with PyTorch's."""
-    session.install(".[test]", TORCH, "datasets", "torch_geometric", "captum")
+    session.install(".[test]", TORCH, "transformers", "datasets", "torch_geometric", "captum")
     session.run("pytest", "-n", "auto", "-o", "addopts=--import-mode=importlib", "tests/torch")
 
 

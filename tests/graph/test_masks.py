@@ -131,6 +131,12 @@ def test_the_masks_of_one_function_can_be_chosen(name):
     assert np.isnan(fx.grad(fn, rewrites={"sqrt", "log"} - {name})(0.0))
 
 
+def test_a_rule_that_only_changes_the_gradient_keeps_its_effect_on_dropped_elements():
+    centered = jax.custom_vjp(lambda x: x)
+    centered.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(),))
+    assert_each_close(gradient(lambda x: jnp.where(x > 0, centered(x), 0), [-1, 1]), [-0.5, 0.5])
+
+
 def test_an_op_keeps_its_own_convention():
     assert_each_close(
         gradient(lambda x: jnp.where(x < 1, 0 * ops.div(x, x[:1]), 0), [0, 0]), [0, 0]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import RULES, body, declared_op, jax_function
+from ferrax.graph.ir.jaxprs import RULES, body, declared_op, jax_function, opened
 
 
 class Kind(enum.Enum):
@@ -62,7 +62,9 @@ def kind_of(node: Node) -> Kind | None:
     if body(node.equation) is not None:
         if name == "relu":
             return Kind.SELECTING
-        return Kind.NONLINEAR if is_elementwise(body(node.equation)) else None
+        # A rule on the identity exists to change the gradient, and may mix its elements.
+        inner = body(node.equation)
+        return Kind.NONLINEAR if opened(inner).eqns and is_elementwise(inner) else None
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)

@@ -31,7 +31,7 @@ def check(
 ) -> Report:
     """Test the custom gradient rules in a function or a module.
 
-    >>> import ferrax as fx
+    >>> import jax, jax.numpy as jnp, ferrax as fx
     >>> @jax.custom_vjp
     ... def tanh(x):
     ...     return jnp.tanh(x)

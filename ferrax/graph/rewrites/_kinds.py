@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import RULES, body, declared_op, jax_function, opened
+from ferrax.graph.ir.jaxprs import RULES, body, declared_op, equations, jax_function
 
 
 class Kind(enum.Enum):
@@ -64,7 +64,7 @@ def kind_of(node: Node) -> Kind | None:
             return Kind.SELECTING
         # A rule on the identity exists to change the gradient, and may mix its elements.
         inner = body(node.equation)
-        return Kind.NONLINEAR if opened(inner).eqns and is_elementwise(inner) else None
+        return Kind.NONLINEAR if list(equations(inner)) and is_elementwise(inner) else None
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)

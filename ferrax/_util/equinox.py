@@ -10,23 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ferrax._util.nodes import dotted, is_node
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+from ferrax._util.nodes import dotted, is_array, is_node
 
 
 def is_equinox(x: Any) -> bool:
     return "equinox" in sys.modules and isinstance(x, sys.modules["equinox"].Module)
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, _ARRAYS)
-
-
 def _is_inexact(x: Any) -> bool:
-    return _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _changed(tree: Any, wanted: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
@@ -51,7 +44,7 @@ def _has_other_leaves(x: Any, is_taken: Callable[[Any], bool]) -> bool:
 def differentiable_part(tree: Any, allow_int: bool = False) -> tuple[Any, Callable[[Any], Any]]:
     """A pytree whose modules have `None` for all but their floating-point arrays, as the gradients
     of `eqx.filter_grad` do, and a function that puts the rest back."""
-    is_taken = (lambda x: _is_array(x) or isinstance(x, int)) if allow_int else _is_inexact
+    is_taken = (lambda x: is_array(x) or isinstance(x, int)) if allow_int else _is_inexact
     part = _changed(
         tree,
         lambda x: _has_other_leaves(x, is_taken),
@@ -83,8 +76,8 @@ class _Arrays:
     @classmethod
     def of(cls, module: Any) -> "_Arrays":
         flat, structure = jax.tree.flatten_with_path(module)
-        arrays = {dotted(path): x for path, x in flat if _is_array(x)}
-        others = tuple(None if _is_array(x) else (type(x), x) for _, x in flat)
+        arrays = {dotted(path): x for path, x in flat if is_array(x)}
+        others = tuple(None if is_array(x) else (type(x), x) for _, x in flat)
         return cls(tuple(arrays.values()), tuple(arrays), (structure, others))
 
     def module(self) -> Any:
@@ -102,7 +95,7 @@ class _Arrays:
 
 def for_jit(tree: Any) -> Any:
     """A pytree whose modules can pass into and out of `jit`, as under `eqx.filter_jit`."""
-    return _changed(tree, lambda x: _has_other_leaves(x, _is_array), _Arrays.of)
+    return _changed(tree, lambda x: _has_other_leaves(x, is_array), _Arrays.of)
 
 
 def from_jit(tree: Any) -> Any:

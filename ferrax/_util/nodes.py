@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 _NODES = (nnx.Pytree, nnx.Variable)
@@ -17,6 +18,10 @@ def is_node(x: Any) -> bool:
 
 def is_variable(x: Any) -> bool:
     return isinstance(x, nnx.Variable)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
 def is_key(x: Any) -> bool:

@@ -9,8 +9,8 @@ import jax
 from flax import nnx
 
 from ferrax._util.files import replacing
-from ferrax._util.nodes import dotted, is_key, is_node, is_variable, take
-from ferrax.graph.inspect._program import is_array, plain_call, static_keys
+from ferrax._util.nodes import dotted, is_array, is_key, is_node, is_variable, take
+from ferrax.graph.inspect._program import plain_call, static_keys
 from ferrax.rules.implementations import PLATFORMS
 from ferrax.rules.selection import PORTABLE, Device, selecting
 

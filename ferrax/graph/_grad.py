@@ -91,8 +91,8 @@ def grad(
     2.06e-09
 
     The gradient of a module is an `nnx.State` of its `nnx.Param`s, as `nnx.Optimizer` takes it.
-    What `fn` changes in a module, such as batch statistics, stays changed. That of an Equinox
-    module is as from `eqx.filter_grad`.
+    That of an Equinox module is as from `eqx.filter_grad`. What `fn` changes in an NNX module, such
+    as batch statistics, stays changed.
 
     Args:
         fn: Returns a scalar or, with `has_aux`, `(scalar, aux)`. Leave it out to get a decorator.

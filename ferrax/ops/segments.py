@@ -22,7 +22,7 @@ from ferrax.kernels.portable.segments import (
     sizes,
     total,
 )
-from ferrax.kernels.portable.softmax import exp_below, masked
+from ferrax.kernels.portable.softmax import exp_below, masked, mended
 from ferrax.rules import rule
 from ferrax.rules.arrays import spread
 
@@ -156,11 +156,7 @@ def _softmax_grad(g: Array, y: Array, segment_ids: Array, num_segments: int) -> 
         return rows(total(x, segment_ids, num_segments), segment_ids)
 
     g = _kept(g, segment_ids, num_segments, 0)
-    # At an element with nearly all the probability, g - sum(y * g) would cancel. A segment's
-    # gradient sums to 0, so take that element from the others.
-    top = jnp.floor(1.5 * y)
-    others = y * (g - segment_total(y * g)) * (1 - top)
-    return others - top * segment_total(others)
+    return mended(y * (g - segment_total(y * g)), y, segment_total)
 
 
 @rule(

@@ -59,6 +59,11 @@ class Implementation:
         declared_names.add(self.name)
 
 
+def for_a_scope(text: str) -> str:
+    """Text without the characters that delimit named scopes, or what they hold in brackets."""
+    return re.sub(r"[^\w ,.:;'=<>+-]", " ", text)
+
+
 class Choice(NamedTuple):
     """The name of the implementation that a call got, and why it got no earlier one."""
 
@@ -67,8 +72,7 @@ class Choice(NamedTuple):
 
     def scope(self) -> str:
         """The choice as a named scope, which travels with a cached trace and shows in profiles."""
-        reason = re.sub(r"[^\w ,.:;'=<>+-]", " ", self.reason)
-        return f"implementation={self.name}[{reason}]"
+        return f"implementation={self.name}[{for_a_scope(self.reason)}]"
 
     @classmethod
     def in_scope(cls, scope: str) -> "Choice | None":

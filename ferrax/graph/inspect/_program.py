@@ -14,17 +14,13 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.equinox import for_jit, from_jit
-from ferrax._util.nodes import by_name, dotted, is_node, is_variable, leaves, take
+from ferrax._util.nodes import by_name, dotted, is_array, is_node, is_variable, leaves, take
 from ferrax.graph.ir.jaxprs import declared_op, donated_inputs, equations
 from ferrax.graph.jit._compile import Compiled, unbound
 from ferrax.rules.contexts import as_calls
 
 _SCOPE = "module#"
 _calls: contextvars.ContextVar[list[tuple[int, Any]]] = contextvars.ContextVar("calls")
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
 def plain_call(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:

@@ -12,6 +12,7 @@ from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
 from ferrax.graph.ir.jaxprs import with_equations
 from ferrax.rules.arrays import with_weak_type
 from ferrax.rules.contexts import as_calls, in_rewritten_code
+from ferrax.rules.implementations import for_a_scope
 from ferrax.rules.selection import current
 
 # Keyed by the original jaxpr. A `jit` inside an eager `grad` would otherwise get a new jaxpr, and
@@ -44,8 +45,7 @@ class Miss(NamedTuple):
 
     def scope(self) -> str:
         """As a named scope, which travels with a cached trace."""
-        reason = re.sub(r"[^\w ,.:;'=<>+-]", " ", self.reason)
-        return f"missed={self.rewrite}[{reason}]"
+        return f"missed={self.rewrite}[{for_a_scope(self.reason)}]"
 
     @classmethod
     def in_scope(cls, scope: str) -> list["Miss"]:

@@ -17,7 +17,7 @@ from ferrax import ops
 from ferrax.graph.ir.constants import constant_scalar, constant_value
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.rewrites import _substitutions
-from ferrax.graph.rewrites._patterns import Call, NearMiss, declared, feeds_only
+from ferrax.graph.rewrites._patterns import Call, NearMiss, arguments_of, feeds_only
 from ferrax.graph.rewrites._views import View, arranged, is_float
 
 # The axis along which queries and keys are multiplied, and the features of the values.
@@ -53,22 +53,13 @@ def attention(node: Node) -> Call | None:
 def _softmax_of(view: View) -> tuple[View, Any, View | None] | None:
     """The scores, the pattern's axis that is normalized, and the mask."""
     node = view.node
-    if node.equation is None:
-        return None
-    plain = _substitutions.softmax(node)
-    found = dict(plain.kwargs) if plain else declared(node, ops.softmax)
+    found = arguments_of(node, ops.softmax, _substitutions.softmax)
     if not found or found["axis"] is None or len(axes := np.ravel(found["axis"])) != 1:
         return None
     x, mask = found["x"], found.get("where")
-    scores = (
-        View(x, view.axes) if isinstance(x, Node) else _transposed(x.args[0], x.args[1], view.axes)
-    )
+    scores = View(x, view.axes) if isinstance(x, Node) else view.transposed_from(*x.args)
     where = mask and View(mask, view.axes[len(view.axes) - mask.type.ndim :])
     return scores, view.axes[axes[0]], where
-
-
-def _transposed(source: Node, order: Sequence[int], axes: Sequence[Any]) -> View:
-    return View(source, tuple(axes[order.index(i)] for i in range(len(order))))
 
 
 def _is_dropout_of_softmax(view: View, depth: int = 3) -> bool:

@@ -16,6 +16,7 @@ from ferrax.graph.rewrites import _norms, _substitutions
 from ferrax.graph.rewrites._patterns import (
     Call,
     NearMiss,
+    arguments_of,
     call,
     declared,
     feeds_only,
@@ -26,21 +27,12 @@ from ferrax.graph.rewrites._patterns import (
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
 from ferrax.graph.rewrites._views import is_float
 from ferrax.ops.fused_norms import pooled_batch_norm, rectified_batch_norm
-from ferrax.rules import Op
 from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
 
 # Fewer logits than this fit in the cache, so computing them in chunks would only cost time.
 LARGE_LOGITS = 2**21
-
-
-def _arguments_of(node: Node, op: Op[...], find_plain: Finder) -> dict[str, Any] | None:
-    """The arguments of `op`, whether `node` calls it or is the same function in plain JAX."""
-    if node.equation is None:
-        return None
-    plain = find_plain(node)
-    return dict(plain.kwargs) if plain else declared(node, op)
 
 
 def _is_cast(node: Node) -> bool:
@@ -108,7 +100,7 @@ def log_of_softmax(node: Node) -> Call | None:
     """`log(softmax(x))` becomes `log_softmax(x)`."""
 
     def logarithm(inner: Node) -> Call | None:
-        found = _arguments_of(inner, ops.softmax, _substitutions.softmax)
+        found = arguments_of(inner, ops.softmax, _substitutions.softmax)
         return Call(ops.log_softmax, kwargs=found) if found else None
 
     return _log_of(node, logarithm)
@@ -118,14 +110,14 @@ def log_of_sigmoid(node: Node) -> Call | None:
     """`log(sigmoid(x))` and `log(1 - sigmoid(x))` become `log_sigmoid(x)` and `log_sigmoid(-x)`."""
 
     def of_complement(p: Node) -> Call | None:
-        found = _arguments_of(p, ops.sigmoid, _substitutions.sigmoid)
+        found = arguments_of(p, ops.sigmoid, _substitutions.sigmoid)
         return call(ops.log_sigmoid, call(jnp.negative, found["x"])) if found else None
 
     def logarithm(inner: Node) -> Call | None:
         args = operands(inner, "sub", ops.sub)
         if args and is_one(args[0]) and args[1].type.shape == inner.type.shape:
             return of_complement(args[1])
-        found = _arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
+        found = arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
         return call(ops.log_sigmoid, found["x"]) if found else None
 
     if args := operands(node, "log1p", ops.log1p):
@@ -166,7 +158,7 @@ def sigmoid_into_bce(node: Node) -> Call | None:
         return None
 
     def logits(inner: Node) -> Call | None:
-        found = _arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
+        found = arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
         return call(lambda x: x, found["x"]) if found else None
 
     x = _through_indexing(loss.pop("probabilities"), logits)
@@ -213,7 +205,7 @@ def _product(node: Node) -> dict[str, Any] | None:
 
 def linear_into_cross_entropy(node: Node) -> Call | None:
     """A linear layer joins its cross-entropy, if 2^21 logits or more have no other use."""
-    loss = _arguments_of(node, losses.cross_entropy, _substitutions.cross_entropy)
+    loss = arguments_of(node, losses.cross_entropy, _substitutions.cross_entropy)
     if loss is None:
         return None
     logits = loss.pop("logits")
@@ -252,7 +244,7 @@ def _training_batch_norm(y: Node, user: Node) -> tuple[dict[str, Any], Sequence[
 
 def batch_norm_into_pool(node: Node) -> Call | None:
     """`max_pool(relu(batch_norm(x)))` pools first, and normalizes only the maxima."""
-    pool = _arguments_of(node, ops.max_pool, _substitutions.max_pool)
+    pool = arguments_of(node, ops.max_pool, _substitutions.max_pool)
     if pool is None:
         return None
     pooled = pool.pop("x")

@@ -140,6 +140,16 @@ def declared(node: Node, op: Op[...]) -> dict[str, Any] | None:
     return None
 
 
+def arguments_of(
+    node: Node, op: Op[...], find_plain: Callable[[Node], Call | None]
+) -> dict[str, Any] | None:
+    """The arguments of `op`, whether `node` calls it or is the same function in plain JAX."""
+    if node.equation is None:
+        return None
+    plain = find_plain(node)
+    return dict(plain.kwargs) if plain else declared(node, op)
+
+
 def operands(node: Node, primitive: str, op: Op[...]) -> Sequence[Node] | None:
     """The arguments of an elementwise function, whether it was written with JAX or with Ferrax."""
     if node.primitive == primitive and all(v is None for v in node.equation.params.values()):

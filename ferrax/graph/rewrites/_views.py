@@ -66,6 +66,10 @@ class View(NamedTuple):
         before = self.node.primitive == "convert_element_type" and self._before(narrowing=False)
         return before.uncast() if before else self
 
+    def transposed_from(self, source: Node, order: Sequence[int]) -> "View":
+        """The view of `source`, where this is `source.transpose(order)`."""
+        return View(source, tuple(self.axes[order.index(i)] for i in range(len(order))))
+
     def _before(self, narrowing: bool) -> "View | None":
         node, axes = self
         if node.primitive == "jit" and (inner := inlined(node)) is not node:
@@ -81,8 +85,7 @@ class View(NamedTuple):
         if name == "broadcast_in_dim":
             return View(source, tuple(axes[i] for i in params["broadcast_dimensions"]))
         if name == "transpose":
-            order = list(params["permutation"])
-            return View(source, tuple(axes[order.index(i)] for i in range(len(order))))
+            return self.transposed_from(source, params["permutation"])
         if name in ("reshape", "squeeze") and _long(source) == _long(node):
             if name == "reshape" and params["dimensions"] is not None:
                 return None

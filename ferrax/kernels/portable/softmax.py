@@ -4,6 +4,8 @@ Unless there is a mask, nothing here compares or selects. XLA's CPU back end fus
 into the sums around it, but writes the result of a select to memory first, at four times the cost.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,19 +76,19 @@ def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array
     return masked(shifted * stretch - unless_overflowed(total, peak(x, axis), total), where)
 
 
-def _mended(grad: Array, p: Array, axis: Axis) -> Array:
+def mended(grad: Array, p: Array, row_total: Callable[[Array], Array]) -> Array:
     """At an entry with nearly all the probability, the textbook gradients subtract two nearly
     equal numbers. A row's gradient sums to 0, so take that entry from the others."""
     top = jnp.floor(1.5 * p)
     others = grad * (1 - top)
-    return others - top * _sum(others, axis)
+    return others - top * row_total(others)
 
 
 def softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
     g = masked(g, where, 0)
-    return masked(_mended(y * (g - _sum(y * g, axis)), y, axis), where, 0)
+    return masked(mended(y * (g - _sum(y * g, axis)), y, lambda x: _sum(x, axis)), where, 0)
 
 
 def log_softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
     g, p = masked(g, where, 0), jnp.exp(y)
-    return masked(_mended(g - p * _sum(g, axis), p, axis), where, 0)
+    return masked(mended(g - p * _sum(g, axis), p, lambda x: _sum(x, axis)), where, 0)

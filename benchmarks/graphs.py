@@ -1,8 +1,8 @@
 """A graph layer's forward and backward pass on a CPU, in Ferrax and in PyTorch Geometric.
 
-Each measurement has a process of its own, so that its peak memory can be read. PyTorch Geometric
-runs with a list of edges and with a sparse matrix, and GCNConv caches its normalization. The
-faster of the two is the one compared.
+Each measurement has a process of its own, so that its peak memory can be read. The contenders take
+turns for several rounds, and the medians are shown. PyTorch Geometric runs with a list of edges and
+with a sparse matrix, and GCNConv caches its normalization. The faster of the two is compared.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ def measure(contender: str, name: str, count: int, clock: str) -> dict[str, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--edges", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", nargs="+", choices=LAYERS, default=LAYERS)
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
     parser.add_argument("--only", choices=["ferrax", "edges", "sparse"], help=argparse.SUPPRESS)
@@ -85,6 +86,9 @@ def main() -> None:
         command = [sys.executable, __file__, *options, f"--clock={args.clock}"]
         return json.loads(subprocess.check_output(command))
 
+    def medians(results: Sequence[dict[str, float]]) -> dict[str, float]:
+        return {key: statistics.median(each[key] for each in results) for key in results[0]}
+
     def shown(result: dict[str, float]) -> str:
         return f"{result['seconds'] * 1e3:.0f} ms, {result['mib']:.0f} MiB"
 
@@ -93,9 +97,11 @@ def main() -> None:
 
     rows = []
     for name in args.layers:
-        ours, *theirs = (run(each, name, args.edges) for each in ("ferrax", "edges", "sparse"))
+        turns = [(each, name, args.edges) for each in ("ferrax", "edges", "sparse")]
+        turns.append(("ferrax", name, 2 * args.edges))
+        rounds = [[run(*turn) for turn in turns] for _ in range(args.rounds)]
+        ours, *theirs, doubled = map(medians, zip(*rounds, strict=True))
         best = min(theirs, key=lambda result: result["seconds"])
-        doubled = run("ferrax", name, 2 * args.edges)
         rows.append([name, *map(shown, [ours, *theirs]), ratios(ours, best), ratios(doubled, ours)])
     print(f"{args.edges:,} edges and {args.edges // DEGREE:,} nodes, with {hardware()}\n")
     header = ["Layer", "Ferrax", "PyG, edge list", "PyG, sparse matrix"]

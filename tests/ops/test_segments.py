@@ -118,6 +118,22 @@ def test_neighbor_sum_in_uneven_chunks_is_a_product_with_the_adjacency_matrix(mo
     assert_close(unweighted, np.einsum("es,er,shf->rhf", out, into, x, dtype=float), terms=10)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_neighbor_sum_edge_by_edge_leaves_out_padding(monkeypatch, weighted):
+    monkeypatch.setattr(cpu, "_CHUNK", 64)
+    senders, receivers = np.random.default_rng(0).integers(-1, 10, (2, 47))
+    senders[senders == 0] = -1  # padding reads the first row, and no edge does
+    x, g, w = normal(9, 64), normal(9, 64, seed=1), normal(47) if weighted else np.ones(47)
+    assert x[0].nbytes in cpu._SINGLE_EDGE_ROW_BYTES
+    out, into = (ids[:, None] == np.arange(9) for ids in (senders, receivers))
+    adjacency = np.einsum("es,er,e->rs", out, into, w, dtype=float)
+    want = adjacency @ x, adjacency.T @ g
+    x[0] = w[~(out.any(1) & into.any(1))] = NAN
+    run = both_passes(lambda x: ops.neighbor_sum(x, senders, receivers, w if weighted else None))
+    assert chosen(run, g, x) == {"cpu"}
+    assert_close(jax.jit(run)(g, x), want, terms=10)
+
+
 @pytest.mark.slow
 def test_neighbor_sum_stores_no_message_for_each_edge():
     x, ids = jax.ShapeDtypeStruct((1000, 64), "float32"), jax.ShapeDtypeStruct((200_000,), "int32")

@@ -13,10 +13,10 @@ from ferrax.kernels.portable import segments as portable
 # took about the same time, and less than one scatter of all the messages.
 _CHUNK = 2**18
 
-# XLA compiles a loop with a small enough body as one function. Up to this size of a row, a loop
-# over single edges took 0.4 times as long as chunks on jax 0.10, and 0.9 on 0.12. At twice this
-# size, or with weights, it was slower on one of them.
-_SMALL_ROW_BYTES = 256
+# The sizes of a row, in bytes, at which a loop over single edges takes 0.65 to 1.0 times as long as
+# chunks. On shorter rows it takes up to 3 times as long. On longer ones, jax 0.10 no longer
+# compiles the loop as one function, which doubles its time.
+_SINGLE_EDGE_ROW_BYTES = range(200, 257)
 
 
 def why_unsupported(x: Any, senders: Any) -> str | None:
@@ -44,18 +44,26 @@ def _chunks(x: Array, *per_edge: Array | None) -> list[Array | None]:
     return jax.tree.map(split, list(per_edge))
 
 
-def _edge_by_edge(x: Array, senders: Array, receivers: Array) -> Array:
-    def add(totals: Array, edge: Any) -> tuple[Array, None]:
-        # Padding reads some row, which is then dropped, as its receiver is -1 too.
-        message = x.at[edge[0]].get(mode="clip", wrap_negative_indices=False)
-        return portable.add_rows(totals, message, edge[1]), None
+def _edge_by_edge(x: Array, senders: Array, receivers: Array, weights: Array | None) -> Array:
+    def row(table: Array, node: Array) -> Array:
+        return jax.lax.dynamic_index_in_dim(table, node, allow_negative_indices=False)
 
-    return jax.lax.scan(add, jnp.zeros_like(x), (senders[:, None], receivers[:, None]))[0]
+    def add(totals: Array, edge: Any) -> tuple[Array, None]:
+        sender, receiver, weight = edge
+        message = row(x, sender) if weight is None else row(x, sender) * weight
+        # The id of padding, -1, is clamped to 0, so padding adds zeros to the first row.
+        total = row(totals, receiver) + jnp.where(receiver >= 0, message, 0)
+        return jax.lax.dynamic_update_index_in_dim(
+            totals, total, receiver, 0, allow_negative_indices=False
+        ), None
+
+    return jax.lax.scan(add, jnp.zeros_like(x), (senders, receivers, weights))[0]
 
 
 def neighbor_sum(x: Array, senders: Array, receivers: Array, weights: Array | None) -> Array:
-    if weights is None and math.prod(x.shape[1:]) * x.dtype.itemsize <= _SMALL_ROW_BYTES:
-        return _edge_by_edge(x, senders, receivers)
+    row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize
+    if row_bytes in _SINGLE_EDGE_ROW_BYTES and (weights is None or weights.ndim == 1):
+        return _edge_by_edge(x, senders, receivers, weights)
 
     def add(totals: Array, chunk: Any) -> tuple[Array, None]:
         senders, receivers, weights = chunk

@@ -37,6 +37,30 @@ def test_another_optimizer_with_the_same_arrays(folder):
         resume(folder, optimizer=optax.adamw(0.1))
 
 
+def rates_after_a_resume(folder, first, second):
+    resume(folder, optimizer=first, epochs=1, metrics=["learning_rate"])
+    return resume(folder, optimizer=second, metrics=["learning_rate"])[1]
+
+
+@pytest.mark.slow
+def test_a_new_rate_takes_effect_though_the_state_holds_the_old_one(tmp_path):
+    sgd = optax.inject_hyperparams(optax.sgd)
+    assert rates_after_a_resume(tmp_path, sgd(0.5), sgd(0.125)) == [0.5, 0.125]
+
+
+@pytest.mark.slow
+def test_a_rate_that_the_optimizer_itself_has_changed_is_restored(tmp_path):
+    sgd = optax.inject_hyperparams(optax.sgd)(0.5)
+
+    def update(grads, state, params):
+        halved = {"learning_rate": state.hyperparams["learning_rate"] / 2}
+        return sgd.update(grads, state._replace(hyperparams=state.hyperparams | halved), params)
+
+    halving = optax.GradientTransformation(sgd.init, update)
+    want = [(1 / 4 + 1 / 8) / 2, (1 / 16 + 1 / 32) / 2]
+    assert rates_after_a_resume(tmp_path, halving, halving) == want
+
+
 WRAPPERS = {
     "alone": lambda alias, rate: alias(rate),
     "scheduled": lambda alias, rate: alias(optax.cosine_decay_schedule(rate, 9)),

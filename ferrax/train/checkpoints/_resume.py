@@ -15,6 +15,7 @@ from ferrax.train.checkpoints._provenance import data_checksum, optimizer_change
 from ferrax.train.checkpoints._store import Store
 from ferrax.train.checkpoints._structure import Structure
 from ferrax.train.loop._objective import Means
+from ferrax.train.loop._sharding import on_host
 from ferrax.train.loop._source import Source, fingerprint
 from ferrax.train.loop._trainer import Trainer
 
@@ -129,17 +130,22 @@ class RunCheckpoints:
         run, state, trainer, store = self._run, self._state, self._trainer, self._settings.store
         if store is None:
             return
+        like = self._named_arrays(trainer.weights())
+        names = trainer.steps.array_names(trainer.last_good)
+        options = [names.optimizer[i] for i in trainer.steps.hyperparameters]
         self._trained_with = {
             "data": self._source.sample_fingerprint(),
             "all_data": data_checksum(self._source),
             "optimizer": optimizer_rules(self._settings.optimizer),
+            "hyperparameters": {name: on_host(like[name]).tolist() for name in options},
         }
-        like = self._named_arrays(trainer.weights())
         found = store.restore(like, self._structure(), self._require_same_run, "kept.")
         if found is None:
             return
         arrays, notes = found
-        names = trainer.steps.array_names(trainer.last_good)
+        # Injected options are part of the optimizer's state, which must not overrule new ones.
+        given, before = self._trained_with["hyperparameters"], notes.get("hyperparameters", {})
+        arrays |= {name: like[name] for name in options if before.get(name) != given[name]}
         trainer.reset(jax.tree.map(arrays.__getitem__, names))
         self._warn_of_changes(notes)
         if notes["keeper"] in callback_classes:

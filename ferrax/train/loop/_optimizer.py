@@ -60,6 +60,12 @@ class Optimizer:
         return applied_rate(self._given, *states)
 
 
+def injected_hyperparameters(state: Any) -> list[int]:
+    """The indices of the leaves in which `optax.inject_hyperparams` keeps its options."""
+    field = jax.tree_util.GetAttrKey("hyperparams")
+    return [i for i, (path, _) in enumerate(jax.tree.leaves_with_path(state)) if field in path]
+
+
 def _is_per_example(x: Any) -> bool:
     """Whether `x` is one of optax's aggregators of per-example gradients, or the state of one."""
     return type(x).__name__.startswith(("DifferentiallyPrivate", "Aggregator", "PerElement"))

@@ -26,7 +26,7 @@ from ferrax.train.loop._flat_model import (
     with_keys_wrapped,
 )
 from ferrax.train.loop._objective import Count, Objective
-from ferrax.train.loop._optimizer import Optimizer, global_norm
+from ferrax.train.loop._optimizer import Optimizer, global_norm, injected_hyperparameters
 from ferrax.train.loop._precision import LossScale, all_finite, in_precision
 from ferrax.train.loop._sharding import Layout
 
@@ -74,6 +74,7 @@ class Steps:
         shapes: The shapes and dtypes of the `Carry`, apart from its `state`.
         names: The names of the scores that `train` returns, known once it has been traced.
         update_names: The same for `update`.
+        hyperparameters: The indices in `Carry.optimizer` of options such as the learning rate.
         traces: How often a step has been traced.
     """
 
@@ -161,6 +162,7 @@ class Steps:
         optimizer = self._optimizer.init(self.model.params_tree.unflatten(params))
         self._optimizer_tree: Any = jax.tree.structure(optimizer)
         self._optimizer_names, self._optimizer_keys = leaf_names(optimizer), key_impls(optimizer)
+        self.hyperparameters: list[int] = injected_hyperparameters(optimizer)
         settings, zero = self.settings, jnp.zeros((), jnp.int32)
         at_least_float32 = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in params]
         carry = Carry(

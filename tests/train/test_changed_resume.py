@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from support import assert_close
 from train.job import X, Y, run
 
 from ferrax.train import EarlyStopping
@@ -35,6 +36,16 @@ def test_another_optimizer_with_the_same_arrays(folder):
         resume(folder, optimizer=optax.adamax(0.1))
     with pytest.warns(UserWarning, match=r"another optimizer \(now add_decayed_weights\)"):
         resume(folder, optimizer=optax.adamw(0.1))
+
+
+@pytest.mark.slow
+def test_clipping_can_be_added_and_removed(folder):
+    """No gradient reaches this limit, so Adam's moments must carry over as in an unbroken run."""
+    resume(folder, clip_norm=1e9)
+    got, want = resume(folder, epochs=3), resume(None, epochs=3)
+    assert_close(np.concatenate(got), np.concatenate(want), terms=16)
+    with pytest.raises(ValueError, match="another model or optimizer"):
+        resume(folder, epochs=4, optimizer=optax.adam(optax.constant_schedule(0.1)), clip_norm=1.0)
 
 
 def rates_after_a_resume(folder, first, second):

@@ -1,6 +1,7 @@
 """What a checkpoint of `fit` holds, when one is written, and how a run resumes from it."""
 
 import dataclasses
+import functools
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -139,7 +140,8 @@ class RunCheckpoints:
             "optimizer": optimizer_rules(self._settings.optimizer),
             "hyperparameters": {name: on_host(like[name]).tolist() for name in options},
         }
-        found = store.restore(like, self._structure(), self._require_same_run, "kept.")
+        renamed = functools.partial(_across_clipping, set(names.optimizer))
+        found = store.restore(like, self._structure(), self._require_same_run, "kept.", renamed)
         if found is None:
             return
         arrays, notes = found
@@ -226,3 +228,14 @@ class RunCheckpoints:
 
     def _structure(self) -> Structure:
         return Structure.of(self._model, ("model.", "kept.model."))
+
+
+def _across_clipping(wanted: set[str], stored: dict[str, Any]) -> dict[str, Any]:
+    """Rename the optimizer's arrays if `clip_norm`, which chains it second, has come or gone."""
+    plain, chained = "optimizer.", "optimizer.1."
+    for old, new in ((plain, plain), (plain, chained), (chained, plain)):
+        names = {k: new + k.removeprefix(old) for k in stored if k.startswith(old)}
+        renamed = {names.get(k, k): entry for k, entry in stored.items()}
+        if len(renamed) == len(stored) and {k for k in renamed if k.startswith(plain)} == wanted:
+            return renamed
+    return stored

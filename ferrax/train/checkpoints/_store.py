@@ -191,16 +191,19 @@ class Store:
         structure: Structure,
         check_notes: Callable[[Any], None] = lambda notes: None,
         optional_prefix: str = "\0",
+        renamed: Callable[[dict[str, Entry]], dict[str, Entry]] = lambda entries: entries,
     ) -> tuple[dict[str, Any], Any] | None:
         """Return the arrays and notes of the newest intact checkpoint, or None if there is none.
 
         Each array is of the kind and sharding that `like` has. Names that start with
         `optional_prefix` may be absent from the checkpoint. `check_notes` can refuse it by raising.
+        `renamed` gives its arrays the names that they have in `like`.
         """
         damaged: list[tuple[Any, str]] = []
         for path in self._manager.newest_first():
             try:
                 run = _record.read(path)
+                run["arrays"] = renamed(run["arrays"])
                 mismatched = structure.mismatched_caches(run, like, optional_prefix)
                 wanted = {
                     k: x

@@ -22,7 +22,8 @@ class Dataset:
 
     Attributes:
         test_rows: How many rows at the end are the file's own test set.
-        numbered: The table had no header, so its columns are named by number.
+        width: If the table had no header, its number of columns, including any left out. They are
+            then named by number.
         target_cells: The targets as a table spells them.
     """
 
@@ -31,7 +32,7 @@ class Dataset:
     target_name: str
     notes: list[str]
     test_rows: int = 0
-    numbered: bool = False
+    width: int = 0
     decimal: str | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
     target_cells: np.ndarray | None = None
@@ -60,9 +61,8 @@ def read_dataset(path: Path, target: str | None, options: TableOptions) -> Datas
     kind = _kind(path)
     if kind == "table":
         table, inputs, targets, name, cells, notes = read_examples(path, target, options)
-        return Dataset(
-            inputs, targets, name, notes, 0, not table.has_header, table.decimal, table.units, cells
-        )
+        width = 0 if table.has_header else len(table.columns)
+        return Dataset(inputs, targets, name, notes, 0, width, table.decimal, table.units, cells)
     if options != TableOptions() or (target and kind != "npz"):
         raise DataError(
             f"{path} is no table, so it has no columns. Leave out the options for them."

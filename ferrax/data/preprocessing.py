@@ -72,12 +72,11 @@ class Encoder:
                 "No column holds numbers that vary, or text that repeats, so there is nothing to "
                 "learn from."
             )
-        width = 1 + max(map(int, [*inputs, dataset.target_name])) if dataset.numbered else 0
         return cls(
             [_feature_count(columns)],
             columns,
-            numbered=dataset.numbered,
-            width=width,
+            numbered=bool(dataset.width),
+            width=dataset.width,
             decimal=dataset.decimal,
             units=dataset.units,
         )

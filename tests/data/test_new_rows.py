@@ -38,6 +38,14 @@ def test_empty_lines_are_rows_only_between_the_rows_of_one_column(tmp_path):
     assert new_rows(tmp_path, one, "a\r\r\n1\r\r\n2\r\r\n")[0] == [[1, 2]]
 
 
+def test_a_last_column_that_was_ignored_does_not_shift_the_others(tmp_path):
+    dataset = read(tmp_path, "0,5,6,90\n1,7,8,91\n", "0", ignore=["3"])
+    assert new_rows(tmp_path, dataset, "0,1,2,92\n")[0] == [[1], [2]]
+    assert new_rows(tmp_path, dataset, "1,2\n")[0] == [[1], [2]]
+    with pytest.raises(DataError, match="needs 2, or 4 with the target and those that training"):
+        new_rows(tmp_path, dataset, "1,2,92\n")
+
+
 def test_rows_with_gaps_at_the_top_of_a_table_with_no_header(tmp_path):
     dataset = read(tmp_path, "red,1,2,0\nred,3,4,1\n", "3")
     got, _ = new_rows(tmp_path, dataset, ",,\nred,,\nNA,,\nred,5,6\nred,7,8\nred,9,0\n")

@@ -205,7 +205,9 @@ def read_new_rows(
     elif encoder.numbered and len(table.columns) != encoder.width:
         raise DataError(
             f"{path} has {len(table.columns)} columns, and the model needs {len(wanted)}, "
-            f"or {encoder.width} with the target."
+            f"or {encoder.width} with the target"
+            + " and those that training left out" * (encoder.width > len(wanted) + 1)
+            + "."
         )
     found = {column["name"]: table.find(column["name"]) or "" for column in encoder.used}
     # Of two names that differ only in letter case, neither stands in for the other.

@@ -213,6 +213,19 @@ def test_a_tied_parameter_is_frozen_under_either_name():
 def test_accuracy_leaves_out_ignored_labels():
     data = np.eye(4, 2), np.array([0, 0, -100, -100])
     assert fx.evaluate(nn.Tanh(), data, metrics=["accuracy"]) == {"accuracy": 0.5}
+    one_hot = data[0], np.array([[1, 0], [1, 0], [0, 0], [0, 0]])
+    assert fx.evaluate(nn.Tanh(), one_hot, metrics=["accuracy"]) == {"accuracy": 0.5}
+
+
+def test_accuracy_gives_no_number_for_several_labels_in_a_row():
+    labels = np.array([[1.0, 1, 0], [0, 1, 0]])
+    data = np.array([[1.0, 2, -1], [-1, 1, -2]]), labels
+    with pytest.warns(RuntimeWarning, match="multi-label"):
+        assert np.isnan(fx.evaluate(nn.Tanh(), data, metrics=["accuracy"])["accuracy"])
+    advised = {"right": lambda z, y: (z > 0) == (y > 0.5)}
+    assert fx.evaluate(nn.Tanh(), data, metrics=advised) == {"right": 1}
+    with pytest.raises(TypeError, match="one array of scores and one of labels"):
+        fx.evaluate(nn.Tanh(), (data[0], (labels, labels)), metrics=["accuracy"])
 
 
 @pytest.mark.slow

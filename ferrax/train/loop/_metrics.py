@@ -1,8 +1,10 @@
 """Metrics: functions of `(predictions, targets)` that are averaged over the rows."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,8 +19,14 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
     """Return the share of labels that match the largest logit, and the number of labels counted.
 
     Labels are class indices or probabilities. `ignore_index` is not counted, nor is a label outside
-    the range of classes, such as -100. A NaN logit makes the result NaN.
+    the range of classes, such as -100, nor a row of zeros, which is that label's one-hot form. A
+    NaN logit makes the result NaN, and so does a row that marks several classes with a 1.
     """
+    if not all(hasattr(x, "shape") for x in (logits, labels)):
+        raise TypeError(
+            "accuracy needs one array of scores and one of labels, not "
+            f"{type(logits).__name__} and {type(labels).__name__}. Pass a metric of your own."
+        )
     if (
         logits.ndim < 2
         or logits.shape[-1] < 2
@@ -28,15 +36,24 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
             f"accuracy needs scores of shape (..., classes), for two classes or more, and labels "
             f"that match, not {logits.shape} and {labels.shape}. Pass a metric of your own."
         )
+    several = jnp.zeros(logits.shape[:-1], bool)
     if labels.shape == logits.shape:
-        labels, ignore_index = jnp.argmax(labels, -1), None
+        several = (jnp.max(labels, -1) == 1) & (jnp.sum(labels == 1, -1) > 1)
+        labels, ignore_index = jnp.where(jnp.any(labels, -1), jnp.argmax(labels, -1), -1), None
+        if not isinstance(several, jax.core.Tracer) and several.any():
+            warnings.warn(
+                "accuracy is NaN, as it needs one class a row and the labels mark several. For "
+                "multi-label targets, pass a metric such as lambda z, y: (z > 0) == (y > 0.5).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
     labels = labels.astype(int)
     counted = (labels >= 0) & (labels < logits.shape[-1])
     if ignore_index is not None:
         counted &= labels != ignore_index
     best = jnp.argmax(logits, -1, keepdims=True)  # argmax picks a NaN if there is one
     unknown = jnp.isnan(jnp.take_along_axis(logits, best, -1))[..., 0]
-    right = jnp.where(unknown, jnp.nan, best[..., 0] == labels)
+    right = jnp.where(unknown | several, jnp.nan, best[..., 0] == labels)
     return jnp.sum(right, where=counted) / jnp.maximum(counted.sum(), 1), counted.sum()
 
 

@@ -30,7 +30,7 @@ class Edges:
 
     @classmethod
     def of(cls, layer: Any, x: Array, senders: Array, receivers: Array) -> "Edges":
-        name = type(layer).__name__
+        name, senders, receivers = type(layer).__name__, _as_array(senders), _as_array(receivers)
         _check_types(name, layer.in_features, x, senders, receivers)
         *batch, nodes, _ = x.shape
         _check_values(name, nodes, senders, receivers)
@@ -78,6 +78,12 @@ class Edges:
         for _ in self.senders.shape[:-1]:
             fn = jax.vmap(fn)
         return fn
+
+
+def _as_array(ids: Any) -> Any:
+    """PyTorch's tensors convert, and an empty list, which is of floats, holds no edges."""
+    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    return ids.astype(int) if ids.size == 0 else ids
 
 
 def _is_loose(nodes: int, senders: Any, receivers: Any) -> Any:

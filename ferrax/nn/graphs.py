@@ -70,7 +70,7 @@ class GCNConv(Module):
         if edge_weights is not None:
             if jnp.shape(edge_weights) not in (senders.shape, edges.senders.shape):
                 raise ValueError(
-                    f"GCNConv needs one weight for each edge, {senders.shape}, "
+                    f"GCNConv needs one weight for each edge, {tuple(senders.shape)}, "
                     f"but edge_weights has shape {jnp.shape(edge_weights)}."
                 )
             weights = jnp.broadcast_to(widen(edge_weights), edges.senders.shape)

@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from ferrax.kernels.cpu import segments as cpu
 from ferrax.kernels.portable import segments as portable
+from ferrax.ops.segments import check_ids
 from ferrax.rules import Implementation, rule
 
 
 def _validate(x: Array, senders: Any, receivers: Any, weights: Any) -> None:
-    if not all(jnp.issubdtype(jnp.result_type(ids), jnp.integer) for ids in (senders, receivers)):
-        raise TypeError("senders and receivers must be integers. Convert them with .astype(int).")
+    check_ids("senders", senders)
+    check_ids("receivers", receivers)
     if np.ndim(x) < 1 or np.ndim(senders) != 1 or np.shape(senders) != np.shape(receivers):
         raise ValueError(
             "x must have a row for each node, and senders and receivers an id for each edge. "

@@ -34,9 +34,20 @@ _SAMPLES: list[dict[str, Any]] = [
 _WITH_AN_EMPTY_SEGMENT = {"x": (3, 2), "segment_ids": [2, 0, 2], "num_segments": 3}
 
 
+def check_ids(name: str, ids: Any) -> None:
+    dtype = jnp.result_type(ids)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(f"{name} must be integers. Convert them with .astype(int).")
+    # JAX would keep the low 32 bits, which can be an id that is in range.
+    if isinstance(ids, np.ndarray) and (wrapped := ids[ids != ids.astype(dtype)]).size:
+        raise ValueError(
+            f"{name} holds {wrapped[0]}, which does not fit {dtype}. Count the ids from 0, as "
+            "np.unique(ids, return_inverse=True) does."
+        )
+
+
 def _validate(x: Array, segment_ids: Any, num_segments: int) -> None:
-    if not jnp.issubdtype(jnp.result_type(segment_ids), jnp.integer):
-        raise TypeError("segment_ids must be integers. Convert them with .astype(int).")
+    check_ids("segment_ids", segment_ids)
     if np.ndim(segment_ids) != 1 or np.shape(segment_ids) != np.shape(x)[:1]:
         raise ValueError(
             "segment_ids must hold one id for each row of x. For a batch, use jax.vmap."
@@ -71,11 +82,22 @@ def segment_sum(x: ArrayLike, segment_ids: ArrayLike, num_segments: int) -> Arra
     [2. 0. 5.]
     """
     x = jnp.asarray(x)
-    return total(x.astype(int) if x.dtype == bool else x, as_ids(segment_ids), num_segments)
+    dtype = jnp.sum(jnp.zeros((), x.dtype)).dtype  # narrow integers are widened
+    return total(x.astype(dtype), as_ids(segment_ids), num_segments)
 
 
 def _per_member(totals: Array, segment_ids: Array, num_segments: int) -> Array:
     return totals / per_row(jnp.maximum(sizes(segment_ids, num_segments), 1), totals)
+
+
+def _mean(x: Array, segment_ids: Array, num_segments: int) -> Array:
+    # The sum can overflow where the mean does not, but always scaling down would lose tiny values.
+    shrink = 2.0 ** -(x.shape[0].bit_length() if isinstance(x.shape[0], int) else 31)
+    size = jnp.abs(_kept(x, segment_ids, num_segments, 0))
+    is_huge = ((size > jnp.finfo(x.dtype).max * shrink) & jnp.isfinite(size)).any(0, keepdims=True)
+    scale = jnp.where(is_huge, shrink, 1).astype(x.dtype)
+    totals = total(x * scale, segment_ids, num_segments)
+    return _per_member(totals, segment_ids, num_segments) / scale
 
 
 @rule(
@@ -84,6 +106,7 @@ def _per_member(totals: Array, segment_ids: Array, num_segments: int) -> Array:
             _per_member(g, segment_ids, num_segments), segment_ids
         )
     },
+    value=_mean,
     formula="g / n of the row's segment",
     discrete=["segment_ids"],
     validate=_validate,

@@ -75,6 +75,11 @@ def test_a_hub_of_many_edges_in_half_precision(make):
     )
 
 
+def test_empty_lists_are_a_graph_without_edges():
+    layer, x = nn.GCNConv(3, 2, rngs=nnx.Rngs(0)), normal(4, 3)
+    assert_close(layer(x, [], []), x.astype(float) @ np.asarray(layer.lin.kernel[...]), terms=3)
+
+
 def test_bad_shapes_are_explained():
     layer, ids = nn.GCNConv(3, 2, rngs=nnx.Rngs(0)), np.zeros(5, int)
     for arguments, message in [

@@ -100,6 +100,33 @@ def test_bad_arguments(ids, count, message):
         ops.segment_sum(np.ones(2), np.array(ids), count)
 
 
+def test_ids_that_would_wrap_into_range_are_refused():
+    x, ids = np.ones(2), np.array([2**32, 0])
+    with pytest.raises(ValueError, match="segment_ids holds 4294967296"):
+        ops.segment_sum(x, ids, 1)
+    with pytest.raises(ValueError, match="receivers holds 4294967296"):
+        ops.neighbor_sum(x, ids * 0, ids)
+
+
+def test_narrow_integers_do_not_wrap():
+    for dtype in (np.int8, np.uint8):
+        assert ops.segment_sum(np.full(3, 100, dtype), np.zeros(3, int), 1).tolist() == [300]
+
+
+def test_a_mean_whose_sum_would_overflow():
+    x = np.float32([[3e38, 2e-38], [2e38, 2e-38], [1, 1], [np.inf, 3e38]])
+    mean = ops.segment_mean(x, np.array([0, 0, 1, -1]), 2)
+    np.testing.assert_allclose(mean, [[2.5e38, 2e-38], [1, 1]], rtol=2**-22)
+
+
+def test_long_segments_keep_their_digits():
+    ids = np.arange(400_000) // 100_000 - 1  # a quarter is below the range, and a quarter above
+    x = np.where((ids == 0) | (ids == 1), np.float32(0.1) * (ids + 1), NAN).astype(np.float32)
+    bound = 128 * 2.0**-24  # of one partial sum; a single running sum is 20 times as far off
+    np.testing.assert_allclose(ops.segment_sum(x, ids, 2), [1e4, 2e4], rtol=bound)
+    np.testing.assert_allclose(ops.segment_mean(x, ids, 2), [0.1, 0.2], rtol=bound)
+
+
 def test_neighbor_sum_in_uneven_chunks_is_a_product_with_the_adjacency_matrix(monkeypatch):
     monkeypatch.setattr(cpu, "_CHUNK", 64)
     senders, receivers = np.random.default_rng(0).integers(-1, 10, (2, 47))

@@ -65,3 +65,9 @@ def test_outputs_and_gradients(name, options, weighted, tmp_path):
     assert_close(input_grads, [tensor.grad.numpy() for tensor in tensors], terms=8)
     their_grads = ours_from((key, p.grad) for key, p in theirs.named_parameters())
     assert_close(grads, nnx.state(their_grads, nnx.Param), terms=8)
+
+
+def test_edge_index_may_stay_a_tensor():
+    layer, x = nn.SAGEConv(3, 2, rngs=nnx.Rngs(0)), normal(4, 3)
+    edge_index = torch.tensor([[0, 1, 3], [1, 2, 2]])
+    np.testing.assert_array_equal(layer(x, *edge_index), layer(x, *edge_index.numpy()))

@@ -11,6 +11,10 @@ from ferrax.rules.arrays import like_sharded
 # By default, JAX would count a negative id from the end.
 _NO_WRAP: dict[str, Any] = {"wrap_negative_indices": False}
 
+# A scatter adds rows one after another, so its rounding error grows with their number: two million
+# times 0.1 comes out 1.5% short. Long segments are dealt into partial sums of about this many rows.
+_ROWS_IN_A_PARTIAL_SUM = 128
+
 
 def as_ids(ids: Any) -> Array:
     """Ids in a dtype that can hold -1 and the number of segments."""
@@ -40,9 +44,22 @@ def add_rows(totals: Array, x: Array, ids: Array) -> Array:
 
 def total(x: Array, ids: Array, segments: int) -> Array:
     def scatter(x: Array, ids: Array) -> Array:
-        return add_rows(jnp.zeros((segments, *x.shape[1:]), x.dtype), x, ids)
+        parts = _partial_sums(x, segments)
+        totals = jnp.zeros((parts * segments, *x.shape[1:]), x.dtype)
+        if parts == 1:
+            return add_rows(totals, x, ids)
+        dealt = jnp.arange(len(x)) % parts * segments + as_ids(ids)
+        totals = add_rows(totals, x, jnp.where(in_range(ids, segments), dealt, -1))
+        return totals.reshape(parts, segments, *x.shape[1:]).sum(0)
 
     return like_sharded(scatter, jax.typeof(x))(x, ids)
+
+
+def _partial_sums(x: Array, segments: int) -> int:
+    symbolic = any(map(jax.export.is_symbolic_dim, (x.shape[0], segments)))
+    if symbolic or not segments or not jnp.issubdtype(x.dtype, jnp.floating):
+        return 1
+    return max(x.shape[0] // (segments * _ROWS_IN_A_PARTIAL_SUM), 1)
 
 
 def sizes(ids: Array, segments: int) -> Array:

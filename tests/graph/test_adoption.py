@@ -130,6 +130,7 @@ MISSES = {
     "tanh": changed(lambda s: 30 * jnp.tanh(s / 30)),
     "too high": changed(lambda s: jnp.where(CAUSAL, s, -10.0)),
     "used elsewhere": with_weights,
+    "as low as the fill": changed(lambda s: jnp.where(CAUSAL, s - 1e9 * (BIAS > 0), -1e9)),
 }
 
 
@@ -141,6 +142,17 @@ def test_explain_says_what_stopped_attention(reason):
     assert (miss.rewrite, reason in miss.reason) == ("attention", True)
     assert f"Not rewritten: attention, as {miss.reason}" in str(report)
     assert "softmax" in report.rewrites
+
+
+@pytest.mark.slow
+def test_a_padding_bias_as_low_as_the_fill_keeps_the_weights_of_jax():
+    def fn(q, k, v, is_padding):
+        bias = jnp.where(is_padding, -1e9, 0)
+        return einsums(q, k, v, lambda s: jnp.where(CAUSAL, s + bias, -1e9))[:, 0].sum()
+
+    # The first query sees only padding, so all its scores round to -1e9.
+    value, _ = quick_jit(fx.value_and_grad(fn))(Q, K, V, np.arange(6) < 2)
+    assert_close(value, V.astype(float).mean(1).sum(), terms=V.size)
 
 
 def test_explain_says_what_kept_the_logits_in_memory():
@@ -227,6 +239,47 @@ def test_a_mean_along_another_axis_is_no_norm():
         return ((x - x.mean(1)) * jax.lax.rsqrt(x.var(1) + 0.1)).sum()
 
     assert "normalization" not in fired(fn, normal(4, 4))
+
+
+ROWS = normal(3, 3, 3) * np.float32([[1], [30], [900]])
+# Each is close to a pattern of `norm`, and is not that function.
+ALMOST_NORMS = {
+    "repeated squares": (lambda x: jnp.sqrt(jnp.broadcast_to(x**2, (3, 4)).sum(1)), normal(3, 1)),
+    "repeated deviations": (
+        lambda x: jnp.sqrt(jnp.broadcast_to((x - x.mean()) ** 2, (2, 4)).sum() / 7),
+        normal(1, 4),
+    ),
+    "a p-norm under vmap": (jax.vmap(lambda x: jnp.linalg.norm(x, 3, 1, True), 1), ROWS),
+    "nanstd under vmap": (jax.vmap(lambda x: jnp.nanstd(x, 1), 1), ROWS),
+    "a given mean": (lambda x: jnp.nanstd(x, mean=5.0), 10 * normal(4)),
+    "a hidden outlier": (
+        lambda x: jnp.nanstd(x, where=np.arange(4) > 0),
+        np.float32([1e19, 1e-3, 2e-3, 4e-3]),
+    ),
+    "a high power": (lambda x: 3 * jnp.linalg.norm(x, 200), np.float32([1.01, 1, 0.99])),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALMOST_NORMS)
+def test_what_is_almost_a_norm_keeps_its_meaning(name):
+    fn, x = ALMOST_NORMS[name]
+
+    def gradient(library):
+        return library.value_and_grad(lambda x: jnp.sum(jnp.log(fn(x))))
+
+    for got, want in zip(quick_jit(gradient(fx))(x), in_float64(gradient(jax), x), strict=True):
+        assert_close(got, want, terms=x.size)
+
+
+@pytest.mark.slow
+def test_nanstd_in_float16_takes_a_scaled_loss():
+    x = np.float16([-8, 8])
+    assert_close(quick_jit(fx.grad(lambda x: 2**13 * jnp.nanstd(x)))(x), np.float32([-4096, 4096]))
+
+
+def test_nanstd_is_rescaled_with_ddof_and_under_a_plain_vmap():
+    assert fired(lambda x: jax.vmap(lambda x: jnp.nanstd(x, 0, ddof=1))(x).sum(), X) == {"norm"}
 
 
 @pytest.mark.slow

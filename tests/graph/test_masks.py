@@ -1,6 +1,7 @@
 """Under `fx.grad`, a selection silences an infinite slope, and nothing else does."""
 
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rewriting import NESTINGS, fired
-from support import assert_each_close, eager_and_jit, in_float64, quick_jit, wide
+from support import (
+    assert_close,
+    assert_each_close,
+    eager_and_jit,
+    in_float64,
+    normal,
+    quick_jit,
+    wide,
+)
 
 import ferrax as fx
 from ferrax import ops
@@ -141,6 +150,32 @@ def test_an_op_keeps_its_own_convention():
     assert_each_close(
         gradient(lambda x: jnp.where(x < 1, 0 * ops.div(x, x[:1]), 0), [0, 0]), [0, 0]
     )
+
+
+LOWER = np.tri(3, dtype=bool) & (np.arange(3) > 0)
+# The arguments of each op are laid out differently from its result, in arrays of the same sizes.
+VMAPPED = {
+    "an inner axis": lambda m, x: jnp.where(LOWER, jax.vmap(m.gelu, 1)(x[0]), 0),
+    "two layouts": lambda m, x: jnp.where(LOWER, jax.vmap(m.div, (1, 0))(x[0], x[1]), 0),
+    "a number for each row": lambda m, x: jnp.where(LOWER.T, jax.vmap(m.div)(x[0], x[1, 0]), 0),
+    "a mask for each example": lambda m, x: jax.vmap(
+        lambda x, where: m.softmax(jnp.log(x), where=where)
+    )(x, np.tri(3, dtype=bool))[..., 0],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VMAPPED)
+def test_a_mask_follows_the_axes_of_an_op_under_vmap(name):
+    plain = types.SimpleNamespace(gelu=jax.nn.gelu, div=jnp.divide, softmax=jax.nn.softmax)
+    x = 1 + abs(normal(3, 3, 3))
+    want = in_float64(jax.grad(lambda x: VMAPPED[name](plain, x).sum()), x)
+    assert_close(gradient(lambda x: VMAPPED[name](ops, x), x), want)
+
+
+def test_an_op_under_a_plain_vmap_is_masked():
+    fn = jax.vmap(lambda x: jnp.where(x > 0, ops.sqrt(x * x * x), 0))
+    assert_each_close(gradient(fn, [[-1, 4]]), [[0, 3]])
 
 
 def test_a_selection_of_linear_or_guarded_functions_is_left_alone():

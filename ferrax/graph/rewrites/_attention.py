@@ -17,7 +17,7 @@ from ferrax import ops
 from ferrax.graph.ir.constants import constant_scalar, constant_value
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.rewrites import _substitutions
-from ferrax.graph.rewrites._patterns import Call, NearMiss, arguments_of, feeds_only
+from ferrax.graph.rewrites._patterns import Call, NearMiss, arguments_of, feeds_only, nearest
 from ferrax.graph.rewrites._views import View, arranged, is_float
 
 # The axis along which queries and keys are multiplied, and the features of the values.
@@ -283,6 +283,16 @@ def _without_features(view: View) -> list[int]:
     return [n for n, axis in zip(view.node.type.shape, view.axes, strict=True) if axis != _FEATURES]
 
 
+def _may_reach(bias: View, size: float) -> bool:
+    """Whether a bias is made from a constant of this size, as one that masks padding is."""
+
+    def is_as_large(node: Node) -> bool:
+        value = constant_value(node) if node.equation is None and is_float(node) else None
+        return value is not None and bool(np.any(np.abs(value.astype(float)) >= size))
+
+    return nearest(bias.node, is_as_large, 5) is not None
+
+
 def _call(
     node: Node,
     scores: _Scores,
@@ -296,6 +306,11 @@ def _call(
     masks, biases = (scores.masks, scores.biases) if options is None else ([], [])
     if any(view.node.type.dtype.itemsize > dtype.itemsize for view, _ in biases):
         raise NearMiss("the bias has a wider dtype than the queries, keys and values")
+    # Where such a bias hides all that the mask leaves, JAX gives weight to the masked keys.
+    if math.isfinite(scores.fill) and any(
+        _may_reach(view, abs(scores.fill / factor) / 2) for view, factor in biases
+    ):
+        raise NearMiss("a bias can put the scores as low as the fill of a mask")
     unrepeated = [_before_repeat(view, layout) for view in operands[1:]]
     if len({math.prod(_without_features(view)) for view in unrepeated}) == 1:
         operands = [operands[0], *unrepeated]

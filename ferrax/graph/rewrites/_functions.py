@@ -14,7 +14,7 @@ from jax import Array
 from ferrax import ops
 from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
-from ferrax.graph.ir.jaxprs import bind, body, jax_function
+from ferrax.graph.ir.jaxprs import bind, body, equations, jax_function, opened
 from ferrax.graph.rewrites._kinds import is_elementwise
 from ferrax.graph.rewrites._patterns import Call, call, match, nearest_sum
 from ferrax.kernels.portable.numerics import exponent, power_of_two
@@ -71,6 +71,22 @@ def prod(node: Node) -> Call | None:
     return None
 
 
+def _can_be_rescaled(node: Node, power: float) -> bool:
+    """Whether scaling the rows of a call's first argument scales its results, in the same order."""
+    x, *others = node.args
+    # The largest element becomes 1/2 or more, and its power must not underflow. In float16 the
+    # cotangent, which is scaled the other way, would overflow.
+    if x.type.dtype == jnp.float16 or not 1 < power < -jnp.finfo(x.type.dtype).minexp / 2:
+        return False
+    inner = opened(body(node.equation))
+    # A given mean would not be scaled, and an element that `where` hides could set the scale.
+    names = inner.debug_info.arg_names
+    if others and not (names and {*names[1:]} <= {"ddof", "correction"}):
+        return False
+    is_reordered = any(step.primitive.name == "transpose" for step in equations(inner))  # by `vmap`
+    return not (is_reordered or any(other.active or other.type.ndim for other in others))
+
+
 def rescaled(node: Node) -> Call | None:
     """`jnp.nanstd` and p-norms with p > 1, on a row scaled so that its powers stay in range.
 
@@ -78,14 +94,11 @@ def rescaled(node: Node) -> Call | None:
     """
     name = jax_function(node.equation)
     is_p_norm = name == "norm" and inlined(node).primitive == "pow"
-    if is_p_norm and not 0 < (constant_scalar(inlined(node).args[1]) or 0) < 1:
+    if not (is_p_norm or name in ("nanstd", "_nanstd")):
         return None
-    total = nearest_sum(node, 0) if is_p_norm or name in ("nanstd", "_nanstd") else None
-    if (
-        total is None
-        or total[0].shape != node.args[0].type.shape
-        or any(x.active for x in node.args[1:])
-    ):
+    power = 1 / (constant_scalar(inlined(node).args[1]) or -1) if is_p_norm else 2
+    total = nearest_sum(node, 0) if _can_be_rescaled(node, power) else None
+    if total is None or total[0].shape != node.args[0].type.shape:
         return None
     kept = [size for axis, size in enumerate(total[0].shape) if axis not in total[1] and size != 1]
     if kept != [size for size in node.type.shape if size != 1]:

@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import RULES, body, declared_op, equations, jax_function
+from ferrax.graph.ir.jaxprs import RULES, body, declared_op, equations, jax_function, scope
+from ferrax.graph.ir.splicing import REWRITE_SCOPE
+from ferrax.graph.rewrites._patterns import declared
+from ferrax.rules import Op
+from ferrax.rules.contexts import in_rewritten_code
 
 
 class Kind(enum.Enum):
@@ -54,9 +58,10 @@ def kind_of(node: Node) -> Kind | None:
     name = name_of(node)
     if op := declared_op(node.equation):
         has_mask = name in _OPS_WITH_A_MASK and len(node.args) == 2
-        if op.rule.package == "ferrax" and (has_mask or name in _SELECTING_OPS):
-            return Kind.SELECTING
-        return Kind.NONLINEAR if op.rule.elementwise else None
+        selects = op.rule.package == "ferrax" and (has_mask or name in _SELECTING_OPS)
+        if not ((selects or op.rule.elementwise) and _is_aligned(node, op)):
+            return None
+        return Kind.SELECTING if selects else Kind.NONLINEAR
     if node.primitive == "jit":
         return None if _steps_within(node) is None else Kind.CALL
     if body(node.equation) is not None:
@@ -68,6 +73,16 @@ def kind_of(node: Node) -> Kind | None:
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)
+
+
+def _is_aligned(node: Node, op: Op[...]) -> bool:
+    """Whether a call's arguments broadcast to its result. `vmap` may have moved their axes."""
+    inner = body(node.equation)
+    memo = _BODIES.setdefault(inner, {})
+    if op not in memo:
+        with in_rewritten_code(REWRITE_SCOPE in scope(node.equation)):
+            memo[op] = is_elementwise(inner) or declared(node, op) is not None
+    return bool(memo[op])
 
 
 def _is_ordinary(node: Node) -> bool:

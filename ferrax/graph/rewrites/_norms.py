@@ -22,6 +22,7 @@ class _Mean(NamedTuple):
     """The mean of `x` over `axes`.
 
     Attributes:
+        shape: The shape of the terms that are summed, which `x` may have been broadcast to.
         where: A mask of the elements that count, as a view along the axes of `x`.
         ddof: By how much the divisor is less than the count.
         psum: The parameters of a `psum` that averages it further, over devices.
@@ -29,6 +30,7 @@ class _Mean(NamedTuple):
     """
 
     x: View
+    shape: tuple[int, ...]
     axes: tuple[int, ...]
     where: View | None
     ddof: float
@@ -57,7 +59,7 @@ def _mean_of(view: View) -> _Mean | None:
     (terms, axes), n = summed, constant_scalar(count.node)
     x, size = View.of(terms).uncast(), math.prod(terms.type.shape[i] for i in axes)
     if n is not None:
-        return _Mean(x, axes, None, size - n, psum, total.spans)
+        return _Mean(x, terms.type.shape, axes, None, size - n, psum, total.spans)
     # With a mask, it is sum(where(mask, x, 0)) / sum(mask).
     counted, branches = _sum_of(count), x.bare().arguments("select_n")
     if not (counted and branches) or counted[1] != axes or count.spans != total.spans:
@@ -67,7 +69,7 @@ def _mean_of(view: View) -> _Mean | None:
         return None
     if constant_scalar(branches[1].node) != 0 or counted[0].type.shape != terms.type.shape:
         return None
-    return _Mean(x.bare().argument(2).uncast(), axes, mask, 0, psum, total.spans)
+    return _Mean(x.bare().argument(2).uncast(), terms.type.shape, axes, mask, 0, psum, total.spans)
 
 
 def _as_mask(view: View) -> View:
@@ -103,9 +105,10 @@ def _root_of_square(view: View) -> View | None:
     return None
 
 
-def _is_whole(x: View) -> bool:
-    """Whether a view is of a real array in the pattern's own layout."""
-    return is_float(x.node) and x.axes == tuple(range(x.node.type.ndim))
+def _is_whole(mean: _Mean) -> bool:
+    """Whether the terms of a mean are a real array as it is, neither transposed nor repeated."""
+    node, axes = mean.x
+    return is_float(node) and axes == tuple(range(len(axes))) and node.type.shape == mean.shape
 
 
 class _Spread(NamedTuple):
@@ -128,7 +131,7 @@ def _spread_of(view: View) -> _Spread | None:
         return None
     if (terms := x.bare().arguments("sub")) and (mean := _mean_of(terms[1])):
         kept = [axis for axis in terms[0].spans if axis not in squares.axes]
-        is_centered = mean[:3] == (x.bare().argument(0).uncast(), *squares[1:3])
+        is_centered = mean[:4] == (x.bare().argument(0).uncast(), *squares[1:4])
         if is_centered and mean.spans == kept and not (mean.ddof or mean.psum):
             return _Spread(squares._replace(x=mean.x), terms[1])
     return _Spread(squares._replace(x=x), None)
@@ -147,7 +150,7 @@ def variance(node: Node) -> Call | None:
     """`mean(x**2) - mean(x)**2`, as in Flax's group norm, subtracts the mean before squaring."""
     terms = View.of(node).arguments("sub")
     spread = _one_pass_variance(*terms) if terms else None
-    if spread is None or spread.center is None or not _is_whole(spread.mean.x):
+    if spread is None or spread.center is None or not _is_whole(spread.mean):
         return None
     mean, like = spread.mean, spread.mean.x.node.type
     order = range(like.ndim)
@@ -187,12 +190,13 @@ def norm(node: Node) -> Call | None:
     (under,) = view.arguments("sqrt")
     options: dict[str, Any]
     if (summed := _sum_of(under)) and (x := _root_of_square(View.of(summed[0]).bare())):
-        mean, op, options = _Mean(x, summed[1], None, 0, None, under.spans), ops.norm, {}
+        mean = _Mean(x, summed[0].type.shape, summed[1], None, 0, None, under.spans)
+        op, options = ops.norm, {}
     elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof.is_integer():
         mean, op, options = spread.mean, ops.std, {"ddof": int(spread.mean.ddof)}
     else:
         return None
-    if mean.where or mean.psum or not _is_whole(mean.x):
+    if mean.where or mean.psum or not _is_whole(mean):
         return None
 
     def run(x: Array) -> Array:
@@ -248,7 +252,7 @@ def _normalization(node: Node, product: View, bias: View | None) -> Call | None:
 def _fits(mean: _Mean, node: Node) -> bool:
     """Whether the mean is of an array like `node`, and is broadcast back along its own axes."""
     kept = [axis for axis in mean.x.spans if axis not in mean.axes]
-    same = _is_whole(mean.x) and mean.x.node.type.shape == node.type.shape
+    same = _is_whole(mean) and mean.shape == node.type.shape
     return same and mean.spans == kept and not (mean.ddof or mean.psum)
 
 

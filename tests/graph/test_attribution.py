@@ -73,6 +73,30 @@ def test_further_arguments_follow_their_examples():
     assert_close(result.values, X * mask)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (jax.nn.softmax, X[0]),
+        (lambda x: x - x.mean(0, keepdims=True), X),
+        (lambda x: x + x[jnp.array([1, 2, 0])[: len(x)]], X),
+    ],
+    ids=["no batch axis", "batch statistics", "neighbors"],
+)
+def test_a_model_that_mixes_its_rows_gives_a_warning(model, x):
+    with pytest.warns(UserWarning, match="each row of x alone"):
+        fx.attribute(model, x, method="saliency")
+
+
+@pytest.mark.slow
+def test_a_baseline_is_matched_to_the_columns_by_name():
+    table, baseline = pd.DataFrame({"a": [5.0], "b": [7.0]}), pd.Series({"b": 2.0, "a": 1.0})
+    for each in (baseline, baseline.to_frame().T):
+        assert_close(
+            fx.attribute(lambda x: x.sum(1), table, baseline=each).values, np.float32([[4, 5]])
+        )
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -86,6 +110,9 @@ def test_further_arguments_follow_their_examples():
         ({"x": np.ones((3, 4), int)}, "pass their embeddings"),
         ({"model": lambda x: x[..., None]}, "picks the output"),
         ({"model": lambda x: (x, x)}, "one float array, not tuple"),
+        ({"model": lambda x: x * (X > 0)}, "do not close over them"),
+        ({"args": X > 0}, "a list of arrays"),
+        ({"args": [None]}, "a list of arrays"),
     ],
 )
 def test_bad_input(options, message):

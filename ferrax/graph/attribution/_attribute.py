@@ -43,9 +43,9 @@ def attribute(
     The gradients are those of `ferrax.grad`, so they keep their tails in plain JAX code too.
 
     Args:
-        model: A module, which runs in `eval()` mode and is not changed, or a function. It returns
-            `(examples, outputs)` or `(examples,)`. If it returns one number, all of `x` is one
-            example.
+        model: An NNX module, which runs in `eval()` mode and is not changed, or a function. It
+            returns `(examples, outputs)` or `(examples,)`. If it returns one number, all of `x` is
+            one example.
         x: A float array or a DataFrame, with the examples along its first axis.
         target: The index of the output to explain, or one index for each example. By default it is
             each example's largest output.
@@ -67,10 +67,12 @@ def attribute(
     require_whole(batch_size=batch_size)
     require_whole(0, seed=seed)
     names = [str(name) for name in x.columns] if hasattr(x, "columns") else None
+    baseline, noise = (_by_column(value, x) for value in (baseline, noise))
     given = _as_floats(x)
     probe = Probe(model, given, args, probability, batch_size)
     x = given[None] if probe.is_scalar else given
     outputs = probe.outputs(x)
+    probe.warn_if_examples_mix(x, outputs)
     targets = _targets(target, outputs)
 
     def explained(outputs: np.ndarray) -> np.ndarray:
@@ -150,6 +152,13 @@ def _as_floats(x: Any) -> np.ndarray:
     if not x.size:
         raise ValueError(f"x is empty: its shape is {x.shape}.")
     return x.astype(jax.dtypes.canonicalize_dtype(jnp.promote_types(x.dtype, np.float32)))
+
+
+def _by_column(value: Any, x: Any) -> Any:
+    """A Series or a DataFrame that names the columns of `x`, in their order."""
+    columns = list(getattr(x, "columns", ()))
+    labels = list(value.keys()) if hasattr(value, "keys") and hasattr(value, "ndim") else columns
+    return value[columns] if labels != columns and set(labels) == set(columns) else value
 
 
 def _like(name: str, value: Any, x: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A model's outputs and input gradients for many examples, a batch at a time."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ from ferrax import ops
 from ferrax.graph._grad import grad
 from ferrax.graph._inference import for_inference
 from ferrax.rules.arrays import widen
+
+# Rounding differs with the size of a batch, but even in bfloat16 by less than this share of the
+# largest output.
+_ROUNDING = 0.05
 
 
 class Probe:
@@ -25,6 +30,11 @@ class Probe:
     def __init__(
         self, model: Any, x: np.ndarray, args: Sequence[Any], probability: bool, batch_size: int
     ) -> None:
+        if not isinstance(args, Sequence) or any(np.asarray(a).dtype == object for a in args):
+            raise TypeError(
+                "args must be a list of arrays, such as args=[mask]. For any other argument, pass "
+                "a function that closes over it."
+            )
         self._call, self._state = for_inference(model)
         self._probability, self._batch_size = probability, batch_size
         y = jax.eval_shape(self._call, self._state, x, *args)
@@ -36,6 +46,14 @@ class Probe:
                 f"Each array in args needs a row for each of the {len(x)} examples. "
                 "For an argument that they share, pass a function that closes over it."
             )
+        if not self.is_scalar:
+            alone = jax.eval_shape(self._call, self._state, x[:1], *(a[:1] for a in self._args))
+            if alone.size * len(x) != y.size:
+                raise ValueError(
+                    f"The model returns {y.shape} for all of x, but {alone.shape} for one example. "
+                    "Pass arrays with a row for each example in args=, and do not close over them. "
+                    "If x is one example, as a graph is, pass a function that returns one number."
+                )
         self._outputs = jax.jit(jax.vmap(self._of_one, (None, 0, 0)))
         self._gradients = jax.jit(jax.vmap(self._gradient_of_one, (None, 0, 0, 0)))
 
@@ -43,6 +61,23 @@ class Probe:
         """The `(examples, outputs)` of the model."""
         parts = (self._run(self._outputs, rows, x[rows], len(x)) for rows in self._batches(len(x)))
         return np.concatenate(list(parts))
+
+    def warn_if_examples_mix(self, x: np.ndarray, outputs: np.ndarray) -> None:
+        """Compare the `outputs` of examples alone with those of the first batch as a whole."""
+        count = min(len(x), max(self._batch_size, 2))
+        if count < 2:
+            return
+        y = jax.jit(self._call)(self._state, x[:count], *(a[:count] for a in self._args))
+        together = np.asarray(self._explained(y.reshape(count, -1)))
+        finite = np.isfinite(together) & np.isfinite(outputs[:count])
+        together, alone = together[finite], outputs[:count][finite]
+        if np.any(np.abs(together - alone) > _ROUNDING * np.abs(together).max(initial=0)):
+            warnings.warn(
+                "The model gives other outputs for each row of x alone than for a batch, and those "
+                "alone are explained. Put the model in inference mode. If x is one example, give "
+                "it a batch axis with x[None], or pass a function that returns one number.",
+                stacklevel=3,
+            )
 
     def total(
         self,
@@ -81,10 +116,13 @@ class Probe:
     def _of_one(self, state: Any, x: jax.Array, args: Sequence[Any]) -> jax.Array:
         if not self.is_scalar:
             x, args = jax.tree.map(lambda a: a[None], (x, args))
-        y = widen(self._call(state, x, *args)).ravel()
+        return self._explained(self._call(state, x, *args).ravel())
+
+    def _explained(self, y: jax.Array) -> jax.Array:
+        y = widen(y)
         if not self._probability:
             return y
-        return ops.softmax(y) if len(y) > 1 else ops.sigmoid(y)
+        return ops.softmax(y) if y.shape[-1] > 1 else ops.sigmoid(y)
 
     def _gradient_of_one(self, state: Any, x: jax.Array, args: Any, target: Any) -> jax.Array:
         return grad(lambda x: self._of_one(state, x, args)[target])(x)

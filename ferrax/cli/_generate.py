@@ -12,6 +12,7 @@ from ferrax import nn
 from ferrax._util.text import printable
 from ferrax.cli._language import as_bad_input, default_dtype, load_model, load_tokenizer
 from ferrax.cli._output import BadInput, console
+from ferrax.models import generation
 from ferrax.models.pretrained import adapters, hub
 
 # Control characters but tabs and line feeds, and those that reorder text.
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
             )
         stops = {*model.eos_token_id, tokenizer.eos_token_id} & set(range(model.vocab_size))
         options = {"max_new_tokens": min(args.max_new_tokens, room), "eos_token_id": sorted(stops)}
+        options["generation_config"] = _followed(model.generation_config)
         tokens: list[int] = []
 
         def answer() -> Iterator[int]:
@@ -90,6 +92,14 @@ def _encoded(tokenizer: Any, args: argparse.Namespace) -> list[int]:
     except Exception as error:  # a template may raise anything
         raise BadInput(f"The chat template refuses the prompt: {error}") from None
     return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def _followed(config: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's settings that a stream can follow. It names the others on stderr."""
+    beams = ["num_beams"] if config.get("num_beams") not in (None, 1) else []
+    if ignored := beams + generation.unsupported(config):
+        console(stderr=True).print(f"Ignoring {', '.join(ignored)} in the generation config.")
+    return {name: x for name, x in config.items() if name not in ignored}
 
 
 def _sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class LanguageModel(PretrainedModel):
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        """A copy of the checkpoint's `generation_config.json`, if `fx.models.load` found one."""
+        """A copy of the checkpoint's settings for `generate`, if `fx.models.load` found any."""
         return json.loads(self._generation_json)
 
     def generate(

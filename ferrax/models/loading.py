@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from ferrax._util.arguments import require_counts
+from ferrax.models import generation
 from ferrax.models.bert import Bert
 from ferrax.models.gpt import GPT
 from ferrax.models.llama import Llama
@@ -104,7 +105,8 @@ def _generation(found: Pretrained, vocab_size: int, num_classes: int | None) -> 
     if num_classes is not None:
         raise ValueError(f"{found.name} is a language model, which takes no num_classes.")
     settings = found.optional("generation_config.json")
-    attributes: dict[str, Any] = {"_generation_json": json.dumps(settings.values)}
+    stored = settings.values or generation.settings_in(found.config)  # as transformers falls back
+    attributes: dict[str, Any] = {"_generation_json": json.dumps(stored)}
     if settings.values.get("eos_token_id") is not None:
         stops = settings.tokens("eos_token_id", None, vocab_size)
         attributes["eos_token_id"] = tuple(sorted(set(stops)))

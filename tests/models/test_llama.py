@@ -144,6 +144,8 @@ def test_a_stream_compiles_once_for_prompts_of_any_short_length(model, greedy_lo
         ([1], {"min_p": 0.5}, "Pass do_sample=True"),
         ([1], {"repetition_penalty": 0}, "repetition_penalty must"),
         ([1], {"generation_config": {"no_repeat_ngram_size": 2}}, "no_repeat_ngram_size=2"),
+        ([1], {"generation_config": {"encoder_repetition_penalty": 2}}, "sets encoder_repetition"),
+        ([1], {"generation_config": {"encoder_no_repeat_ngram_size": 2}}, "sets encoder_no_repeat"),
         ([1, 2], {"generation_config": {"max_length": 2}}, "max_length of 2"),
     ],
 )
@@ -165,6 +167,13 @@ def test_arguments_win_over_the_generation_config(passed, want):
     stored = {"do_sample": True, "temperature": 0.6, "typical_p": 1.0, "min_length": 0}
     got = with_defaults(passed, stored)
     assert tuple(map(got.get, ("do_sample", "temperature", "top_k", "num_beams"))) == want
+
+
+def test_renormalized_logits_are_refused_where_they_change_the_tokens():
+    stored = {"renormalize_logits": True, "repetition_penalty": 1.2}
+    assert with_defaults({}, stored)["repetition_penalty"] == 1.2
+    with pytest.raises(ValueError, match="sets renormalize_logits=True"):
+        with_defaults({"num_beams": 2}, stored)
 
 
 @pytest.mark.parametrize(

@@ -267,6 +267,19 @@ def test_generation_follows_the_checkpoint_s_settings(variant, beams, tmp_path):
     assert want != [their_tokens(theirs, prompt, repetition_penalty=1.0) for prompt in prompts]
 
 
+def test_an_older_checkpoint_has_its_generation_settings_in_config_json(tmp_path):
+    written("gpt2", tmp_path)
+    file, prompt = tmp_path / "config.json", IDS[0].tolist()
+    settings = {"repetition_penalty": 3.0, "max_length": 21, "min_length": 0, "top_k": 50}
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    assert "max_length" not in fx.models.load(tmp_path).generation_config
+    (tmp_path / "generation_config.json").unlink()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    want = their_tokens(theirs, prompt)
+    assert fx.models.load(tmp_path).generate([prompt]) == [want]
+    assert want != their_tokens(theirs, prompt, repetition_penalty=1.0)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "kind"),

@@ -338,3 +338,17 @@ def test_streamed_text_has_whole_characters_and_no_control_codes(capsys):
     tokenizer = byte_tokenizer()
     _print_as_decoded(iter(tokenizer("é🙂\n\x1b[2J\r")["input_ids"]), tokenizer)
     assert capsys.readouterr().out == "é🙂\n\\x1b[2J\\r\n"
+
+
+def test_generate_names_the_stored_settings_that_it_cannot_follow(checkpoint, command, tmp_path):
+    (folder, base), tokenizer = checkpoint(), byte_tokenizer()
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    stored = {"num_beams": 4, "early_stopping": True, "repetition_penalty": 2.0}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    status, printed, shown = command(
+        "generate", tmp_path, "q", "--raw", "--max-new-tokens", 9, "--json"
+    )
+    assert (status, shown) == (0, "Ignoring num_beams, early_stopping in the generation config.\n")
+    prompt = tokenizer("q", return_tensors="pt")
+    new = base.generate(**prompt, max_new_tokens=9, repetition_penalty=2.0)[0, 1:]
+    assert json.loads(printed)["text"] == tokenizer.decode(new, skip_special_tokens=True)

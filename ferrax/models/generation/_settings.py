@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ _FOLLOWED = {
 # Those that would change the tokens and are not supported, with the value that changes nothing.
 _UNSUPPORTED = {
     **dict.fromkeys(("typical_p", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
+    "encoder_repetition_penalty": 1,  # without an encoder, this applies to the prompt
+    "encoder_no_repeat_ngram_size": None,
     **dict.fromkeys(
         """
         bad_words_ids begin_suppress_tokens constraints dola_layers early_stopping epsilon_cutoff
@@ -36,14 +38,32 @@ _UNSUPPORTED = {
 }
 
 
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `config.json` that are for generation, as older checkpoints store them."""
+    names = {*_FOLLOWED, *_UNSUPPORTED, "max_length", "max_new_tokens", "renormalize_logits"}
+    return {name: x for name, x in config.items() if name in names and x is not None}
+
+
+def unsupported(config: Mapping[str, Any]) -> list[str]:
+    """The fields of a generation config that would change the tokens, and are not followed."""
+    return [
+        name
+        for name, neutral in _UNSUPPORTED.items()
+        if config.get(name) is not None and (config[name] or None) != neutral
+    ]
+
+
+def _refuse(name: str, config: Mapping[str, Any]) -> NoReturn:
+    raise ValueError(
+        f"The generation config sets {name}={reprlib.repr(config[name])}, which Ferrax "
+        "does not support. Pass generation_config= without it, or {} for no defaults."
+    )
+
+
 def with_defaults(given: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `strategy`. Each that is `None` comes from a `generation_config.json`."""
-    for name, neutral in _UNSUPPORTED.items():
-        if config.get(name) is not None and (config[name] or None) != neutral:
-            raise ValueError(
-                f"The generation config sets {name}={reprlib.repr(config[name])}, which Ferrax "
-                "does not support. Pass generation_config= without it, or {} for no defaults."
-            )
+    if refused := unsupported(config):
+        _refuse(refused[0], config)
     if unknown := given.keys() - _FOLLOWED.keys():
         raise TypeError(f"There is no option {min(unknown)}=. See generate for those that exist.")
     chosen = {name: x for name, x in given.items() if x is not None}
@@ -59,6 +79,10 @@ def with_defaults(given: Mapping[str, Any], config: Mapping[str, Any]) -> dict[s
     if chosen.get("do_sample"):
         stored["num_beams"] = 1
     search = _FOLLOWED | stored | chosen
+    # Renormalizing shifts a beam's scores, which matters only once a penalty has changed their sum.
+    penalized_beams = search["num_beams"] != 1 and search["repetition_penalty"] != 1
+    if penalized_beams and config.get("renormalize_logits"):
+        _refuse("renormalize_logits", config)
     unused = [*_SAMPLING] * (not search["do_sample"]) + ["length_penalty"] * (
         search["num_beams"] == 1
     )

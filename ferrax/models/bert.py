@@ -1,5 +1,6 @@
 """A text encoder with the architecture of BERT, which RoBERTa and DistilBERT share."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ferrax import nn, ops
 from ferrax.models import _blocks
 from ferrax.models.generation.prompts import checked_inputs, checked_segments, token_positions
-from ferrax.models.pretrained import bert
+from ferrax.models.pretrained import bert, hub
 from ferrax.models.pretrained.base import PretrainedModel, class_names, labels_json
 from ferrax.models.pretrained.bert import BertConfig
 from ferrax.models.pretrained.tensors import Place
@@ -38,6 +39,7 @@ class Bert(PretrainedModel):
     """
 
     _not_adapted = ("pooler", "head")
+    _pooling_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __init__(
         self,
@@ -146,6 +148,10 @@ class Bert(PretrainedModel):
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
         return bert.names(self.config, self.head is not None)
+
+    def _documents(self) -> dict[str, dict[str, Any]]:
+        pooling = bert.pooling_json(self.config, json.loads(self._pooling_json))
+        return super()._documents() | ({hub.POOLING: pooling} if self.head is None else {})
 
     def _config_json(self) -> dict[str, Any]:
         kind = self.origin.config["model_type"] if self.origin else None

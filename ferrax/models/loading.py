@@ -116,7 +116,8 @@ def _generation(found: Pretrained, vocab_size: int, num_classes: int | None) -> 
 def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
     options = bert.options(config, new_head=num_classes is not None)
     sizes, labels = options["config"], num_classes or options["labels"]
-    pooling = "mean" if labels else bert.pooling(found.optional(hub.POOLING))
+    settings = Fields({}, found.name) if labels else found.optional(hub.POOLING)
+    pooling = bert.pooling(settings)
     files = reading.stored(found, lambda name: bert.renamed(name, sizes.variant, bool(labels)))
     sizes = dataclasses.replace(sizes, has_pooler="pooler.dense.weight" in files, pooling=pooling)
     new: tuple[str, ...] = ()
@@ -124,7 +125,9 @@ def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
         names = {place.paths[0]: name for name, place in bert.names(sizes, True).items()}
         new = ("head",) if f"{names['pooler']}.weight" in files else ("pooler", "head")
         files = {name: x for name, x in files.items() if name.rpartition(".")[0] != "classifier"}
-    attributes = {"_heads": new} if "pooler" in new else {}  # an adapter must carry what is new
+    attributes: dict[str, Any] = {"_pooling_json": json.dumps(settings.values)}
+    if "pooler" in new:
+        attributes["_heads"] = new  # an adapter must carry what is new
     return _Plan(Bert, {"config": sizes, "labels": labels}, files, new, attributes)
 
 

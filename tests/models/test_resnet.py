@@ -180,3 +180,13 @@ def test_bad_arguments():
         ResNet(20, 10, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="num_classes must be a positive integer"):
         ResNet(18, 0, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("classes", "want"), [(None, list("abcde")), (2, None)])
+def test_a_new_head_is_not_saved_with_the_old_one_s_names(classes, want, tensors, tmp_path):
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(CONFIG | {"label_names": list("abcde")}))
+    fx.models.load(tmp_path, num_classes=classes).save_pretrained(tmp_path)
+    assert json.loads(file.read_text()).get("label_names") == want

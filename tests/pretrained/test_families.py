@@ -225,6 +225,30 @@ def test_a_new_head_on_a_pretrained_encoder(variant, task, tmp_path):
     assert all(torch.equal(before[name], after[name]) for name in kept)
 
 
+@pytest.mark.parametrize("source", ["loaded", "built"])
+def test_an_encoder_is_saved_with_its_pooling(source, tmp_path):
+    theirs, file = written("bert alone", tmp_path / "a"), "1_Pooling/config.json"
+    stored = {"pooling_mode_cls_token": True, "include_prompt": False}
+    (tmp_path / "a" / file).parent.mkdir()
+    (tmp_path / "a" / file).write_text(json.dumps(stored))
+    ours = fx.models.load(tmp_path / "a")
+    if source == "built":
+        weights, ours = nnx.state(ours), fx.models.Bert(ours.config, rngs=nnx.Rngs(0))
+        nnx.update(ours, weights)
+    ours.save_pretrained(tmp_path / "b", transformers.BertTokenizer())
+    want = theirs(torch.tensor(IDS)).last_hidden_state[:, 0].detach().numpy()
+    assert_close(fx.compile(fx.models.load(tmp_path / "b"))(IDS), want, terms=24**0.5)
+    assert (json.loads((tmp_path / "b" / file).read_text()) == stored) == (source == "loaded")
+
+
+@pytest.mark.parametrize(("classes", "want"), [(None, "regression"), (3, None)])
+def test_a_new_head_does_not_inherit_the_old_one_s_loss(classes, want, tmp_path):
+    config = transformers.BertConfig(**TEXT, num_labels=1, problem_type="regression")
+    transformers.BertForSequenceClassification(config).save_pretrained(tmp_path / "a")
+    fx.models.load(tmp_path / "a", num_classes=classes).save_pretrained(tmp_path / "b")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "b").problem_type == want
+
+
 @pytest.mark.parametrize(
     "kind", ["basic", pytest.param("bottleneck", marks=pytest.mark.exhaustive)]
 )

@@ -10,10 +10,12 @@ from ferrax import nn
 from ferrax._util.arguments import require_counts, require_whole
 from ferrax._util.files import PathLike
 from ferrax.models.pretrained import adapters, saving, tensors
+from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
 
 _MAX_CLASSES = 2**20
+_ABOUT_THE_CLASSES = ("problem_type", "label_names", "label_descriptions")  # the last two of timm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,11 +104,21 @@ class PretrainedModel(nn.Module):
 
     def _documents(self) -> dict[str, dict[str, Any]]:
         """The JSON files that describe the model, by name."""
-        return {"config.json": (self.origin.config if self.origin else {}) | self._config_json()}
+        loaded, own = self.origin.config if self.origin else {}, self._config_json()
+        if _has_other_classes(own, loaded):
+            loaded = {name: x for name, x in loaded.items() if name not in _ABOUT_THE_CLASSES}
+        return {"config.json": loaded | own}
 
     def _config_json(self) -> dict[str, Any]:
         """The fields of `config.json` that describe the model as it is now."""
         raise NotImplementedError
+
+
+def _has_other_classes(own: dict[str, Any], loaded: dict[str, Any]) -> bool:
+    """Whether two versions of a `config.json`, of transformers or timm, differ in their classes."""
+    if "id2label" not in own:
+        return own.get("num_classes") != loaded.get("num_classes")
+    return class_names(Fields(loaded, "The model").labels()) != tuple(own["id2label"].values())
 
 
 def labels_json(labels: Sequence[str] | None, head: nn.Linear | None) -> dict[str, Any]:

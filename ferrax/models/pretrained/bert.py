@@ -151,6 +151,17 @@ def pooling(settings: Fields) -> str:
     return known[modes[0]] if modes else "mean"
 
 
+def pooling_json(config: BertConfig, loaded: dict[str, Any]) -> dict[str, Any]:
+    """The reverse of `pooling`. The settings that were loaded are kept if they say the same."""
+    if loaded and pooling(Fields(loaded, "The model")) == config.pooling:
+        return loaded
+    return {
+        "word_embedding_dimension": config.features,
+        "pooling_mode_cls_token": config.pooling == "first",
+        "pooling_mode_mean_tokens": config.pooling == "mean",
+    }
+
+
 def to_json(config: BertConfig, classifies: bool, kind: str | None) -> dict[str, Any]:
     """The reverse of `options`. `kind` is the model_type that the model was loaded as."""
     kind = kind or config.variant

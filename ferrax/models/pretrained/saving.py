@@ -22,11 +22,11 @@ from ferrax.models.pretrained.tensors import Tensor
 from ferrax.nn import lora
 from ferrax.weights import storage
 
-# The files of a tokenizer, an image processor and sentence-transformers.
+# The files of a tokenizer and of an image processor.
 _COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "sentencepiece.bpe.model"),
-    *("chat_template.jinja", "preprocessor_config.json", hub.POOLING),
+    *("chat_template.jinja", "preprocessor_config.json"),
 )
 _WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 

@@ -23,7 +23,7 @@ from ferrax.cli._output import BadInput, console, one_line
 from ferrax.cli._run_folder import RunFolder
 from ferrax.data.text.records import Record
 from ferrax.data.text.tokens import Example
-from ferrax.models.pretrained import hub
+from ferrax.models.pretrained import gpt2, hub
 
 _Say = Callable[..., None]
 
@@ -60,6 +60,12 @@ def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
     records = _split(args)
     # The records go through the chat template before the weights are downloaded.
     source = hub.locate(args.model)
+    if gpt2.folds_scales(source.config):
+        raise BadInput(
+            f"Ferrax folds the scale of attention of {args.model} into its weights, so an adapter "
+            "would not fit it. Write it again with fx.models.load(...).save_pretrained(FOLDER), "
+            "and tune that folder."
+        )
     tokenizer = load_tokenizer(args.model, source.revision)
     max_length = _max_length(args, source.config)
     examples = [data.tokenize(part, tokenizer, max_length) for part in records]

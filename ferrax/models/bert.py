@@ -38,7 +38,7 @@ class Bert(PretrainedModel):
         param_dtype: The dtype of the parameters.
     """
 
-    _not_adapted = ("pooler", "head")
+    _not_targets = ("pooler",)
     _pooling_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __init__(

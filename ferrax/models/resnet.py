@@ -94,6 +94,7 @@ class ResNet(PretrainedModel):
         image_size: The `(height, width)` that it was trained at.
     """
 
+    _heads = ("head",)
     labels: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None

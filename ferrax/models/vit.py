@@ -41,7 +41,7 @@ class ViT(PretrainedModel):
         std: What it then expects them to be divided by.
     """
 
-    _heads, _not_adapted = ("head",), ("pooler", "head")
+    _heads, _not_targets = ("head",), ("pooler",)
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 

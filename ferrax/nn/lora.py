@@ -87,6 +87,8 @@ def merge_lora(model: nnx.Module) -> None:
         layer.kernel = layer.kernel.replace(merged_kernel(layer))
         detach(layer)
     for _, layer in list(nnx.iter_modules(model)):
+        if hasattr(layer, "_has_merged_adapters"):  # its weights are no longer its checkpoint's
+            setattr(layer, "_has_merged_adapters", True)  # noqa: B010
         for field in _FIELDS:
             if isinstance(getattr(layer, field, None), nnx.LoRAParam):
                 _retype(layer, field, nnx.Param)
@@ -118,7 +120,8 @@ def adapted_layers(model: nnx.Module) -> dict[str, Any]:
 
 def adaptable_layers(model: nnx.Module) -> dict[str, Any]:
     """The linear layers that run an adapter if they are given one, by path."""
-    return {path: layer for path, layer in _linear_layers(model).items() if _adapted_class(layer)}
+    layers = _linear_layers(model, "_heads", "_not_adapted")
+    return {path: layer for path, layer in layers.items() if _adapted_class(layer)}
 
 
 def merged_kernel(layer: Any) -> Array:
@@ -173,16 +176,18 @@ def _adapted_class(layer: Any) -> type | None:
     return None
 
 
-def _linear_layers(model: nnx.Module) -> dict[str, Any]:
-    """Every linear layer by path, except those in a module's `_heads` or `_not_adapted`.
+def _linear_layers(model: nnx.Module, *lists: str) -> dict[str, Any]:
+    """Every linear layer by path, except the children that a module names in one of `lists`.
 
-    A module lists in the latter any child whose kernel it reads without calling the child.
+    `_heads` are trained whole. The kernels in `_not_adapted` are read without a call of their
+    layer. Those in `_not_targets` get an adapter only from a file.
     """
     modules = list(nnx.iter_modules(model))
     excluded = [
         (*path, name)
         for path, module in modules
-        for name in (*getattr(module, "_heads", ()), *getattr(module, "_not_adapted", ()))
+        for attribute in lists
+        for name in getattr(module, attribute, ())
     ]
     return {
         dotted(path): module
@@ -193,8 +198,8 @@ def _linear_layers(model: nnx.Module) -> dict[str, Any]:
 
 
 def _selected(model: nnx.Module, targets: str | Sequence[str] | None) -> dict[str, Any]:
-    layers = _linear_layers(model)
-    if targets is not None:
+    layers = _linear_layers(model, "_heads", "_not_adapted", "_not_targets")
+    if targets is not None and layers:
         chosen: set[str] = set()
         for target in [targets] if isinstance(targets, str) else targets:
             if not (matches := {path for path in layers if f".{target}." in f".{path}."}):

@@ -190,3 +190,10 @@ def test_a_new_head_is_not_saved_with_the_old_one_s_names(classes, want, tensors
     file.write_text(json.dumps(CONFIG | {"label_names": list("abcde")}))
     fx.models.load(tmp_path, num_classes=classes).save_pretrained(tmp_path)
     assert json.loads(file.read_text()).get("label_names") == want
+
+
+@pytest.mark.parametrize("targets", [None, "head"])
+def test_the_head_gets_no_adapter(targets):
+    model = nnx.eval_shape(lambda: ResNet(18, 2, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="ResNet has no linear layer that can take an adapter"):
+        fx.nn.add_lora(model, targets=targets, rngs=nnx.Rngs(0))

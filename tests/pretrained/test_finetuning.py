@@ -163,6 +163,7 @@ def test_peft_loads_what_save_adapter_wrote_and_so_does_ferrax(checkpoint, kind,
 PEFT_OPTIONS = {
     "joined projections": ("gpt2", {"fan_in_fan_out": True}),
     "a head": ("bert", {"task_type": "SEQ_CLS"}),
+    "a pooler": ("bert", {"task_type": "SEQ_CLS", "target_modules": "all-linear"}),
     "renamed modules": ("vit", {"target_modules": ["q_proj", "fc2"]}),
     "some layers": ("llama", {"layers_to_transform": [1], "use_rslora": True, "bias": "all"}),
     "patterns": (
@@ -213,6 +214,43 @@ def test_an_adapter_that_would_act_differently_is_refused(checkpoint, options, c
     with pytest.raises(ValueError, match=cause):
         model.load_adapter(tmp_path)
     assert list(adapted_layers(model)) == ["layers.mlp.up_proj"]
+
+
+def test_an_adapter_with_a_head_asks_for_num_classes(checkpoint, tmp_path):
+    trained(checkpoint("bert")[0]).save_adapter(tmp_path / "adapter")
+    checkpoint("bert")[1].bert.save_pretrained(tmp_path / "encoder")
+    with pytest.raises(ValueError, match="with num_classes= for the head"):
+        fx.models.load(tmp_path / "encoder").load_adapter(tmp_path / "adapter")
+
+
+def test_an_adapter_on_merged_weights_does_not_name_the_old_base(checkpoint, command, tmp_path):
+    fx.nn.merge_lora(model := trained(checkpoint()[0]))
+    fx.nn.add_lora(model, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="Earlier adapters were merged"):
+        model.save_adapter(tmp_path)
+    assert "Name the base model" in command("generate", tmp_path, "q")[2]
+
+
+def test_an_adapter_goes_to_the_home_folder_that_it_is_read_from(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    trained(checkpoint()[0]).save_adapter("~/adapter")
+    assert (tmp_path / "home/adapter/adapter_model.safetensors").is_file()
+
+
+def test_finetune_refuses_at_once_a_model_whose_adapter_it_could_not_save(
+    checkpoint, command, tmp_path
+):
+    config = shutil.copytree(checkpoint("gpt2")[0], tmp_path / "gpt2") / "config.json"
+    scaled = json.loads(config.read_text()) | {"scale_attn_by_inverse_layer_idx": True}
+    config.write_text(json.dumps(scaled))
+    data, out = write(tmp_path / "chats.jsonl", CHATS), tmp_path / "out"
+    status, _, error = command("finetune", config.parent, data, "--out", out)
+    assert (status, "save_pretrained(FOLDER)" in error, out.exists()) == (2, True, False)
+    fx.models.load(config.parent).save_pretrained(tmp_path / "plain")
+    (model := trained(tmp_path / "plain")).save_adapter(out)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    assert_same_logits(model, peft.PeftModel.from_pretrained(base, out))
 
 
 def token_losses(model, tokenizer, records):

@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.files import PathLike, replacing
-from ferrax.models.pretrained import hub, tensors, vit
+from ferrax.models.pretrained import gpt2, hub, tensors, vit
 from ferrax.nn import lora
 from ferrax.weights import storage
 
@@ -62,11 +62,19 @@ def save(model: Any, folder: PathLike) -> None:
 
     sizes = {name: (len(b), round(scale * len(b), 12)) for name, (_, b, scale) in updates.items()}
     (rank, alpha), _ = collections.Counter(sizes.values()).most_common(1)[0]
+    base = None if model._has_merged_adapters else model.origin
+    if model.origin and not base:
+        warnings.warn(
+            f"Earlier adapters were merged into this model, so these do not fit "
+            f"{model.origin.name}, and name no base model. To name one, save the merged model and "
+            "load it first.",
+            stacklevel=3,
+        )
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if hasattr(model, "generate") else None,
-        "base_model_name_or_path": model.origin and model.origin.name,
-        "revision": model.origin and model.origin.revision,
+        "base_model_name_or_path": base and base.name,
+        "revision": base and base.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
@@ -77,17 +85,17 @@ def save(model: Any, folder: PathLike) -> None:
         "fan_in_fan_out": any(places[name].input_first for name in updates),
         "inference_mode": True,
     }
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with replacing(Path(folder, CONFIG)) as draft:
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with replacing(folder / CONFIG) as draft:
         draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         named = {_PREFIX + name: np.ascontiguousarray(x) for name, x in arrays.items()}
-        storage.write(named, Path(folder, WEIGHTS), {"format": "pt"})
+        storage.write(named, folder / WEIGHTS, {"format": "pt"})
 
 
 def _places(model: Any, stored: Collection[str] = ()) -> dict[str, tensors.Place]:
     """The model's layers under the names of transformers' modules, which are what PEFT stores."""
-    config = model.origin.config if model.origin else {}
-    if config.get("scale_attn_by_inverse_layer_idx") or config.get("scale_attn_weights") is False:
+    if model.origin and gpt2.folds_scales(model.origin.config):
         raise ValueError(
             "This GPT-2's scale of attention is folded into its query kernels, so its adapters are "
             "not PEFT's. Use fx.save and fx.load with only=nnx.LoRAParam."
@@ -217,7 +225,9 @@ def load(model: Any, folder: PathLike) -> None:
         rank = max([1, *stored[f"{name}.lora_A.weight"].shape[:1]])
         wanted[f"{name}.lora_A.weight"] = np.empty((rank, inputs), np.float32)
         wanted[f"{name}.lora_B.weight"] = np.empty((outputs * len(place.paths), rank), np.float32)
-    refusal = f"{path} does not fit the model, which is unchanged. Load its own base model."
+    refusal = f"{path} does not fit the model, which is unchanged. Load its own base model"
+    has_head = any(name.startswith("classifier.") for name in stored)
+    refusal += ", with num_classes= for the head that it holds." if has_head else "."
     found = storage.fitted(wanted, {name: name for name in wanted}, stored, refusal)
     if not adapted:
         raise ValueError(f"{path} holds no adapters. Save it again.")

@@ -63,6 +63,7 @@ class PretrainedModel(nn.Module):
     """
 
     origin: Origin | None = None
+    _has_merged_adapters = False  # which merge_lora sets
 
     def save_pretrained(
         self, folder: PathLike, tokenizer: Any = None, *, max_shard_bytes: int = 5 * 10**9

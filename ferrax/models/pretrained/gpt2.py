@@ -113,6 +113,12 @@ def to_json(sizes: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def folds_scales(config: dict[str, Any]) -> bool:
+    """Whether this is a GPT-2 whose query weights `fold_score_scales` changes."""
+    by_layer = config.get("scale_attn_by_inverse_layer_idx")
+    return bool(by_layer) or not config.get("scale_attn_weights", True)
+
+
 def fold_score_scales(model: Any, found: Pretrained) -> None:
     """Attention divides its scores by sqrt(features). Any other scale goes into the queries."""
     for index, block in enumerate(model.blocks):

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from onnx_cases import CASES, IDS, IMAGES, ROWS, STEPS, R
-from support import assert_close, normal
+from support import assert_close, assert_each_close, normal
 
 import ferrax as fx
 from ferrax import models, nn, ops
@@ -108,6 +108,10 @@ def statistics(x):
     return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std)]
 
 
+def booleans(x):
+    return (x > 0).argmax(1), (x > 0).argmin(1), (x > 1).max(1), (x > -1).min(1)
+
+
 def elementwise(x):
     tiny = x * 1e-9
     return jnp.expm1(tiny), jnp.log1p(tiny), jnp.exp2(x), x**-3, jnp.round(x), (x > -5).all(1)
@@ -121,11 +125,18 @@ def elementwise(x):
         (indexing, STEPS),
         (sizes, ROWS),
         (statistics, ROWS),
+        (booleans, ROWS),
         (elementwise, ROWS),
     ],
 )
 def test_plain_jax(fn, x, path):
     assert_exports(path, fn, x)
+
+
+def test_a_small_probability_keeps_its_digits(path):
+    fx.export_onnx(jax.nn.sigmoid, np.float32([0.5, -1]), path=path)
+    x = np.float32([-80, -30, -18, -12, 0, 100])
+    assert_each_close(run(path, x)[0], 1 / (1 + np.exp(-np.float64(x))))
 
 
 @pytest.mark.exhaustive

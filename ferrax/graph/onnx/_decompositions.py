@@ -37,6 +37,11 @@ def _expm1(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, x * series, jnp.exp(x) - 1)
 
 
+def _logistic(x: Array) -> Array:
+    """onnxruntime's Sigmoid loses the digits of the left tail, and is 0 from -18 down."""
+    return 1 / (1 + jnp.exp(-x))
+
+
 def _integer_pow(out: Any, x: Array, y: int) -> Array:
     power = functools.reduce(lax.mul, [x] * abs(y)) if y else jnp.ones_like(x)
     return 1 / power if y < 0 else power
@@ -148,6 +153,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "integer_pow": _integer_pow,
     "is_finite": _of_arrays(lambda x: jnp.abs(x) < jnp.inf),
     "log1p": _of_arrays(_log1p),
+    "logistic": _of_arrays(_logistic),
     "ne": _of_arrays(lambda x, y: ~lax.eq(x, y)),
     "pad": _pad,
     "reduce_and": lambda out, x, axes, **_: jnp.sum(~x, axes, np.int32) == 0,

@@ -27,7 +27,6 @@ _ELEMENTWISE = {
     "ge": "GreaterOrEqual",
     "gt": "Greater",
     "le": "LessOrEqual",
-    "logistic": "Sigmoid",
     "lt": "Less",
 }
 _UNCHANGED = (
@@ -111,12 +110,19 @@ def _iota(b: Builder, out: Any, dimension: int, **_: Any) -> str:
     return _broadcast(b, out, Value(line, (out.shape[dimension],), out.dtype), [dimension])
 
 
+def _as_numbers(b: Builder, x: Value) -> str:
+    """ONNX reduces no booleans."""
+    return b.op("Cast", x, to=element_type(np.int32)) if x.dtype == bool else x.name
+
+
 def _reduce(kind: str, b: Builder, out: Any, x: Value, axes: Any, **_: Any) -> str:
-    return b.op(kind, x, b.ints(axes), keepdims=0, noop_with_empty_axes=1)
+    name = b.op(kind, _as_numbers(b, x), b.ints(axes), keepdims=0, noop_with_empty_axes=1)
+    return b.op("Cast", name, to=element_type(bool)) if x.dtype == bool else name
 
 
 def _arg_reduce(kind: str, b: Builder, out: Any, x: Value, axes: Any, **_: Any) -> str:
-    return b.op("Cast", b.op(kind, x, axis=axes[0], keepdims=0), to=element_type(out.dtype))
+    index = b.op(kind, _as_numbers(b, x), axis=axes[0], keepdims=0)
+    return b.op("Cast", index, to=element_type(out.dtype))
 
 
 def _top_k(b: Builder, out: Any, x: Value, k: int, axis: int = -1, **_: Any) -> list[str]:

@@ -40,7 +40,7 @@ FERRAX_EXAMPLES = {"needs_a_vector": jnp.ones(3)}
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    (tmp_path / "my_rules.py").write_text(RULES)
+    (tmp_path / "own_rules.py").write_text(RULES)
     (tmp_path / "broken.py").write_text("raise RuntimeError('first\\nsecond')")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -102,10 +102,10 @@ def test_check_alone_covers_the_registry(monkeypatch, capsys):
     ("arguments", "status", "text"),
     [
         ("relu", 0, "relu: pass"),
-        ("my_rules.py:good --shape () --dtype float64", 0, "good: pass"),
-        ("my_rules:bad --shape 2x3 --shape 3,5", 1, "a flipped sign"),
-        ("my_rules.py:brittle", 0, "brittle: fragile"),
-        ("my_rules.py:brittle --strict", 1, "brittle: fragile"),
+        ("own_rules.py:good --shape () --dtype float64", 0, "good: pass"),
+        ("own_rules:bad --shape 2x3 --shape 3,5", 1, "a flipped sign"),
+        ("own_rules.py:brittle", 0, "brittle: fragile"),
+        ("own_rules.py:brittle --strict", 1, "brittle: fragile"),
     ],
 )
 def test_check_one(folder, capsys, arguments, status, text):
@@ -115,7 +115,7 @@ def test_check_one(folder, capsys, arguments, status, text):
 
 @pytest.mark.slow
 def test_check_a_whole_file_as_json(folder, capsys):
-    assert main(["check", "my_rules.py", "--json"]) == 1
+    assert main(["check", "own_rules.py", "--json"]) == 1
     reports = json.loads(capsys.readouterr().out)["reports"]
     verdicts = {"good": "pass", "bad": "wrong", "brittle": "fragile", "needs_a_vector": "pass"}
     assert {report["name"]: report["verdict"] for report in reports} == verdicts
@@ -125,12 +125,12 @@ def test_check_a_whole_file_as_json(folder, capsys):
     ("arguments", "text"),
     [
         ("check missing.py:f", "no file missing.py"),
-        ("check my_rules.py:gud", "good, bad, brittle"),
+        ("check own_rules.py:gud", "good, bad, brittle"),
         ("check broken.py", "RuntimeError: first second"),
         ("check no_such_module:f", "No module named"),
-        ("check my_rules.py:bad --shape 2x3 --shape 2x3", "fails on the example"),
-        ("check my_rules.py:good --shape big", "not a shape"),
-        ("check my_rules.py:good --shape 99999x99999", "10,000,000"),
+        ("check own_rules.py:bad --shape 2x3 --shape 2x3", "fails on the example"),
+        ("check own_rules.py:good --shape big", "not a shape"),
+        ("check own_rules.py:good --shape 99999x99999", "10,000,000"),
         ("check --shape 3", "one function"),
         ("train --epochs 0", "whole number"),
         ("train t.csv --encoding klingon", "'klingon' is not a text encoding. Use a name such"),
@@ -148,7 +148,7 @@ def test_bad_input_exits_2_with_one_line(folder, capsys, arguments, text):
 
 @pytest.mark.slow
 def test_the_pytest_plugin_makes_one_test_a_rule(folder):
-    done = python("-m", "pytest", "--ferrax", "my_rules", "-q")
+    done = python("-m", "pytest", "--ferrax", "own_rules", "-q")
     assert "1 failed, 3 passed" in done.stdout
     assert "a flipped sign" in done.stdout
 

@@ -45,6 +45,13 @@ def test_a_data_frame_reads_as_its_csv_file_does(tmp_path):
         assert new_rows(tmp_path, dataset, content)[0] == values(dataset)[:-1]
 
 
+@pytest.mark.parametrize("unit", ["ms", "us", "ns"])
+def test_times_are_spelled_alike_in_every_unit(tmp_path, unit):
+    times = ["2024-02-10", "2024-02-10 08:30:00", "2024-02-10 08:30:00.05"]
+    content = parquet(at=np.array(times, f"datetime64[{unit}]"), kind=["x"] * 3)
+    assert values(read(tmp_path, content))[0] == times
+
+
 def test_types_decide(tmp_path):
     content = parquet(
         code=["007", "NA"],

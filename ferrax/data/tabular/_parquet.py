@@ -87,5 +87,9 @@ def _as_text(column: Any) -> np.ndarray:
     text = column.cast(pa.large_string())
     if pa.types.is_boolean(column.type):
         text = pc.utf8_capitalize(text)  # as pandas writes them to a CSV file
+    elif pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
+        # The zeros at the end depend on the file's unit of time, and a CSV file has none.
+        text = pc.replace_substring_regex(text, r"(?:(\.\d*[1-9])|\.)0*($|[Z+-])", r"\1\2")
+        text = pc.replace_substring_regex(text, " 00:00:00$", "")
     text = pc.if_else(column.is_null(nan_is_null=True), "", text)
     return np.strings.strip(np.array(text.to_pylist(), TEXT))

@@ -185,11 +185,16 @@ def _learn_column(column: Column) -> dict[str, Any]:
 
 
 def _category_indices(column: Categories, names: list[str]) -> np.ndarray:
-    """Each cell's index in `names`, or -1. Case may differ, as spreadsheets write True as TRUE."""
-    alike = {folded(name): i for i, name in enumerate(names)}
+    """Each cell's index in `names`, or -1. The same spelling comes before a similar one."""
+    alike = {_plain(name): i for i, name in enumerate(names)}
     exact = {name: i for i, name in enumerate(names)}
-    indices = (exact[x] if x in exact else alike.get(folded(x), -1) for x in column.names)
+    indices = (exact[x] if x in exact else alike.get(_plain(x), -1) for x in column.names)
     return np.array([*indices, -1])[column.codes]
+
+
+def _plain(category: str) -> str:
+    """Spreadsheets write True as TRUE, and pandas writes 3 as 3.0 if its column has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", folded(category))
 
 
 @dataclasses.dataclass

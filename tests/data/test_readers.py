@@ -180,6 +180,16 @@ def test_columns_that_taught_nothing_have_no_effect_on_new_rows(tmp_path):
     assert arrays(np.array([[5000, 4]])).tolist() == [[0, 2]]
 
 
+@pytest.mark.parametrize(("trained", "new"), [("", ".0"), (".0", "")])
+def test_a_whole_number_is_one_category_with_or_without_a_point(tmp_path, trained, new):
+    rows = f"3{trained},p\n30{trained},q\n" * 2
+    dataset = read(tmp_path, f"zone,kind\n{rows}", text=["zone"])
+    encoder = Encoder.learn(dataset.inputs, dataset)
+    (path := tmp_path / "new.csv").write_text(f"zone\n30{new}\n3{new}\n03\n")
+    features = encoder(read_inputs(path, encoder, TableOptions())[0])
+    assert features.tolist() == [[0, 1], [1, 0], [0, 0]]
+
+
 def test_doubtful_classes(tmp_path):
     def choose(*labels):
         return Target.choose(read(tmp_path, "a,kind\n" + "".join(f"1,{y}\n" for y in labels)), None)

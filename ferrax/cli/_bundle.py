@@ -94,7 +94,9 @@ def load(folder: Path) -> tuple[Bundle, nnx.Module]:
     except OSError:
         header = {}
     except ValueError as error:
-        raise BadInput(str(error)) from None
+        if path.suffix == ".safetensors":
+            raise BadInput(str(error)) from None
+        raise BadInput(f"{path} is no model. The order is: ferrax predict DIR DATA") from None
     if _KEY not in header:
         raise BadInput(
             f"{folder} holds no trained model. Make one with: ferrax train DATA --out DIR"

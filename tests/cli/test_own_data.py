@@ -167,6 +167,7 @@ def test_output_keeps_small_differences_and_survives_a_narrow_encoding(monkeypat
         ("train --target a", "need a table"),
         ("train other", "no IDX file"),
         ("predict none t.csv", "no trained model"),
+        ("predict t.csv MODEL", "t.csv is no model. The order is"),
         ("predict other t.csv", "cannot be read"),
         ("predict MODEL t.csv", "lacks the column 'color'"),
     ],

@@ -1,6 +1,7 @@
 """Code that runs between the steps and epochs of `fit`."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -103,10 +104,30 @@ class EarlyStopping(Callback):
 
     def on_start(self, run: Run) -> None:
         # A resumed run may be the first to record the score.
-        if self._monitor in run.history and run.epoch - self._best_epoch(run) >= self._patience:
-            run.stop()
+        if self._monitor in run.history:
+            self._keep_or_stop(run, keep=self._lacks_best(run) and not run._state.batches_in_epoch)
 
     def on_epoch(self, run: Run) -> None:
-        if self._best_epoch(run) == run.epoch and self._restore_best:
+        self._keep_or_stop(run, keep=self._restore_best)
+
+    def on_end(self, run: Run) -> None:
+        if (
+            self._monitor in run.history
+            and self._lacks_best(run)
+            and (best := self._best_epoch(run))
+        ):
+            warnings.warn(
+                f"The best {self._monitor} was at epoch {best}, before this run resumed with "
+                "EarlyStopping. Those weights were not kept, so the model has the last ones.",
+                stacklevel=1,
+            )
+
+    def _lacks_best(self, run: Run) -> bool:
+        return self._restore_best and run._state.kept_weights is None
+
+    def _keep_or_stop(self, run: Run, keep: bool) -> None:
+        age = run.epoch - self._best_epoch(run)
+        if keep and not age:
             run.keep_weights()
-        self.on_start(run)
+        if age >= self._patience:
+            run.stop()

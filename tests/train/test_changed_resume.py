@@ -110,3 +110,15 @@ def test_validation_and_early_stopping_can_be_added(folder):
     assert weights == resume(None)[1:]
     with pytest.warns(UserWarning, match="Nothing was trained: .* stopped by a callback"):
         assert resume(folder, epochs=9, **options)[2:] == weights
+
+
+@pytest.mark.slow
+def test_early_stopping_that_is_added_ends_on_the_best_weights_or_warns(tmp_path):
+    """The held-out labels are flipped, so the first epoch is the best."""
+    flipped = {"validation": (X[:16], 1 - Y[:16])}
+    stopping = flipped | {"epochs": 9, "callbacks": [EarlyStopping(patience=2)]}
+    best = resume(tmp_path / "one", epochs=1, **flipped)[2:]
+    assert resume(tmp_path / "one", **stopping)[2:] == best
+    resume(tmp_path / "two", epochs=2, **flipped)
+    with pytest.warns(UserWarning, match="best val_loss was at epoch 1, .* not kept"):
+        resume(tmp_path / "two", **stopping)

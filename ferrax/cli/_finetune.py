@@ -89,7 +89,7 @@ def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
     settings = {name: getattr(args, name) for name in ("rank", "alpha", "targets", "seed")}
     settings |= {"model": source.source, "max_length": max_length, "learning_rate": rate}
     settings |= {"batch_size": plan.rows * plan.accumulate, "data": list(map(_checksum, examples))}
-    folder.claim(settings)
+    folder.claim(settings | {"dtype": dtype})
 
     model = _adapted(args, dtype, source.revision, plan, len(tokenizer))
     result |= {

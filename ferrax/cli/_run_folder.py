@@ -47,6 +47,7 @@ class RunFolder:
             raise BadInput(f"{file} is damaged. To start again, use another --out.") from None
         if stored.get("version") != _VERSION:
             raise BadInput(f"{file} is in a newer format than {_VERSION}. Upgrade Ferrax.")
+        stored.setdefault("dtype", settings.get("dtype"))  # optional, as the checkpoint has it too
         if changed := [key for key, value in settings.items() if stored.get(key) != value]:
             key = changed[0]
             what = f"--{key.replace('_', '-')} {stored.get(key)}"

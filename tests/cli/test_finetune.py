@@ -28,7 +28,7 @@ def test_a_stored_run_resumes_only_with_its_own_settings(tmp_path):
         RunFolder(str(tmp_path))
     file = Path(shutil.copy(STORED, tmp_path / "finetune.json"))
     folder = RunFolder(str(tmp_path))
-    folder.claim({"rank": 8, "learning_rate": 1e-3, "targets": None})
+    folder.claim({"rank": 8, "learning_rate": 1e-3, "targets": None, "dtype": "float32"})
     with pytest.raises(BadInput, match=r"started with --learning-rate 0\.001"):
         folder.claim({"learning_rate": 2e-3})
     with pytest.raises(BadInput, match="started with other data"):

@@ -323,6 +323,7 @@ def test_finetune_resumes_and_hands_its_results_back(checkpoint, command, tmp_pa
         file.unlink()
     assert "has not finished" in command("generate", out, "q")[2]
     assert "started with --rank 8" in command(*arguments, "--rank", 4)[2]
+    assert "started with --dtype float32" in command(*arguments, "--dtype", "bfloat16")[2]
     status, printed, shown = command(*arguments, "--merge")
     assert (status, json.loads(printed)["resumed"]) == (0, True)
     assert (out / "adapter_model.safetensors").read_bytes() == weights

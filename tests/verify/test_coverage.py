@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from corpus import M, V, custom, in_scan, normal, on_host, sine
+from flax import nnx
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -256,3 +257,49 @@ def test_one_wrong_row_among_many_is_found_without_a_reference():
     rule = custom(on_host(np.sin), lambda g, y, x: (g * jnp.cos(x)).at[-1].set(0))
     (finding,) = fx.check(rule, normal(500, 4), quick=True).findings
     assert (finding.verdict, finding.index[0]) == ("wrong", 499)
+
+
+def with_a_small_output(slope):
+    return custom(
+        lambda x: (jnp.sin(x), 1e-7 * x.sum()), lambda g, y, x: g[0] * jnp.cos(x) + slope * g[1]
+    )
+
+
+@slow
+@pytest.mark.parametrize(("slope", "verdict"), [(1e-7, "pass"), (0.0, "wrong")])
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_small_output_is_tested_alone(slope, verdict, summed):
+    rule = with_a_small_output(slope)
+
+    def loss(x):
+        y, penalty = rule(x)
+        return y.sum() + 1e7 * penalty
+
+    report = fx.check(loss if summed else rule, V)
+    assert report.verdict == verdict, report
+
+
+@slow
+@pytest.mark.parametrize(
+    ("gain", "slope", "verdict"),
+    [(1.0, lambda a: a, "pass"), (1.0, lambda a: 1, "wrong"), (0.0, lambda a: -a, "wrong")],
+)
+def test_a_scalar_of_one_or_zero_hides_no_factor(gain, slope, verdict):
+    rule = custom(lambda x, a: a * x, lambda g, y, x, a: (g * slope(a), jnp.sum(g * x)))
+
+    class Gate(nnx.Module):
+        def __init__(self):
+            self.gain = nnx.Param(jnp.float32(gain))
+
+        def __call__(self, x):
+            return rule(x, self.gain[...])
+
+    assert fx.check(rule, V, gain).verdict == verdict
+    assert fx.check(Gate(), V).verdict == verdict
+
+
+@slow
+@pytest.mark.parametrize(("slope", "verdict"), [(lambda m: m, "pass"), (lambda m: 1, "wrong")])
+def test_integers_that_are_all_one_are_varied_as_a_mask(slope, verdict):
+    rule = custom(lambda x, m: x * m, lambda g, y, x, m: (g * slope(m), None))
+    assert fx.check(rule, V, np.ones(V.shape, np.int32)).verdict == verdict

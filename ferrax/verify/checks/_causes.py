@@ -29,6 +29,8 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
             "PyTorch's convention for complex numbers, or a stray conj. In JAX the rule of a "
             "holomorphic f is g * f'(z), with no conjugate"
         )
+    if probe.output is not None:
+        return "the term of one output, which is small beside the terms of the others"
     if not probe.like_example:
         return "right near the example only. If such inputs never occur, say so with domain="
     want = None if exact.reference is None else exact.reference.grads[i]

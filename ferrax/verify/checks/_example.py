@@ -188,6 +188,8 @@ class ExampleCheck:
         for i, probe in enumerate(search):
             if probe.like_example or (thorough and (not large or i % 4 == 0)):
                 yield probe
+        if thorough:
+            yield from search.hidden_terms()
 
     def _reference_is_surrogate(self) -> bool:
         """Whether the reference defines an intended gradient that is not the derivative.

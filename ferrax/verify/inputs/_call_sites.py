@@ -90,13 +90,15 @@ class CallSite:
 
     def probes(self, like: Probe, rng: np.random.Generator) -> dict[int, Probe]:
         """The recorded calls by position, with cotangents of the size of those in `like`."""
-        size = float(np.median(np.abs(np.concatenate([g.ravel() for g in like.gs]))))
+        sizes = np.abs(np.concatenate([g.ravel() for g in like.gs]))
+        size = float(np.median(sizes)) if like.output is None else 1
         probes = {}
         for position, call in enumerate(self.calls):
             xs = self.inputs(call)
             rest = [x for i, x in enumerate(call) if i not in self.active]
             if not any(np.isnan(x).any() for x in xs):
-                probes[position] = Probe(like.kind, xs, cotangents(self.traced, rng, size), rest)
+                gs = cotangents(self.traced, rng, size, like.output)
+                probes[position] = Probe(like.kind, xs, gs, rest, like.output)
         return probes
 
     def record(self, *args: Any) -> None:

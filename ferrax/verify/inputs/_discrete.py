@@ -45,7 +45,8 @@ def variations(example: Any, forward: Any) -> Iterator[Variation]:
             yield Variation(description, varied, any(map(_is_permutation, chosen)))
 
     def is_mask(x: Any) -> bool:
-        return x.dtype == bool and x.size > 1
+        # Integers that are all 1 are a mask too, as a tokenizer gives it for text with no padding.
+        return x.size > 1 and (x.dtype == bool or (_is_index(x) and bool(np.all(x == 1))))
 
     yield from changed("with a partly false mask", is_mask, _partly_false)
     yield from changed("with fully masked rows", is_mask, _with_false_rows)

@@ -1,12 +1,13 @@
 """Generating, from one example, the inputs at which rules tend to go wrong."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ferrax.graph.ir.jaxprs import equations, literals
+from ferrax.graph.ir.jaxprs import RULES, equations, literals
 from ferrax.verify.numerics._comparison import ORDINARY_SIZES
 from ferrax.verify.numerics._float64 import is_inexact
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, finfo
@@ -22,13 +23,21 @@ _EXTREMES = (1e-30, 1e-25, 1e-12, 1e-6, 1e6, 1e12, 1e25, 1e30)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "max", "min", "clamp", "jit")
 _MAX_THRESHOLDS = 12  # each threshold c adds three probes around c, and three around -c
 
+_MAX_OUTPUTS = 8  # each gets a probe of its own
 
-def cotangents(traced: TracedFunction, rng: np.random.Generator, size: float = 1) -> Arrays:
-    """Random cotangents of both signs. None is near 0, where every rule would look right."""
-    return [
+
+def cotangents(
+    traced: TracedFunction, rng: np.random.Generator, size: float = 1, output: int | None = None
+) -> Arrays:
+    """Random cotangents of both signs. None is near 0, where every rule would look right.
+
+    With `output`, those of all other outputs are 0.
+    """
+    gs = [
         _as_stored(rng.choice([-size, size], y.shape) * rng.uniform(0.5, 2, y.shape), y)
         for y in traced.output_types
     ]
+    return gs if output is None else [g * (i == output % len(gs)) for i, g in enumerate(gs)]
 
 
 def thresholds(*jaxprs: Any) -> list[float]:
@@ -83,6 +92,25 @@ class Search:
             yield from self._sweep()
         for scale in _EXTREMES:
             yield from self._rescaled("extreme", scale)
+
+    def hidden_terms(self) -> Iterator[Probe]:
+        """Probes near the example, for the terms of a gradient that all the others can hide.
+
+        A scalar of 1 or 0 hides a factor that is missing, and a large output hides a small one.
+        """
+        scalars = [i for i, x in enumerate(self.example) if i not in self.varied and not x.ndim]
+        if scalars:
+            probe = self._probe("scaled", self._similar)
+            xs = list(probe.xs)
+            for i in scalars:
+                moved = np.where(xs[i] == 0, 0.05, xs[i]) * self.rng.uniform(0.9, 0.98)
+                xs[i] = _as_stored(within(moved, self.domains[i], self.rng), self.traced.types[i])
+            yield probe.at(xs)
+        rules = (e for e in equations(self.traced.forward) if e.primitive.name in RULES)
+        count = max([len(self.traced.output_types), *(len(rule.outvars) for rule in rules)])
+        for output in range(min(count, _MAX_OUTPUTS)) if count > 1 else ():
+            gs = cotangents(self.traced, self.rng, output=output)
+            yield dataclasses.replace(self._probe("scaled", self._similar), gs=gs, output=output)
 
     def _signs(self, x: np.ndarray) -> np.ndarray:
         return self.rng.choice([-1.0, 1.0], x.shape)

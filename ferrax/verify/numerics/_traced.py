@@ -51,12 +51,14 @@ class Probe:
         xs: The differentiated inputs.
         gs: A cotangent for each output.
         rest: Inputs that are not differentiated.
+        output: If given, only the output at this position, modulo their number, has a cotangent.
     """
 
     kind: str
     xs: Arrays
     gs: Arrays
     rest: Sequence[Any] = ()
+    output: int | None = None
 
     @property
     def like_example(self) -> bool:

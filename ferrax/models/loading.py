@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,6 +69,12 @@ def load(
         require_counts(num_classes=num_classes)
     place = reading.placement(sharding)
     found = hub.locate(source, revision=revision)
+    if os.path.isfile(os.path.join(os.path.expanduser(source), hub.ADAPTER)):
+        warnings.warn(
+            f"{found.name} also holds an adapter, which transformers would apply and this does "
+            "not. To apply it, call .load_adapter with the same folder.",
+            stacklevel=2,
+        )
     config = Fields(found.config, found.name)
     default = "timm_wrapper" if "architecture" in found.config else None  # timm names no type
     plan = _READERS[config.choice("model_type", default, _READERS)](found, config, num_classes)

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
+import ferrax as fx
 from ferrax.models.pretrained.hub import locate
 
 A, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([1.5, -(2.0**100)], jnp.bfloat16)
@@ -60,6 +62,17 @@ def test_a_folder_needs_no_extra_and_wins_over_a_name(files, tmp_path, monkeypat
 def test_a_config_that_a_windows_editor_saved(encoding, tmp_path):
     files = WHOLE | {"config.json": '{\r\n"size": 3}'.encode(encoding)}
     assert_loads(locate(folder(tmp_path, files)))
+
+
+def test_an_adapter_is_not_taken_for_a_model_or_passed_over(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match=r"holds an adapter.*load_adapter"):
+        fx.models.load(tmp_path)
+    sizes = {"context_length": 4, "features": 4, "num_heads": 1, "num_layers": 1}
+    fx.models.GPT(5, **sizes, rngs=nnx.Rngs(0)).save_pretrained(tmp_path / "whole")
+    (tmp_path / "whole/adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match=r"also holds an adapter.*load_adapter"):
+        fx.models.load(tmp_path / "whole")
 
 
 def test_sources_that_are_no_model(tmp_path, monkeypatch):
@@ -184,13 +197,16 @@ def test_weights_are_fetched_late_and_then_load_with_no_network(files, hub):
     assert sorted(hub.downloads) == sorted(files)
 
 
-def test_no_network(hub):
+def test_no_network(hub, monkeypatch):
     hub.push(WHOLE)
     pretrained = locate("me/model")
     hub.stop()
     with pytest.raises(ConnectionError, match=r"model\.safetensors.*Check the.* network"):
         pretrained.tensors()
-    with pytest.raises(ConnectionError, match=r"config\.json is not in the cache.*network"):
+    with pytest.raises(ConnectionError, match=r"config\.json.*Check the.* network"):
+        locate("me/other")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match=r"config\.json is not in the cache.*HF_HUB_OFFLINE"):
         locate("me/other")
 
 

@@ -18,7 +18,7 @@ from ferrax.models.pretrained import gpt2, hub, tensors, vit
 from ferrax.nn import lora
 from ferrax.weights import storage
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = hub.ADAPTER, "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 # The fields that are followed here, that the tensors' names and shapes imply, or that matter only

@@ -18,6 +18,7 @@ from ferrax.models.pretrained.fields import Fields
 from ferrax.weights.storage import read
 
 _CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"  # of PEFT
 POOLING = "1_Pooling/config.json"  # of sentence-transformers
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model.pth")
 _LARGEST_JSON = 16 * 2**20
@@ -162,6 +163,12 @@ def locate(source: str | os.PathLike[str], *, revision: str | None = None) -> Pr
             "string of the form 'owner/model'."
         )
     if not (config := files.fetch(_CONFIG)):
+        if files.has(ADAPTER):
+            raise FileNotFoundError(
+                f"{text!r} holds an adapter, and no whole model. Load its base model and call "
+                ".load_adapter on that. To train it further by command, use the folder 'merged' "
+                "that ferrax finetune --merge writes."
+            )
         raise FileNotFoundError(
             f"{text!r} has no {_CONFIG}. A pretrained model is a {_CONFIG} beside {WEIGHTS}. "
             "For a file that fx.save wrote, build the model and call fx.load."

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import ferrax as fx
 
 
@@ -23,6 +25,7 @@ def test_the_package_and_its_help_do_not_import_jax():
     )
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting_touches_no_device_and_loads_no_extra():
     run(
         "import sys, jax, optax, flax.nnx; before = dict(jax.config.values); from ferrax import *\n"

@@ -67,6 +67,7 @@ def test_train_reaches_96_percent_outside_the_checkout(folder):
     assert "epoch 44/44" in done.stderr
 
 
+@pytest.mark.slow
 def test_train_stops_at_a_wrong_rule(monkeypatch, capsys):
     monkeypatch.setattr(_train, "check", lambda op, quick: Report("op", (Finding("wrong", "no"),)))
     assert main(["train"]) == 1
@@ -98,6 +99,7 @@ def test_check_alone_covers_the_registry(monkeypatch, capsys):
     assert f"{len(OPS)} rules: {len(OPS) - 1} pass, 1 wrong" in capsys.readouterr().out
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
@@ -153,6 +155,7 @@ def test_the_pytest_plugin_makes_one_test_a_rule(folder):
     assert "a flipped sign" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_pytest_plugin_costs_nothing_unless_used(folder):
     (folder / "test_it.py").write_text(
         "import sys\n"

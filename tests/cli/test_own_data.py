@@ -32,6 +32,7 @@ def write(name, **columns):
         csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
 
 
+@pytest.mark.slow
 def test_a_small_table_trains_to_convergence_and_predicts_by_name(capsys):
     labels = np.where(SCORE > 0, "=1+1", "low")
     write("t.csv", a=1e6 + A / 100, b=["", *B[1:]], color=COLOR, Kind=labels)

@@ -40,6 +40,7 @@ def test_classes_keep_their_spelling(tmp_path, labels):
     assert predicted_labels(tmp_path, labels * 4) == labels * 4
 
 
+@pytest.mark.slow
 @given(st.lists(st.from_regex(r"0?[1-9](\.[1-9]0?)?", fullmatch=True), min_size=2, unique=True))
 def test_any_labels_come_back_as_they_were_written(tmp_path_factory, labels):
     got = predicted_labels(tmp_path_factory.mktemp("t"), labels[:40], "classification")

@@ -59,6 +59,7 @@ def test_other_scripts(tmp_path, form):
     assert_reads_back(tmp_path, [["city", "n"], ["東京", "1"], ["Москва", "2"], ["😀", "3"]], form)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ["utf-8", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("size", [10**5, 11 * 10**6])  # the library decodes lazily from 10 MB on
 def test_the_only_accent_is_at_the_end_of_a_large_file(tmp_path, size, form):
@@ -70,6 +71,7 @@ def test_the_only_accent_is_at_the_end_of_a_large_file(tmp_path, size, form):
 CELLS = st.from_regex(r"[XYÉ]?[ab][abéüßñ]{1,4}™?|[-€£]?[0189]{1,3}(\.9)?[%°½]?", fullmatch=True)
 
 
+@pytest.mark.slow
 @example([[".", "0É€"], ["É", "0€0."]], "utf-8", ",", "\n")
 @settings(max_examples=300)
 @given(

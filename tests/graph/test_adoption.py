@@ -99,7 +99,7 @@ def both_gradients(fn, *args):
     return quick_jit(gradient(fx))(args), in_float64(gradient(jax), args)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_is_adopted_and_keeps_its_meaning(name):
     fn, arrays = ATTENTIONS[name]

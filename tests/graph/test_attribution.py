@@ -49,6 +49,7 @@ def test_smoothgrad_is_the_mean_over_noise_whatever_the_batch_size():
     assert (np.abs(one - 3 * (X**2 + 0.5**2)) < 4 * spread / np.sqrt(4000)).all()
 
 
+@pytest.mark.slow
 def test_a_confident_probability_keeps_its_gradient():
     x, slope = np.float32([[30, 0]]), float(mpmath.exp(-30) / (1 + mpmath.exp(-30)) ** 2)
     assert jax.jit(jax.grad(lambda x: jax.nn.softmax(x)[0, 0]))(x)[0, 0] == 0

@@ -75,6 +75,7 @@ def follows_eager_code(changes, **options):
     assert_close(*(nnx.state(m, nnx.Not(nnx.RngKey)) for m in (ours, eager)), terms=100)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ferrax.graph.RecompileWarning")
 def test_each_change_is_seen():
     follows_eager_code(CHANGES.values())
@@ -95,6 +96,7 @@ def test_an_unchanged_model_is_not_split_again(monkeypatch):
     assert model.drop.rngs.count[...] == 2
 
 
+@pytest.mark.slow
 def test_a_rebuilt_model_is_not_traced_again_and_an_old_one_is_freed():
     traces, tx = [], optax.sgd(0.1, momentum=0.9)
 

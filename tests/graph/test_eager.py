@@ -22,6 +22,7 @@ MAKERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", MAKERS)
 def test_the_function_may_cache_an_array_that_it_makes(name):
     weights = functools.cache(MAKERS[name])
@@ -32,6 +33,7 @@ def test_the_function_may_cache_an_array_that_it_makes(name):
     np.testing.assert_array_equal(weights(), MAKERS[name]())
 
 
+@pytest.mark.slow
 def test_a_pattern_still_spans_the_steps_that_have_no_gradient():
     def loss(logits, labels):
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum()
@@ -91,6 +93,7 @@ def test_a_value_that_vmap_or_an_outer_gradient_traces_still_works():
     np.testing.assert_allclose(jax.grad(fx.grad(fn))(20.0), -want, rtol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fn", [jnp.tanh, jax.nn.sigmoid, jax.nn.gelu, lambda x: 2 / x, jnp.expm1])
 def test_the_value_and_gradient_of_a_python_scalar_stay_weakly_typed(fn):
     for wrap in (lambda f: f, jax.jit):

@@ -32,6 +32,7 @@ def loss(model, x):
     return jnp.mean(jax.vmap(model)(x) ** 2)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_filter_grad(model):
     got, want = fx.compile(fx.grad(loss))(model, X), eqx.filter_jit(eqx.filter_grad(loss))(model, X)
     assert jax.tree.structure(got) == jax.tree.structure(want)
@@ -62,6 +63,7 @@ def test_a_changed_flag_compiles_again(model):
     assert_close(fx.compile(model)(X[0]), model(X[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, fx.compile])
 def test_explain_and_find_nan(model, wrap):
     assert "tanh" in fx.explain(wrap(fx.grad(loss)), model, X).rewrites

@@ -20,6 +20,7 @@ def build():
     return nn.Sequential(nn.Linear(8, 64, rngs=rngs), jnp.tanh, nnx.Linear(64, 4, rngs=rngs))
 
 
+@pytest.mark.slow
 def test_a_training_step():
     ran, model = [], build()
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)

@@ -65,6 +65,7 @@ np.savez("out.npz", losses=losses, logits=model.call(data["x"][:2]))
         assert_close(out["logits"], model(X[:2]), terms=8)
 
 
+@pytest.mark.slow
 def test_exporting_changes_nothing_and_gradients_come_out_as_plain_dicts():
     model, _ = build()
     exported = fx.export(fx.grad(lambda m, x: m(x).sum()), model, x=X, platforms="cpu")

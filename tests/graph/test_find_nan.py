@@ -97,6 +97,7 @@ def test_a_row_with_everything_masked_is_reported():
     assert fx.find_nan(lambda x: masked_softmax(x, np.zeros(3, bool)), X).phase == "forward"
 
 
+@pytest.mark.slow
 def test_module_line_and_ranges():
     class Head(nnx.Module):
         def __call__(self, x):
@@ -141,6 +142,7 @@ def test_a_whole_step_and_bad_data():
     assert (report.op, report.within) == ("input", "x")
 
 
+@pytest.mark.slow
 def test_refs():
     assert fx.find_nan(through_a_ref, X, argnums=None) is None
     report = fx.find_nan(through_a_ref, X)

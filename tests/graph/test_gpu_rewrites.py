@@ -76,6 +76,7 @@ def norm_block(norm, relu, after):
     return loss
 
 
+@pytest.mark.slow
 def test_a_fused_batch_norm_and_relu_give_the_gradients_of_jax():
     ours, plain = norm_block(our_norm, ops.relu, abs), norm_block(plain_norm, nnx.relu, abs)
     assert_fires_and_matches_jax(FUSE, ours, plain, (X, SCALE, BIAS))
@@ -108,6 +109,7 @@ def stored(y):
     return y
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fn",
     [
@@ -168,6 +170,7 @@ def test_recomputed_activations_give_the_gradients_of_jax(name):
     assert_fires_and_matches_jax(RECOMPUTE, *functions, (X, weight))
 
 
+@pytest.mark.slow
 @at_any_size
 def test_a_recomputed_batch_norm_still_gives_its_statistics():
     ours, plain = norm_block(our_norm, ops.relu, conv), norm_block(plain_norm, nnx.relu, conv)
@@ -254,6 +257,7 @@ def test_find_nan_does_not_recompute_for_a_cpu():
     assert not calls
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("logits_dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(
     "loss",

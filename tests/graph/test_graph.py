@@ -29,7 +29,7 @@ def step(model, optimizer, x, y):
     return loss
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"donate": True}, {"backend": "cpu"}])
 def test_a_step_is_traced_once_and_follows_flax(options):
     traces = []
@@ -125,6 +125,7 @@ def test_mistakes_are_explained():
         fx.grad(ops.relu)(x=1.0)
 
 
+@pytest.mark.slow
 def test_grad_with_aux_several_arguments_and_changed_state():
     norm, layer = nnx.BatchNorm(4, momentum=0, rngs=nnx.Rngs(0)), nn.Linear(4, 1, rngs=nnx.Rngs(0))
 

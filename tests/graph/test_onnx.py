@@ -58,6 +58,7 @@ def tier(name):
     return [] if name == "MLP" else [pytest.mark.slow if name in IN_CI else pytest.mark.exhaustive]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(name, marks=tier(name)) for name in CASES])
 def test_each_layer_and_model(name, path):
     build, *args = CASES[name]

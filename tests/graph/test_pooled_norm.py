@@ -37,6 +37,7 @@ def plain_norm(x, scale, bias):
     return (x - mean) / jnp.sqrt(var + 1e-5) * scale + bias, mean, var
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pool", [*(pytest.param(p, marks=pytest.mark.slow) for p in POOLS[:2]), POOLS[2]], ids=str
 )
@@ -94,6 +95,7 @@ def test_it_lowers_for_accelerators_in_half_precision():
     assert {x.dtype for x in exported.out_avals} == {jnp.dtype(jnp.bfloat16)}
 
 
+@pytest.mark.slow
 def test_a_layer_still_updates_its_statistics():
     x = normal(3, 4, 4, 2) + 1
     ours, theirs = (m.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)) for m in (nn, nnx))
@@ -102,6 +104,7 @@ def test_a_layer_still_updates_its_statistics():
     assert_close((ours.mean[...], ours.var[...]), (theirs.mean[...], theirs.var[...]), terms=7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fn",
     [

@@ -144,6 +144,7 @@ def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name, spel
         assert_close(ours, plain, terms=X.size)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "sigmoid_into_bce"])
 def test_each_fires_in_half_precision_too(name):
     assert fired(lambda x: SPELLINGS[name][0](x).sum(), X.astype(jnp.bfloat16)) == {name}
@@ -177,6 +178,7 @@ def test_every_rewrite_has_a_spelling():
     assert {*SPELLINGS, *gpu_only, *elsewhere} == set(REWRITES)
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @pytest.mark.parametrize(
     ("fn", "x", "value", "slope"),
@@ -196,6 +198,7 @@ def test_tails_and_ranges(run, fn, x, value, slope):
     assert_each_close(run(fx.value_and_grad(fn))(x), (value, slope))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fn",
     [
@@ -248,6 +251,7 @@ def test_a_rule_may_close_over_a_value_of_the_function(run, kind):
     assert run(fx.grad(fn))(2.0, 0.0) == 3
 
 
+@pytest.mark.slow
 def test_nothing_fails_that_works_without_rewrites():
     def with_a_jvp(x):
         return jax.jvp(jnp.tanh, [x], [1.0])[1]
@@ -324,6 +328,7 @@ def test_effects_names_and_source_lines_are_kept():
     assert {location(e) for e in calls} == {f"{__file__}:{fn.__code__.co_firstlineno + 4}"}
 
 
+@pytest.mark.slow
 def test_an_eager_gradient_compiles_once(caplog):
     inner = jax.jit(lambda x: jnp.tanh(x).sum())
     grad = fx.grad(lambda x: inner(jax.nn.softmax(x)) + ops.gelu(x).sum())

@@ -92,6 +92,7 @@ def test_clearing_the_caches_frees_a_model_that_holds_a_lambda_over_itself(optio
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_grad_takes_the_modes_and_the_spellings_of_nnx_grad():
     def loss(model, x):
         return jax.nn.sigmoid(model(x)).sum()

@@ -113,6 +113,7 @@ def assert_edge(run, name):
     assert_each_close(got[1], gradient)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", EDGES)
 def test_under_jit(name):
     assert_edge(compiled, name)
@@ -125,12 +126,14 @@ def test_with_the_one_pass_softmax_of_a_gpu(name):
         assert_edge(compiled, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EDGES if name.startswith("ce-soft")])
 def test_with_the_soft_label_sums_of_a_cpu(name):
     with running("cpu"):
         assert_edge(compiled, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [1, 30])
 def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
     logits, direction = spread * normal(40, 900), normal(40, 900, seed=1)
@@ -147,7 +150,7 @@ def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
         assert_close(a, b, terms=30)  # the root of the number of classes
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bce-zero", "ce-minus-inf", "ce-all-ignored", "triplet-equal"])
 def test_eagerly(name):
     assert_edge(jax.value_and_grad, name)
@@ -177,6 +180,7 @@ def test_every_digit_of_binary_cross_entropy(quarters, target):
     assert_each_close(got, [mpmath.log1p(mpmath.exp(-z)), -sign / (1 + mpmath.exp(z))])
 
 
+@pytest.mark.slow
 def test_second_derivatives_keep_their_tails_and_minima():
     @quick_jit
     def hessians(x, zeros):
@@ -207,6 +211,7 @@ def test_a_long_mean_whose_sum_overflows():
     assert_each_close(losses.mse(errors[0], 0.0), 2.0**120)
 
 
+@pytest.mark.slow
 def test_half_precision_sums_in_float32():
     x = np.full(70_000, 8, np.float16)
     assert losses.mse(x, 0.0) == 64
@@ -336,6 +341,7 @@ def test_errors(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_a_traced_temperature_below_zero_gives_nan():
     loss = quick_jit(lambda temperature: losses.info_nce(X, X, temperature=temperature))
     assert np.isnan(loss(-0.1))

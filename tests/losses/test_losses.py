@@ -219,7 +219,7 @@ def test_every_loss_has_a_case():
     assert {name.split("-")[0] for name in CASES} == set(losses.__all__)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @each_loss
 def test_weighted_mean_and_all_its_gradients(name):
     case = CASES[name]
@@ -271,6 +271,7 @@ def test_a_nan_that_counts_comes_through(name):
     assert np.isnan(grads[0][0]).any() or name.split("-")[0] in ("nll", "kl_divergence")  # linear
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "reduction", "weighted"),
     [

@@ -38,6 +38,7 @@ def test_any_number_of_rows(shape, chunk_size, reduction):
     assert_close(got, in_float64(with_gradients(plain), arrays), terms=5 * labels.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=pytest.mark.slow)])
 def test_the_logits_are_never_all_in_memory(reduction):
     rows, features, classes = 1999, 16, 8192
@@ -48,12 +49,14 @@ def test_the_logits_are_never_all_in_memory(reduction):
     assert 0 < memory.temp_size_in_bytes < 4 * rows * classes / 2
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_mean_takes_three_products():
     step = jax.grad(lambda arrays: linear_cross_entropy(*arrays, np.arange(8)))
     text = quick_jit(step).lower((normal(8, 4), normal(4, 9))).compile().as_text()
     assert text.count(" dot(") == 3
 
 
+@pytest.mark.slow
 def test_float16_keeps_gradients_that_are_below_its_range_for_each_logit():
     rows, classes = 2048, 1024
     x, kernel = np.full((rows, 1), 1024, np.float16), np.zeros((1, classes), np.float16)
@@ -93,6 +96,7 @@ def test_rows_and_classes_sharded_over_an_explicit_mesh(fused):
     assert_close(got, want, terms=24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tied", "smoothing"),
     [

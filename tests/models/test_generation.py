@@ -92,6 +92,7 @@ def test_greedy_tokens_are_those_of_full_forward_passes(model, forward, greedy_l
     assert all(len(set(new)) > 2 for new in want)
 
 
+@pytest.mark.slow
 def test_beams_are_those_of_full_forward_passes(model, forward, beam_loop):
     for stop in range(VOCAB):
         search = _search.BeamSearch(2.0, 3)
@@ -105,6 +106,7 @@ def traced(model, search, batch=1):
     return _loop.loop.trace(model, *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", [pytest.param(SEARCHES[0], marks=pytest.mark.slow), SEARCHES[1]])
 def test_only_a_program_for_the_cpu_has_barriers(search):
     model = abstract(GPT, VOCAB, context_length=64, features=8, num_heads=2, num_layers=1)

@@ -94,6 +94,7 @@ def greedy(greedy_loop):
 call = fx.compile(lambda model, *args: model(*args))
 
 
+@pytest.mark.slow
 def test_logits_with_padding_on_either_side(model):
     ids = np.array([[1, 2, 3, 4, 5], [-100, -100, 3, 3, 1], [0, 2, 99, 99, 99]])
     real = (ids >= 0) & (ids < VOCAB)
@@ -102,6 +103,7 @@ def test_logits_with_padding_on_either_side(model):
         assert np.isfinite(logits).all()
 
 
+@pytest.mark.slow
 def test_the_configuration_is_followed(tmp_path):
     config = CONFIG | {
         **{"n_inner": 5, "activation_function": "relu", "layer_norm_epsilon": 0.1},
@@ -122,6 +124,7 @@ def test_the_configuration_is_followed(tmp_path):
     assert not np.array_equal(model.dropout(jnp.ones(64)), model.dropout(jnp.ones(64)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
@@ -152,6 +155,7 @@ def test_a_checkpoint_that_cannot_be_followed_is_refused(tmp_path, config, tenso
 ids = st.integers(0, VOCAB - 1)
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(ids, min_size=1, max_size=8), min_size=3, max_size=3), ids, st.data())
 def test_greedy_is_a_plain_loop(model, greedy, prompts, stop, data):
     count = data.draw(st.integers(1, 16))

@@ -64,6 +64,7 @@ def test_a_config_that_a_windows_editor_saved(encoding, tmp_path):
     assert_loads(locate(folder(tmp_path, files)))
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_taken_for_a_model_or_passed_over(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(FileNotFoundError, match=r"holds an adapter.*load_adapter"):

@@ -85,6 +85,7 @@ def call(model, ids, real, segments):
     return model(ids, real, segments), model.loss(ids, targets, real, segments)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.integers(0, 4))
 def test_packed_and_padded_examples_get_the_logits_that_they_get_alone(model, lengths, left):
     ids, stops = np.arange(LENGTH) * 7 % VOCAB, left + np.cumsum(lengths)
@@ -238,6 +239,7 @@ def test_bfloat16_weights_go_to_their_devices_and_back_to_a_folder(tmp_path):
     assert (again.eos_token_id, again.generation_config["top_p"]) == ((2, 5), 0.5)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_or_would_lose_something_changes_no_file(tmp_path, monkeypatch):
     model = fx.models.load(folder(tmp_path))
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}

@@ -109,6 +109,7 @@ def filled(build):
     return jax.tree.unflatten(tree, [normal(*x.shape, seed=i) for i, x in enumerate(leaves)])
 
 
+@pytest.mark.slow
 def test_the_cnn_computes_what_its_flax_twin_does():
     ours, twin = (filled(lambda x=x: TWINS["cnn"](x, nnx.Rngs(0))) for x in (nn, nnx))
     nnx.update(ours, nnx.state(twin))
@@ -116,6 +117,7 @@ def test_the_cnn_computes_what_its_flax_twin_does():
     assert_close(*outputs, terms=18)  # the products in one output of the second convolution
 
 
+@pytest.mark.slow
 def test_the_mlp():
     model, x = MLP(4, [5, 6], 2, activation=ops.tanh, dropout=0.5, rngs=nnx.Rngs(0)), normal(3, 4)
     a, b, c = (np.array(layer.kernel[...], float) for layer in model.layers)

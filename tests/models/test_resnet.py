@@ -80,6 +80,7 @@ def numpy_features(tensors, images):
     return x.mean((1, 2))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_computes_what_numpy_does(tensors, stored):
     model = ResNet.from_pretrained(configured(stored, CONFIG))
     logits, features = fx.compile(lambda m, x: (m(x), m.features(x)))(model, IMAGES)
@@ -132,6 +133,7 @@ def test_load_and_save_pretrained_use_timm_s_layout(stored, tensors, tmp_path):
     assert (again.mean, again.head.kernel.shape) == (model.mean, (512, 2))
 
 
+@pytest.mark.slow
 def test_computing_in_bfloat16(stored):
     model = ResNet.from_pretrained(configured(stored, CONFIG), num_classes=2, dtype=jnp.bfloat16)
     for method in (ResNet.__call__, ResNet.features):

@@ -40,7 +40,7 @@ def outputs_and_gradients(layer, *xs, **call):
     return run(nnx.grad(loss, argnums=(0, 1), has_aux=True), layer, xs)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "inputs", "call"),
     [
@@ -66,6 +66,7 @@ def test_twin(options, inputs, call):
     assert_close(got, want, dtype=dtype, terms=TERMS if dtype == np.float32 else 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [None, np.tri(2)])
 def test_a_key_mask_is_of_the_batch_even_if_that_is_as_long_as_the_queries(mask):
     x, real = X[:, :2], np.array([[1, 0], [1, 1]])
@@ -117,6 +118,7 @@ def test_decoding_fills_the_cache_as_flax_does():
     assert_close(got, want, terms=TERMS)
 
 
+@pytest.mark.slow
 def test_decoding_in_pieces_with_rope_is_one_causal_call():
     def both(layer):
         return decoded(layer, 2, 1, 2, room=5), layer(X, is_causal=True)
@@ -124,6 +126,7 @@ def test_decoding_in_pieces_with_rope_is_one_causal_call():
     assert_close(*run(both, build(rope=RoPE())), terms=TERMS)
 
 
+@pytest.mark.slow
 def test_given_positions_do_not_count_from_the_cached_tokens():
     positions = np.array([0, 1, 3, 4, 9])
 
@@ -136,6 +139,7 @@ def test_given_positions_do_not_count_from_the_cached_tokens():
     assert_close(*run(both, build(rope=RoPE())), terms=TERMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "key_heads"),
     [(X, 2), pytest.param(X[0], 1, marks=slow), pytest.param(X[None], 4, marks=slow)],

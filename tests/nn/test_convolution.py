@@ -83,6 +83,7 @@ def test_same_arguments_and_initial_state(name):
     assert_close(*(nnx.state(c(2, 3, 2, rngs=nnx.Rngs(0))) for c in (ours, theirs)), terms=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "options", "kernel_shape"),
     [

@@ -21,6 +21,7 @@ KEY = jax.random.key(0)
 SIGMAS = 6  # a normal variable is further out twice in 10^9 draws
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.sampled_from([0.0, 0.1, 0.5, 0.9, 1.0]), st.data())
 def test_values_and_gradients_share_one_mask(rate, data):
@@ -42,6 +43,7 @@ def test_values_and_gradients_share_one_mask(rate, data):
         assert (keep == (rate == 0)).all()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rate", [5e-6, 0.1, 0.999])
 def test_the_share_dropped_is_the_rate(rate):
     n = 2**24  # at the smallest rate, 16 bits an element would drop 0 or 256, and not 84
@@ -61,6 +63,7 @@ def test_masks_are_uncorrelated_at_every_shift_and_between_keys(rate):
     assert np.abs(mutual).max() < SIGMAS
 
 
+@pytest.mark.slow
 def test_what_is_dropped_is_zero_whatever_it_held():
     x = jnp.tile(jnp.array([np.nan, np.inf]), 20)
     keep = dropout(jnp.ones(40), KEY, 0.5) != 0
@@ -70,6 +73,7 @@ def test_what_is_dropped_is_zero_whatever_it_held():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(pullback)) == 8
 
 
+@pytest.mark.slow
 def test_the_mask_depends_on_the_key_and_not_on_its_form_or_the_sharding():
     x = jnp.ones((4, 16))
     want = dropout(x, KEY, 0.5)
@@ -89,6 +93,7 @@ def test_a_symbolic_batch():
     np.testing.assert_array_equal(exported.call(normal(3, 5)), dropout(normal(3, 5), KEY, 0.5))
 
 
+@pytest.mark.slow
 def test_the_layer_uses_its_streams_as_nnx_does():
     x = jnp.ones((4, 16))
     ours, theirs = (kind(0.5, rngs=nnx.Rngs(dropout=1)) for kind in (Dropout, nnx.Dropout))

@@ -23,6 +23,7 @@ def rows_and_gradient(table, ids, g):
     return y, *pullback(g)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sampled_from([1, 3, 300]),
@@ -63,6 +64,7 @@ def test_repeated_ids_accumulate_in_float32(param_dtype, n):
     np.testing.assert_array_equal(layer.grads["embedding"][...], [[0], [n]])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [{}, {"dtype": jnp.bfloat16}, {"promote_dtype": lambda xs, **_: [2 * x for x in xs]}],

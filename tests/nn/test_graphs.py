@@ -49,7 +49,7 @@ def test_a_padded_batch_is_its_graphs_side_by_side(make):
     assert_close(passes(layer, x, senders, receivers), want, terms=8)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @each_layer
 def test_an_edge_to_a_missing_node_is_an_error_or_nan(make):
     layer, edges = make(3, 2, rngs=nnx.Rngs(0)), np.array([[[0], [0]], [[1], [4]]])
@@ -75,6 +75,7 @@ def test_a_hub_of_many_edges_in_half_precision(make):
     )
 
 
+@pytest.mark.slow
 def test_empty_lists_are_a_graph_without_edges():
     layer, x = nn.GCNConv(3, 2, rngs=nnx.Rngs(0)), normal(4, 3)
     assert_close(layer(x, [], []), x.astype(float) @ np.asarray(layer.lin.kernel[...]), terms=3)

@@ -25,7 +25,7 @@ def outputs_and_gradients(layer, x, **kwargs):
     return nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(layer, x)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args", "options", "call"),
     [
@@ -105,6 +105,7 @@ def test_a_layer_can_be_checked_on_its_own():
     fx.check(nn.Linear(3, 2, rngs=nnx.Rngs(0)), normal(2, 3), quick=True).assert_ok()
 
 
+@pytest.mark.slow
 def test_layers_train_with_nnx_alone_and_mix_with_its_own():
     rngs = nnx.Rngs(0)
     model = nn.Sequential(

@@ -53,6 +53,7 @@ def test_an_adapted_model_is_the_plain_one_with_updated_kernels(library):
     assert not nnx.state(model, nnx.LoRAParam)
 
 
+@pytest.mark.slow
 def test_a_new_adapter_changes_no_output_and_keeps_half_precision():
     layer = nn.Linear(6, 5, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = normal(3, 6, dtype=jnp.bfloat16)
@@ -123,6 +124,7 @@ def test_the_gated_activation_saves_its_inputs_and_keeps_its_tails():
     np.testing.assert_allclose(got, want, rtol=8 * np.finfo(np.float32).eps)
 
 
+@pytest.mark.slow
 def test_targets_match_whole_parts_of_a_path():
     model = Net(nn)
     nn.add_lora(model, targets=["query", "attention.out"], rngs=nnx.Rngs(0))
@@ -134,6 +136,7 @@ def test_targets_match_whole_parts_of_a_path():
     assert len(adapted_layers(model)) == 2
 
 
+@pytest.mark.slow
 def test_a_layer_that_would_ignore_its_adapter_gets_none():
     class Doubled(nnx.Linear):
         def __call__(self, x):

@@ -31,6 +31,7 @@ class Net(nn.Module):
         return gain * self.last(self.dropout(self.norm(self.tied(jnp.tanh(self.first(x))))))
 
 
+@pytest.mark.slow
 def test_forward_acts_as_a_call_and_backward_as_grad():
     by_hand, called = Net(), Net()
     for _ in range(2):  # the second round would show gradients that pile up, or a repeated mask
@@ -86,6 +87,7 @@ def test_the_pair_works_inside_jit():
     assert_close((dx, grads["kernel"][...]), (G @ layer.kernel[...].T, X.T @ G), terms=5)
 
 
+@pytest.mark.slow
 def test_integer_input_and_random_streams_as_arguments():
     model = nn.Sequential(nnx.Embed(3, 8, rngs=nnx.Rngs(0)), nnx.Dropout(0.5))
     rngs, ids = nnx.Rngs(dropout=1), jnp.array([0, 0])

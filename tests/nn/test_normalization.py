@@ -101,6 +101,7 @@ def test_twin(name, options, call):
         assert_close(ours, theirs, dtype=dtype, terms=12 if dtype == np.float32 else 0.5)
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.sampled_from(sorted(NORMS)), arrays.array_shapes(min_dims=3, max_dims=3, max_side=3))
 def test_any_shape(name, shape):
@@ -116,6 +117,7 @@ def implementation(request):
         yield request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "implementation"),
     [
@@ -158,12 +160,14 @@ def test_one_pass_survives_an_outlier_at_any_place(implementation):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("implementation", [None, "portable", "cpu"], indirect=True)
 def test_tiny_values_without_epsilon(implementation):
     x = np.float32([1, 2, 3]) * 2.0**-100
     assert_close(layer_norm(x, epsilon=0), np.array([-1, 0, 1]) * 1.5**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [None, "portable"], indirect=True)
 def test_half_precision_statistics_are_float32(implementation):
     x = np.resize(np.float16([0, 1000]), (70_000, 1))
@@ -175,6 +179,7 @@ def test_half_precision_statistics_are_float32(implementation):
     np.testing.assert_array_equal(layer(x)[:2, 0], [-1, 1])
 
 
+@pytest.mark.slow
 def test_masked_nan_reaches_nothing():
     layer = twins("BatchNorm")[0]
     call = lambda m, x: jnp.where(MASK, m(x, mask=MASK[..., :1]), 0)  # noqa: E731
@@ -189,6 +194,7 @@ def test_a_batch_without_data_leaves_the_running_statistics(x, mask):
     assert_close(step(layer, x, lambda m, x: m(x, mask=mask))[1][1], nnx.state(untouched), terms=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NORMS)
 def test_a_symbolic_or_empty_batch(name):
     run = with_gradients(NORMS[name][0])
@@ -199,6 +205,7 @@ def test_a_symbolic_or_empty_batch(name):
     assert not dscale.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["vmap", pytest.param("shard_map", marks=slow)])
 def test_axis_name_gives_the_statistics_of_the_whole_batch(kind):
     graph = nnx.graphdef(twins("BatchNorm", axis_name="data", momentum=0.5)[0])

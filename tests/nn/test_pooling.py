@@ -31,6 +31,7 @@ LAYERS = [
 NAMES = [type(layer).__name__ for layer, _ in LAYERS]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("layer", "plain"), LAYERS, ids=NAMES)
 def test_output(layer, plain):
     assert_close(nnx.jit(lambda layer: layer(X))(layer), jax.jit(plain)(X), terms=24)

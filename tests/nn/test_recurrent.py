@@ -49,7 +49,7 @@ def test_parameters_are_those_of_the_cell(kind):
     assert_close(nnx.state(ours), nnx.state(cell), terms=0)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "cell_options", "options", "lengths"),
     [
@@ -75,7 +75,7 @@ def test_twin(kind, cell_options, options, lengths):
     assert_close(got, quick_jit(with_gradients(theirs))(params, *args), terms=TERMS)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "gates", "states", "reverse"),
     [(lstm, 4, 2, True), (gru, 3, 1, False), pytest.param(simple_rnn, 1, 1, True, marks=slow)],
@@ -100,6 +100,7 @@ def padded(layer, x, state, lengths):
     return with_gradients(lambda m, *a: m(*a, seq_lengths=lengths))(layer, x, state)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.integers(0, 5), min_size=3, max_size=3), st.sampled_from([np.nan, np.inf]))
 def test_padding_contributes_exactly_nothing(lengths, filler):
@@ -208,6 +209,7 @@ def test_a_batch_on_an_explicit_mesh():
     assert_close(got, want, terms=48)
 
 
+@pytest.mark.slow
 def test_bfloat16_with_float32_parameters():
     run = quick_jit(with_gradients(lambda layer, x: layer(x)))
     got, want = (run(quick(LSTM, dtype=dtype), X) for dtype in (jnp.bfloat16, None))
@@ -216,6 +218,7 @@ def test_bfloat16_with_float32_parameters():
     assert_close(got, want, dtype=jnp.bfloat16)
 
 
+@pytest.mark.slow
 def test_the_portable_form_gives_the_same_results():
     args = arguments(simple_rnn, 2, 7)  # more steps than are unrolled, and a remainder
     with fx.implementation("portable"):
@@ -223,6 +226,7 @@ def test_the_portable_form_gives_the_same_results():
     assert_close(got, in_float64(with_gradients(simple_rnn.rule.body), *args), terms=14)
 
 
+@pytest.mark.slow
 def test_a_half_precision_cell_state_accumulates_in_float32():
     zeros, open_gates = jnp.zeros((1, 4), jnp.bfloat16), jnp.full(4, 30, jnp.bfloat16)
     _, (c, _) = lstm(jnp.zeros((1024, 1), jnp.bfloat16), zeros, zeros, open_gates)

@@ -53,6 +53,7 @@ def test_a_gpt_block_follows_the_loss_curve_of_flax():
     assert_close(got, want, terms=TERMS)
 
 
+@pytest.mark.slow
 def test_decoding_with_a_cache_is_one_causal_call():
     options = {"rope": RoPE(), "num_kv_heads": 1, "rngs": nnx.Rngs(0)}
     block = TransformerDecoderBlock(8, 2, memory_features=6, **options)

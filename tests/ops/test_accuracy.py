@@ -25,6 +25,7 @@ def test_the_closed_forms_are_the_derivatives(name):
                 assert mp.almosteq(mp.diff(exact.value, x), exact.slope(x), 1e-15, 1e-70)
 
 
+@pytest.mark.sampled
 @every_function
 def test_float32_is_within_8_ulp(name):
     exact = FUNCTIONS[name]
@@ -89,6 +90,7 @@ NEAR_ONE = (spread(4, -0.3, 0.3, signed=False), spread(5, -1, 2.3))
 SMALL = (spread(6, -8, 1.9), spread(7, -1, 1, signed=False))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("op", "argnum", "slope", "arrays", "ill_conditioned"),
     [

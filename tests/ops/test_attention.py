@@ -61,7 +61,7 @@ def assert_matches(op, reference, arrays, **options):
         assert_close(ours, theirs, terms=max(arrays[2].shape[-3], 4))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -83,7 +83,7 @@ each_budget = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @each_budget
 @pytest.mark.parametrize(
     ("tiles", "sizes", "options"),
@@ -158,7 +158,7 @@ def test_any_small_shape_in_tiles(length, keys, key_heads, is_causal, window, li
     )
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "tiling"),
     [
@@ -189,6 +189,7 @@ def test_padding_contributes_nothing_whatever_it_holds(way, tiling):
         assert (ours[:, theirs.shape[1] :] == 0).all()
 
 
+@pytest.mark.slow
 def test_a_nan_reaches_only_the_queries_that_see_it():
     g, q, k, v = draw(batch=(3,))
     want = in_float64(
@@ -246,6 +247,7 @@ def test_a_nearly_one_hot_softmax_keeps_its_small_gradients():
         assert_each_close(grad.reshape(4, 2), np.outer(slope, [1, -1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [pytest.param(jnp.bfloat16, marks=slow), jnp.float16])
 def test_half_precision_sums_in_float32(dtype):
     # The scores, 180,000, overflow float16. In either dtype a running sum stalls before 4096.
@@ -264,6 +266,7 @@ def weights_under_dropout(key, **options):
     return np.asarray(y).swapaxes(1, 2)
 
 
+@pytest.mark.slow
 def test_dropout_keeps_weights_independently_and_scales_them():
     weights, other = (weights_under_dropout(jax.random.PRNGKey(seed)) for seed in (0, 1))
     assert_each_close(np.unique(weights), [0, 1 / 128 / 0.75])
@@ -345,6 +348,7 @@ def test_empty_input_gives_zeros(sizes):
     assert_close(got, [np.zeros_like(x) for x in arrays], terms=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["b, 600, 2, 4", "b, t, 2, 4"])
 def test_symbolic_sizes(shape):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)

@@ -175,6 +175,7 @@ def test_a_patch_embedding_does_not_spread_its_gradient_out_with_zeros():
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * (2 * 64 * 64 * 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["patches of g", "few groups"])
 def test_a_symbolic_batch_takes_the_native_form_as_accelerators_do(name):
     (g, x, kernel, bias), want = problem(*FORMS[name])

@@ -68,7 +68,7 @@ CALLS = {
 ALWAYS = ("odd", "window", "lengths", "mask for each head")
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [strict_attention, pytest.param(xla_attention, marks=slow)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n not in ALWAYS)) for n in CALLS])
 def test_agrees_with_the_declared_body(name, kernel):
@@ -92,6 +92,7 @@ def test_any_small_call(queries, keys, is_causal, window, given):
     assert_matches(arrays, is_causal=is_causal, local_window_size=window, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [lengths([3, 3], [4, 4]), {"mask": (np.arange(5) < 3)[:, None] & (np.arange(7) < 4)}],
@@ -109,6 +110,7 @@ def test_padding_contributes_nothing_whatever_it_holds(options):
     assert all((x[:, y.shape[1] :] == 0).all() for x, y in zip(got, want, strict=True))
 
 
+@pytest.mark.slow
 def test_a_padded_query_that_only_a_key_mask_describes_passes_nothing_back():
     g, q, k, v = draw()
     want = in_float64(both_passes(plain), *(x[:, :4] for x in (g, q, k, v)))
@@ -190,6 +192,7 @@ def test_other_calls_fall_back_and_say_why(sizes, options, reason):
     assert reason in text.partition("implementation=portable[cudnn: ")[2].partition("]")[0]
 
 
+@pytest.mark.slow
 def test_a_jax_that_raises_for_cudnn_gives_the_portable_result():
     def missing(*args, **options):
         raise RuntimeError("cuDNN is not detected.")

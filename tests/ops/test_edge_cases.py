@@ -163,6 +163,7 @@ def test_case(name, run):
     assert_each_close(run(fn)(jnp.array(x, jnp.float32)), want)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "x", "value", "slope"), KINKS)
 def test_kink(name, x, value, slope):
     assert_each_close(jax.value_and_grad(OPS[name])(float(x)), (value, slope))
@@ -223,6 +224,7 @@ def test_an_unselected_branch_contributes_nothing(op, run):
     np.testing.assert_array_equal(slopes, [1, 1])
 
 
+@pytest.mark.sampled
 @eager_and_jit
 @pytest.mark.parametrize(
     ("fn", "x", "dtype", "want"),
@@ -245,6 +247,7 @@ def test_half_precision_rounds_once(fn, x, dtype, want, run):
     assert float(got) == pytest.approx(want, rel=float(jnp.finfo(dtype).eps))
 
 
+@pytest.mark.slow
 def test_a_long_product_keeps_its_range():
     x = jnp.repeat(jnp.array([0.75, 4 / 3]), 2000)
     want = (0.75 * float(x[-1])) ** 2000 / np.asarray(x, float)

@@ -167,7 +167,7 @@ def test_is_a_custom_vjp_with_a_scope_for_each_pass(case):
     assert f"{case.rule.label}.backward" in text
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_vmap_scan_cond_and_checkpoint(case):
     def scanned(xs):
         def step(total, x):
@@ -185,7 +185,7 @@ def test_vmap_scan_cond_and_checkpoint(case):
         assert_close(got, case.batch_gradient, terms=TERMS)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_hessian_inside_scan_and_forward_mode(case):
     if case.rule.surrogate:
         pytest.skip("its gradient is not a derivative")
@@ -224,6 +224,7 @@ def test_a_sharded_batch_with_replicated_weights(case, kind):
     assert_close(got, case.batch_gradient, terms=TERMS)
 
 
+@pytest.mark.sampled
 def test_explicit_sharding_of_any_axis_that_plain_jax_allows(case):
     mesh = jax.make_mesh((1,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:1])
     with jax.set_mesh(mesh):
@@ -238,7 +239,7 @@ def test_explicit_sharding_of_any_axis_that_plain_jax_allows(case):
             assert traced.out_avals[0].sharding == jax.typeof(xs[0]).sharding
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_each_float_dtype(case):
     dtypes = [jnp.float16, jnp.bfloat16, jnp.float64]
 
@@ -276,5 +277,6 @@ def test_lowers_for_cpu_cuda_and_tpu(case):
         assert "for_cpu_only" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_passes_the_checker(case):
     fx.check(case.op).assert_ok(strict=case.rule.package == "ferrax")

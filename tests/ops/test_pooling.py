@@ -109,6 +109,7 @@ def test_any_geometry(geometry):
     check_geometry(*geometry)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("shape", "args"),
     [
@@ -151,6 +152,7 @@ def test_only_accelerators_get_reduce_window(pool):
         assert ("stablehlo.reduce_window" in text) == (platform != "cpu")
 
 
+@pytest.mark.slow
 def test_half_precision_sums_in_float32():
     x = jnp.zeros((600, 1), jnp.bfloat16).at[299].set(1)
     g = jnp.ones((301, 1), jnp.bfloat16)
@@ -159,6 +161,7 @@ def test_half_precision_sums_in_float32():
     assert avg_pool(x, (70_000,)).item() == pooling.global_avg_pool(x).item() == 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize(("extent", "output"), [((7, 4), (3, 2)), ((3, 5), (5, 3))])
 def test_adaptive(kind, extent, output):

@@ -29,6 +29,7 @@ def test_sinusoids_are_accurate_at_any_position(positions):
     assert_close((table[:, 0::2], table[:, 1::2]), (sin, cos[:, :7]))
 
 
+@pytest.mark.slow
 def test_sinusoids_in_halves_with_an_offset_and_narrow_positions():
     table = sinusoidal_positions(
         np.uint8([0, 255]), 4, offset=10**6, theta=50, interleaved=False, dtype=jnp.bfloat16

@@ -40,6 +40,7 @@ def by_hand(op, g, x, ids, count):
     return y, grad
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("op", ALL, ids=lambda op: op.__name__)
 @given(ids=st.lists(st.integers(-2, 5), min_size=7, max_size=7), seed=st.integers(0, 99))
 def test_any_ids_with_ties_and_nan_in_the_padding(op, ids, seed):
@@ -59,6 +60,7 @@ def test_no_rows_or_no_segments(op, rows, count):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.slow
 def test_half_precision_accumulates_in_float32():
     ids = np.zeros(4096, np.uint8)
     ones = jnp.ones(4096, jnp.bfloat16)

@@ -43,6 +43,7 @@ def assert_same_as(op, plain, *xs):
     assert_close(got, want, terms=max(1, g.size, *(x.size for x in xs)))
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(sorted(BINARY)),
     arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=4, min_side=0, max_side=3),
@@ -52,12 +53,14 @@ def test_broadcasting(name, shapes):
     assert_same_as(OPS[name], BINARY[name], normal(*a), np.abs(normal(*b, seed=1)) + np.float32(1))
 
 
+@pytest.mark.slow
 @given(arrays.mutually_broadcastable_shapes(signature=np.matmul.signature, max_dims=2, max_side=3))
 def test_matmul_shapes(shapes):
     a, b = shapes.input_shapes
     assert_same_as(ops.matmul, jnp.matmul, normal(*a), normal(*b, seed=1))
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted(REDUCTIONS)), st.booleans(), st.data())
 def test_any_axes(name, keepdims, data):
     shape = data.draw(arrays.array_shapes(min_dims=1, max_dims=3, min_side=2, max_side=3))
@@ -77,7 +80,7 @@ def test_softmax_on_any_axis(name, axis):
     assert_same_as(lambda x: OPS[name](x, axis) + x, lambda x: plain(x, axis) + x, normal(3, 3, 3))
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [None, 0, -2])
 @pytest.mark.parametrize("name", ["cumsum", "cumprod"])
 def test_running_reductions(name, axis):
@@ -121,6 +124,7 @@ def test_two_operands_promote_as_in_jax(name, x64):
             assert kind(OPS[name], a, b) == kind(BINARY[name], a, b), (a, b)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("name", ["tanh", "exp", "sum", "mean", "prod", "abs", "cumsum", "var"])
 def test_one_operand_promotes_as_in_jax(name, x64):
@@ -140,6 +144,7 @@ def test_python_scalars_and_empty_arrays(name):
     assert float(op(2, *extra)) == pytest.approx(float(op(2.0, *extra)), nan_ok="arc" in name)
 
 
+@pytest.mark.slow
 def test_each_gradient_has_its_own_operands_dtype():
     a, b = jnp.ones(3, jnp.float16), jnp.ones((2, 3))
     grads = jax.grad(lambda a, b: ops.mul(ops.mul(a, b), jnp.arange(3)).sum(), (0, 1))(a, b)

@@ -8,6 +8,7 @@ from support import assert_close, normal, quick_jit
 from ferrax import ops
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("batch", [(), (2, 1), (0,)])
 def test_any_batch_shape_as_jax_resizes(batch):
     def both(x):

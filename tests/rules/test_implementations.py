@@ -52,6 +52,7 @@ def gain_of(op, x=X):
     return gain
 
 
+@pytest.mark.slow
 def test_the_first_implementation_that_suits_the_device_and_the_call_runs():
     op = declared(
         kernel("elsewhere", platform="tpu", gain=2),
@@ -103,6 +104,7 @@ def test_a_kernel_for_the_target_gives_way_to_portable_code_on_this_machine():
     assert {device.compute_capability for device in seen} == {(7, 5)}
 
 
+@pytest.mark.slow
 def test_higher_derivatives_and_forward_mode_need_nothing_of_a_kernel():
     op = declared(kernel())
     assert_close(jax.hessian(lambda x: (op(x) ** 2).sum())(X), np.diag(2 * np.cos(2 * X)))
@@ -189,6 +191,7 @@ def test_an_op_that_sums_over_an_axis_of_vmap_has_its_gradient(plain_jax):
     assert_close(jax.grad(loss(energy))(X), jax.grad(loss(energy.rule.body))(X), terms=4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", [lambda y: 0 * y, lambda y: y + 5, lambda y: jnp.nan * y])
 def test_the_checker_compares_the_value_of_an_implementation_with_the_body(fault):
     faulty = Implementation(

@@ -75,6 +75,7 @@ def test_an_argument_may_be_named_y():
     assert jax.grad(op, (0, 1))(jnp.float16(2), jnp.float16(3)) == (3, 2)
 
 
+@pytest.mark.slow
 def test_the_long_form_may_return_a_pytree():
     @fx.rule(
         grads=["x"],
@@ -150,6 +151,7 @@ def test_a_physics_informed_loss_reaches_closed_over_parameters():
     assert_close(got, want, terms=12)
 
 
+@pytest.mark.slow
 def test_forward_mode_sees_a_change_to_a_closed_over_module():
     layer = nn.Linear(1, 1, rngs=nnx.Rngs(0))
     slope = jax.jacfwd(fx.forward_mode(layer))
@@ -158,7 +160,7 @@ def test_forward_mode_sees_a_change_to_a_closed_over_module():
         assert slope(jnp.ones(1)) == weight
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["ff", "fr", "rf", "rr", "frr", "rfr", "fff", "frf"])
 def test_mixed_partial_derivatives_in_any_order_of_modes(order):
     def derivative(fn):

@@ -38,6 +38,7 @@ class Net(linen.Module):
         return linen.Dense(2)(linen.Dropout(self.rate, deterministic=not train)(x))
 
 
+@pytest.mark.slow
 def test_linen_with_batch_norm():
     want = Net().init(KEY, X, False)
     history = fit(model := LinenModel(Net(), want), validation=(X, T))
@@ -62,6 +63,7 @@ def equinox_net(rate=0.0):
     return eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
 
 
+@pytest.mark.slow
 def test_equinox_with_batch_norm():
     want, state = equinox_net()
     history = fit(model := EquinoxModel(want, state), validation=(X, T))

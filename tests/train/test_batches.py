@@ -28,6 +28,7 @@ def mse(predictions, targets):
     return ((predictions - targets) ** 2).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [None, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_ready_batch_with_nodes_and_edges_counts_by_its_targets(devices):
     batches, model = [graph(16, 41), graph(8, 4)], GraphLayer(4, 2, rngs=nnx.Rngs(0))

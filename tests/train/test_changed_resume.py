@@ -31,6 +31,7 @@ def folder(one_epoch, tmp_path):
     return shutil.copytree(one_epoch, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_another_optimizer_with_the_same_arrays(folder):
     with pytest.raises(ValueError, match="no longer scale_by_adam, now scale_by_adamax"):
         resume(folder, optimizer=optax.adamax(0.1))
@@ -93,6 +94,7 @@ def test_rules_are_told_apart_and_hyperparameters_are_not(wrapper):
     assert change(optax.adamax, optax="0.0.1").alters_state is False
 
 
+@pytest.mark.slow
 def test_one_changed_label_is_noticed(folder, tmp_path):
     changed = X[:32], np.where(np.arange(32) == 5, 1 - Y[:32], Y[:32])
     with pytest.warns(UserWarning, match="other arrays of inputs or labels"):
@@ -102,6 +104,7 @@ def test_one_changed_label_is_noticed(folder, tmp_path):
         resume(tmp_path / "list", [changed])
 
 
+@pytest.mark.slow
 def test_validation_and_early_stopping_can_be_added(folder):
     """The held-out labels are flipped, so the first epoch that is validated is the best."""
     options = {"validation": (X[:16], 1 - Y[:16]), "callbacks": [EarlyStopping(patience=1)]}

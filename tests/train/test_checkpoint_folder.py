@@ -32,6 +32,7 @@ def linear():
     return nnx.Linear(8, 2, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_steps_go_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
     """The write of step 1 cannot start before step 2 has ended, and must still hold step 1."""
     save, ended = Manager.save, threading.Event()
@@ -75,6 +76,7 @@ def size(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_written_once_also_across_a_resume(tmp_path):
     def train(model, **options):
         return run(model, DATA, callbacks=[EarlyStopping("loss", mode="max")], **FROZEN | options)

@@ -90,6 +90,7 @@ def test_best_weights_do_not_outlive_their_callback(tmp_path):
     assert run(build(), checkpoint_dir=tmp_path) == unbroken()
 
 
+@pytest.mark.slow
 def test_more_epochs_and_then_nothing_left_to_do(folder):
     assert run(build(), checkpoint_dir=folder) == unbroken()
     before = contents(folder)
@@ -110,6 +111,7 @@ def test_a_stream_resumes_at_its_place_or_says_that_it_cannot(tmp_path):
         run(build(), functools.partial(stream, seed=1), checkpoint_dir=tmp_path / "b", epochs=2)
 
 
+@pytest.mark.slow
 def test_an_error_in_the_users_code_loses_no_step(tmp_path):
     def linear():
         return nnx.Linear(8, 2, rngs=nnx.Rngs(0))
@@ -171,6 +173,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:Nothing was trained")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage):
@@ -181,6 +184,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage):
     assert (folder / "damaged-step-000000006").exists()
 
 
+@pytest.mark.slow
 def test_what_does_not_belong_is_refused_and_left_untouched(folder, tmp_path):
     before, other = contents(folder), build()
     other.layers.append(nnx.relu)
@@ -243,6 +247,7 @@ def test_kill_9_at_random_moments_and_during_a_save(tmp_path):
     assert len(os.listdir(tmp_path)) == 4
 
 
+@pytest.mark.slow
 def test_in_a_loop_of_ones_own(tmp_path):
     def state():
         model = build()

@@ -40,6 +40,7 @@ def descent(batches, limit=np.inf):
     return trail
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "options",
     [
@@ -66,6 +67,7 @@ def test_accumulation_weighs_rows_and_ends_with_the_epoch():
     assert_close(model.kernel[...], descent([(X, T), BATCHES[0]] * 2)[-1], terms=20)
 
 
+@pytest.mark.slow
 def test_clipping_and_the_moving_average():
     model = linear()
     history = fit(model, clip_norm=0.5, average=0.5, validation=(X, T))
@@ -166,6 +168,7 @@ def test_float16_skips_overflows_and_stops_when_no_scale_helps():
     assert LossScale(4.0, 1999).unscale(jnp.ones(1))[2] == (8, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bad", "phase"), [(-1, "forward"), (0, "backward")])
 def test_a_nan_stops_the_run_at_its_step_and_names_the_op(bad, phase):
     model = linear()
@@ -202,6 +205,7 @@ def test_a_callback_that_changes_nothing_does_not_reset_training_to_the_average(
     )
 
 
+@pytest.mark.slow
 def test_a_tied_parameter_is_frozen_under_either_name():
     model = nn.Sequential(*(nn.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2)), linear())
     before = model.layers[0].kernel[...]
@@ -217,6 +221,7 @@ def test_accuracy_leaves_out_ignored_labels():
     assert fx.evaluate(nn.Tanh(), one_hot, metrics=["accuracy"]) == {"accuracy": 0.5}
 
 
+@pytest.mark.slow
 def test_accuracy_gives_no_number_for_several_labels_in_a_row():
     labels = np.array([[1.0, 1, 0], [0, 1, 0]])
     data = np.array([[1.0, 2, -1], [-1, 1, -2]]), labels

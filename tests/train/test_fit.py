@@ -38,6 +38,7 @@ def test_full_batches_follow_gradient_descent_in_numpy():
     assert_close(model.kernel[...], w, terms=50)
 
 
+@pytest.mark.slow
 def test_a_short_last_batch_counts_with_its_true_weight():
     model = linear()
     history = fit(model, optimizer=optax.sgd(0.0), validation=(X, Y), metrics=["accuracy"])
@@ -49,17 +50,20 @@ def test_a_short_last_batch_counts_with_its_true_weight():
     )
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_reads_the_loss():
     optimizer = optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau())
     first, second = fit(linear(), optimizer=optimizer)["loss"]
     assert second < first
 
 
+@pytest.mark.slow
 def test_the_seed_sets_the_run():
     first, again, other = (fit(linear(), seed=seed)["loss"] for seed in (0, 0, 1))
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_modes_and_batch_statistics():
     rngs = nnx.Rngs(0)
     model = nn.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), linear())
@@ -79,6 +83,7 @@ def test_a_bad_label_is_named_and_the_weights_are_kept():
         fit(model, validation=(X, labels))
 
 
+@pytest.mark.slow
 def test_divergence_stops_the_run_with_finite_weights():
     model = linear()
     with pytest.raises(FloatingPointError, match="lower the learning rate"):
@@ -86,6 +91,7 @@ def test_divergence_stops_the_run_with_finite_weights():
     assert np.isfinite(model.kernel[...]).all()
 
 
+@pytest.mark.slow
 def test_progress_in_a_log_is_short_and_stays_text(capsys, monkeypatch):
     monkeypatch.setattr("ferrax.train.loop._progress._Log.PERIOD", math.inf)  # no line by the clock
     fit(linear(), epochs=30, progress=True, metrics={"[red]\x1b": lambda p, y: jnp.ones(())})
@@ -95,6 +101,7 @@ def test_progress_in_a_log_is_short_and_stays_text(capsys, monkeypatch):
     assert r"[red]\x1b 1.000" in err
 
 
+@pytest.mark.slow
 def test_progress_in_a_terminal_is_a_bar(monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -108,6 +115,7 @@ def test_progress_in_a_terminal_is_a_bar(monkeypatch):
     assert "━" in terminal.getvalue()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

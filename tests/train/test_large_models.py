@@ -63,6 +63,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [n if n == "tensor and data" else pytest.param(n, marks=pytest.mark.slow) for n in LAYOUTS],
@@ -166,6 +167,7 @@ def _host_memory(request, monkeypatch):
         monkeypatch.setattr(_host, "_suits_numpy", lambda x: False)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_host_memory")
 def test_the_devices_hold_each_array_once_and_the_model_stays_usable():
     others, model, counts, kept = kernels_on_devices(), wide(), [], []
@@ -186,6 +188,7 @@ def test_the_devices_hold_each_array_once_and_the_model_stays_usable():
     assert kernels_on_devices() - others == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_host_memory")
 def test_a_large_model_is_on_the_device_after_a_nan_or_an_error():
     want = fit(wide(), [(WIDE, WIDE)] * 2, epochs=1)[1]

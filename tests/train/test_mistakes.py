@@ -21,6 +21,7 @@ def block(cache_length=None):
     return model
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("saved", "present"), [(5, None), (None, 5), (5, 7)])
 def test_a_decoding_cache_does_not_keep_a_checkpoint_from_opening(tmp_path, saved, present):
     old, new = block(saved), block(present)
@@ -46,6 +47,7 @@ class Remembering(nn.Linear):
         return super().__call__(x)
 
 
+@pytest.mark.slow
 def test_what_a_call_leaves_in_the_model_hinders_neither_fit_nor_resume(tmp_path):
     def leave_a_cache(run):
         run.model.memory = nnx.Cache(jnp.ones(2))

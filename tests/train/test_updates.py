@@ -78,6 +78,7 @@ def test_clipping_matches_float64_at_any_size(size, limit, seed):
     assert_close(got_norm, norm, terms=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [nnx.BatchNorm, pytest.param(fx.nn.BatchNorm, marks=pytest.mark.slow)]
 )
@@ -143,6 +144,7 @@ def rematerialized():
     return type("Rematerialized", (Shrinking,), {"__call__": nnx.remat(Shrinking.__call__)})()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "frozen"),
     [
@@ -193,7 +195,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_gets_the_keywords_that_it_takes(name):
     build, extra = OPTIMIZERS[name]

@@ -28,6 +28,7 @@ def bad_tanh_backward(y, g):
 bad_tanh.defvjp(lambda x: (bad_tanh(x), bad_tanh(x)), bad_tanh_backward)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("body", "formula"),
     [
@@ -41,6 +42,7 @@ def test_ferrites_forms_fail_as_declared_ops(body, formula):
     assert fx.check(fx.rule(grads={"x": formula})(body)).verdict == "wrong"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fn", "x"),
     [
@@ -56,6 +58,7 @@ def test_a_ratio_that_changes_with_the_input_is_not_called_constant(fn, x):
     assert "constant factor" not in str(report)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fn", "x"),
     [
@@ -101,6 +104,7 @@ def test_a_module_and_jax_settings_are_left_as_they_were():
     assert jnp.ones(1).dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_unused_parameters_and_stop_gradient_pass_with_a_warning():
     class Partly(nnx.Module):
         def __init__(self):
@@ -121,6 +125,7 @@ def test_a_python_float_without_a_gradient_is_a_constant():
     assert "arg1 was held fixed" in " ".join(report.warnings)
 
 
+@pytest.mark.slow
 def test_a_reference_is_used_and_may_not_contain_the_rule():
     assert fx.check(sine(), V, reference=jnp.sin).verdict == "pass"
     assert fx.check(bad_tanh, V, reference=jnp.tanh).verdict == "wrong"
@@ -129,6 +134,7 @@ def test_a_reference_is_used_and_may_not_contain_the_rule():
             fx.check(bad_tanh, V, reference=reference)
 
 
+@pytest.mark.slow
 def test_a_reference_can_state_a_deliberate_gradient():
     straight = custom(jnp.round, lambda g, y, x: g)
     assert fx.check(straight, V).verdict == "wrong"
@@ -148,6 +154,7 @@ def test_a_deliberate_op_inside_a_function_passes():
     assert "ferrax.reverse_gradient" in report.warnings[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("domain", [(0, math.inf), (0.5, 2), {0: (0, None)}, {"arg0": (0, 9)}])
 def test_the_search_stays_inside_a_given_domain(domain):
     fn, args, _ = FAULTY["abs_right_only_when_positive"]
@@ -186,6 +193,7 @@ def test_a_rule_under_shard_map_is_still_tested():
         assert fx.check(fn, V).verdict == verdict
 
 
+@pytest.mark.slow
 def test_only_strict_fails_a_fragile_rule():
     fn, args, _ = CORRECT["documented_div"]
     report = fx.check(fn, *args)
@@ -194,6 +202,7 @@ def test_only_strict_fails_a_fragile_rule():
         report.assert_ok(strict=True)
 
 
+@pytest.mark.slow
 def test_saved_bytes():
     report = fx.check(ops.swish, jnp.ones(100))
     assert report.saved_bytes == 400

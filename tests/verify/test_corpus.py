@@ -31,6 +31,7 @@ def test_faulty(name):
     assert phrase in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", every_sixteenth_unless_slow(CORRECT))
 def test_correct(name):
     fn, args, verdict = CORRECT[name]
@@ -114,6 +115,7 @@ def marks(name):
     return [pytest.mark.slow if name in ("div", "softmax", "max_pool") else pytest.mark.exhaustive]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", ["sign", "scale", "term"])
 @pytest.mark.parametrize(
     ("name", "argument"),

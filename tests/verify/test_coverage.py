@@ -20,6 +20,7 @@ def square(slope):
     return custom(lambda z: z * z, lambda g, y, z: 2 * g * slope(z))
 
 
+@pytest.mark.slow
 def test_pytorchs_convention_is_wrong_inside_a_real_function():
     report = fx.check(lambda x: square(jnp.conj)(x[0] + 1j * x[1]).real, V[:2])
     assert report.verdict == "wrong"
@@ -60,6 +61,7 @@ def masked_mean(count):
 SOME, ALL = np.array([0, 2, 3]), np.ones((3, 4), bool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "args", "verdict", "words"),
     [
@@ -93,6 +95,7 @@ def test_a_flag_is_flipped_to_reach_a_rule(factor, verdict):
     assert fx.check(fn, V, np.False_).verdict == verdict
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "fn",
     [
@@ -212,6 +215,7 @@ class Layer(eqx.Module):
         return 2 * self(x, key=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

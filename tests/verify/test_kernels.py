@@ -62,6 +62,7 @@ CLUES = {
 TIERS = {"the backward grid drops a partial block": [], "dq lacks the scale": [slow]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [pytest.param(f, marks=TIERS.get(f, [exhaustive])) for f in flash.FAULTS]
 )

@@ -68,6 +68,7 @@ def through_a_tangent(x):
     return jnp.tan(jnp.arctan(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("summed", [False, True])
 def test_a_gradient_that_is_all_noise_is_inconclusive(summed):
     report = fx.check(floored_square(through_a_matrix, -1, summed), X, quick=True)
@@ -80,6 +81,7 @@ def test_noise_does_not_hide_a_difference_from_an_intended_gradient():
     assert fx.check(op, X, reference=lambda x: x, quick=True).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_noise_does_not_hide_a_fault_away_from_the_example():
     def gradient(g, x, y):
         return g * jnp.where((x > 8) & (through_a_tangent(x) == x), -1, 1) * jnp.cos(x)
@@ -96,6 +98,7 @@ def test_noise_in_the_function_does_not_hide_a_fault():
     assert not fx.check(op, X).ok()
 
 
+@pytest.mark.slow
 def test_a_tail_that_cancels_even_in_float64_is_only_fragile():
     op = with_gradient(jax.nn.log_sigmoid, lambda g, x, y: g * (1 - 1 / (1 + jnp.exp(-x))))
     assert fx.check(op, jnp.array([0.5, 30.0, 36.0]), quick=True).verdict == "fragile"

@@ -82,6 +82,7 @@ def prefix_sums_in_a_kernel(term):
     return pl.pallas_call(kernel, like, grid=(3,), in_specs=[whole], out_specs=one, interpret=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slope", "verdict"),
     [(lambda x: 1, "wrong"), pytest.param(lambda x: abs(x) < 5, "pass", marks=pytest.mark.slow)],

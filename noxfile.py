@@ -15,7 +15,7 @@ nox.options.sessions = ["lint", "types", "tests", "torch", "pretrained", "notebo
 nox.options.error_on_missing_interpreters = False  # such a session is skipped, and says so
 
 ROOT = Path(__file__).parent
-NOTEBOOK_SECONDS = 180
+NOTEBOOK_SECONDS = 180  # with two cores to itself
 TORCH = "torch==2.13.0"
 OLDEST = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
 # Colab's image of August 2026, and a numba that allows no NumPy past 2.2.
@@ -113,6 +113,10 @@ def notebooks(session: nox.Session) -> None:
     session.install(".[all]", "nbconvert", "ipykernel")
     env = {**os.environ, "PATH": session.bin + os.pathsep + os.environ["PATH"]}
 
+    queue = sorted(chosen or every, reverse=True)  # the later ones take longer
+    at_once = min(len(queue), 2)
+    limit = NOTEBOOK_SECONDS * at_once
+
     def execute(notebook: Path) -> bool:
         command = [Path(session.bin, "jupyter-nbconvert"), "--execute", "--inplace"]
         command += ["--ExecutePreprocessor.record_timing=False", "--log-level=WARN"]
@@ -121,9 +125,9 @@ def notebooks(session: nox.Session) -> None:
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copy(notebook, folder)
             try:  # a kernel ends by itself when its parent is killed
-                subprocess.run([*command, copy], env=env, timeout=NOTEBOOK_SECONDS, check=True)
+                subprocess.run([*command, copy], env=env, timeout=limit, check=True)
             except subprocess.TimeoutExpired:
-                session.warn(f"{notebook.name} took more than {NOTEBOOK_SECONDS} s")
+                session.warn(f"{notebook.name} took more than {limit} s")
                 return False
             except subprocess.CalledProcessError:
                 return False
@@ -132,8 +136,7 @@ def notebooks(session: nox.Session) -> None:
         session.log(f"{notebook.name} ran in {time.monotonic() - start:.0f} s")
         return True
 
-    queue = sorted(chosen or every, reverse=True)  # the later ones take longer
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         passed = list(pool.map(execute, queue))
     if failed := [path.name for path, ok in zip(queue, passed, strict=True) if not ok]:
         session.error(f"Failed: {', '.join(failed)}")

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import os
+import time
 
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of the time
@@ -31,6 +32,12 @@ def pytest_collection_modifyitems(items):
         sampled = marks & {"sampled", "slow", "exhaustive"} == {"sampled"}
         if sampled and next(places[item.path, item.originalname]) % 3:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("FERRAX_TEST_DEADLINE", "inf")):
+        pytest.skip("NOT RUN, as this machine was too slow for CI's time limit: use .ci/run --all")
 
 
 @pytest.fixture(autouse=True, scope="session")

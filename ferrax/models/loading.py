@@ -69,7 +69,7 @@ def load(
         require_counts(num_classes=num_classes)
     place = reading.placement(sharding)
     found = hub.locate(source, revision=revision)
-    if os.path.isfile(os.path.join(os.path.expanduser(source), hub.ADAPTER)):
+    if os.path.isfile(os.path.join(found.source, hub.ADAPTER)):
         warnings.warn(
             f"{found.name} also holds an adapter, which transformers would apply and this does "
             "not. To apply it, call .load_adapter with the same folder.",

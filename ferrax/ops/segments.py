@@ -39,7 +39,8 @@ def check_ids(name: str, ids: Any) -> None:
     if not jnp.issubdtype(dtype, jnp.integer):
         raise TypeError(f"{name} must be integers. Convert them with .astype(int).")
     # JAX would keep the low 32 bits, which can be an id that is in range.
-    if isinstance(ids, np.ndarray) and (wrapped := ids[ids != ids.astype(dtype)]).size:
+    is_narrowed = isinstance(ids, np.ndarray) and ids.dtype != dtype
+    if is_narrowed and (wrapped := ids[ids != ids.astype(dtype)]).size:
         raise ValueError(
             f"{name} holds {wrapped[0]}, which does not fit {dtype}. Count the ids from 0, as "
             "np.unique(ids, return_inverse=True) does."

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ferrax._util.equinox import differentiable_part
 from ferrax._util.nodes import is_node, is_variable, leaves, positional_names
+from ferrax.graph.jit._compile import unbound
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -99,10 +102,9 @@ def grad(
         argnums: The positional arguments to differentiate. `nnx.DiffState(i, filter)` picks
             some of a module's variables.
         has_aux: Return `(grads, aux)`.
-        rewrites: Before it is differentiated, `fn` is traced, and plain JAX in it gets Ferrax's
-            rules. `False` turns that off, `{"tanh": False}` turns off some of the names in
-            `ferrax.graph.REWRITES`, and a list of names allows only those. A function that
-            cannot be traced, as it branches on a value in Python, is run again as it is.
+        rewrites: Plain JAX code in `fn` gets Ferrax's rules. `False` turns that off,
+            `{"tanh": False}` turns off some of the names in `ferrax.graph.REWRITES`, and a list of
+            names allows only those.
         holomorphic: As in `jax.grad`: `fn` is complex, and promised to be holomorphic.
         allow_int: As in `jax.grad`: integer arrays are allowed, and get a `float0` gradient.
         graph: As in `nnx.grad`: with `False`, a module is a plain pytree, and so is its gradient.
@@ -120,6 +122,63 @@ def grad(
         return (grads, value[1]) if has_aux else grads
 
     return wrapped
+
+
+def rewrite(fn: Callable[..., Any] = _DECORATING, rewrites: Rewrites = True) -> Callable[..., Any]:
+    """`fn` with the rewrites of `grad`, for `jax.vjp`, `jax.jacrev` and other transformations.
+
+    >>> import ferrax as fx
+    >>> slopes = jax.jacrev(fx.rewrite(jax.nn.sigmoid))(jnp.array([0.0, 20.0]))
+    >>> print(f"{slopes[1, 1]:.2e}")
+    2.06e-09
+
+    It cannot know what will be differentiated, so it rewrites all that depends on a floating-point
+    array among the arguments, or on a traced one that `fn` closes over. `fn` may return any pytree,
+    and may change the NNX modules that it is given. For `jax.jvp` and `jax.jacfwd`, wrap the result
+    in `forward_mode`.
+
+    Args:
+        fn: A function or a module. Leave it out to get a decorator.
+        rewrites: As in `grad`.
+    """
+    if fn is _DECORATING:
+        return lambda fn: rewrite(fn, rewrites)
+    if not callable(fn):
+        raise TypeError(f"Expected a function to rewrite, not {type(fn).__name__}.")
+    rewriter = Rewriter.of(rewrites)
+    function, owner = unbound(fn)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not rewriter.names:
+            return fn(*args, **kwargs)
+        given = list(map(_on_device, [*owner, *args, *kwargs.values()]))
+        arrays = [x for argument in given for x in _arrays(argument)]
+        places = [i for i, x in enumerate(given) if _holds_nodes(x)]
+
+        def call(*stateful: Any) -> Any:
+            changed = dict(zip(places, stateful, strict=True))
+            values = [changed.get(i, x) for i, x in enumerate(given)]
+            count = len(values) - len(kwargs)
+            return function(*values[:count], **dict(zip(kwargs, values[count:], strict=True)))
+
+        return rewriter.run(call, [given[i] for i in places], arrays, or_traced=True)
+
+    return wrapped
+
+
+def _on_device(x: Any) -> Any:
+    is_float = isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return jnp.asarray(x) if is_float else x
+
+
+def _arrays(argument: Any) -> list[Any]:
+    """The arrays in an argument, those of its modules included."""
+    try:
+        flat = leaves(argument)
+    except ValueError:  # unsortable keys
+        return []
+    return jax.tree.leaves([nnx.state([x]) if is_node(x) else x for x in flat])
 
 
 def differentiated(args: Sequence[Any], argnums: Argnums) -> list[Any]:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ferrax.kernels.cpu import attention as cpu
 from ferrax.kernels.gpu import attention as gpu
 from ferrax.kernels.portable import attention as portable
 from ferrax.kernels.portable.tile_attention import Settings, kept, seeds
 from ferrax.rules import Implementation, rule
+from ferrax.rules.contexts import in_rewritten_code
 from ferrax.rules.signatures import supply
 
 Window = int | tuple[int, int] | None
@@ -111,8 +112,16 @@ def _validate(
     query_offset: Any,
     dropout_rate: float,
     dropout_rng: Any,
+    mask_value: Any,
+    dtype: Any,
 ) -> None:
     _validate_heads(q, k, v)
+    if mask_value is not None and not (
+        isinstance(mask_value, numbers.Real) and math.isfinite(mask_value)
+    ):
+        raise ValueError("mask_value must be a finite Python number. For -inf, leave it out.")
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError("dtype must be a float dtype, or None.")
     batch, (length, heads, _), keys = q.shape[:-3], q.shape[-3:], k.shape[-3]
     if bias is not None and jnp.result_type(bias) == jnp.bool:
         raise TypeError("bias is added to the scores, so it cannot be boolean. Pass it as mask=.")
@@ -145,6 +154,7 @@ def _settings(
     dropout_rate: float,
     broadcast_dropout: bool,
     precision: Any,
+    mask_value: float | None,
 ) -> Settings:
     # No sequence reaches the cap, and a position plus the cap still fits an int32.
     behind, ahead = (None if n is None else min(int(n), 2**30) for n in _sides(local_window_size))
@@ -155,6 +165,8 @@ def _settings(
         dropout_rate=float(dropout_rate),
         broadcast_dropout=broadcast_dropout,
         precision=precision,
+        mask_value=None if mask_value is None else float(mask_value),
+        as_written=in_rewritten_code.value,
     )
 
 
@@ -168,12 +180,21 @@ _DISCRETE = (
 )
 
 
+def _as_dtype(x: Any, dtype: Any) -> Any:
+    """An array in another dtype. An implementation is chosen by the types of the arrays alone."""
+    return (
+        x.update(dtype=jnp.dtype(dtype)) if isinstance(x, jax.core.ShapedArray) else x.astype(dtype)
+    )
+
+
 def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a kernel function of `operands` and `settings` as one of the op's own arguments."""
 
     def run(**arguments: Any) -> Any:
         names = ("q", "k", "v", "bias", *_DISCRETE)
         operands = {name: arguments[name] for name in names if arguments[name] is not None}
+        if (dtype := arguments["dtype"]) is not None:
+            operands |= {name: _as_dtype(operands[name], dtype) for name in "qkv"}
         return supply(
             fn, arguments | {"operands": operands, "settings": supply(_settings, arguments)}
         )
@@ -200,6 +221,10 @@ _CUDNN = Implementation(
         {**dict.fromkeys("qkv", (1, 256, 2, 64)), "is_causal": True},
         {"q": (2, 200, 4, 64), "k": (2, 136, 2, 64), "v": (2, 136, 2, 64)},
         {**dict.fromkeys("qkv", (1, 65, 2, 64)), "mask": np.tri(65, k=-1, dtype=bool)},
+        {
+            **dict.fromkeys("qkv", (1, 64, 2, 64)),
+            **{"mask": np.tri(64, k=-2, dtype=bool), "mask_value": -6e4},
+        },
         {
             **dict.fromkeys("qkv", (2, 128, 2, 64)),
             **{"query_seq_lengths": [128, 77], "key_value_seq_lengths": [100, 128]},
@@ -240,6 +265,10 @@ _CPU = Implementation(
             **{"q": (3, 2, 2), "k": (4, 2, 2), "v": (4, 2, 2), "dropout_rate": 0.25},
             "dropout_rng": np.array([0, 1], np.uint32),
         },
+        {
+            **{"q": (3, 2, 2), "k": (3, 1, 2), "v": (3, 1, 2), "bias": (3, 3), "mask_value": -1.0},
+            "mask": [[True, False, True], [False, False, False], [True, True, True]],
+        },
         {**dict.fromkeys("qkv", (4, 1, 2)), "segment_ids": [1, 1, 2, 2], "is_causal": True},
     ],
 )
@@ -261,6 +290,8 @@ def dot_product_attention(
     dropout_rng: ArrayLike | None = None,
     broadcast_dropout: bool = False,
     precision: jax.lax.PrecisionLike = None,
+    mask_value: float | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """softmax(scale * q @ k^T + bias) @ v for each head, as `jax.nn.dot_product_attention`.
 
@@ -299,8 +330,12 @@ def dot_product_attention(
         dropout_rng: A random key, or its key data.
         broadcast_dropout: Drop the same weights in every example and head.
         precision: Of the matrix products.
+        mask_value: The score of a key that is not seen, in place of -inf, as in code that masks
+            with `where(mask, scores, -1e9)`. Such a key then gets the weight that this gives it.
+        dtype: Of the products' operands and the result, by default that of all the arguments. With
+            it, a float32 bias does not widen half-precision products.
     """
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = (jnp.asarray(x, dtype) for x in (q, k, v))
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     scores = scale * jnp.einsum("...thd,...shd->...hts", q, k, precision=precision)
@@ -311,7 +346,8 @@ def dot_product_attention(
     seen = jnp.broadcast_to(True if mask is None else mask, scores.shape).astype(bool)
     if bias is not None:
         bias = jnp.broadcast_to(bias, scores.shape)
-        scores, seen = scores + bias, seen & (bias != -jnp.inf)
+        scores = scores + bias
+        seen &= (bias != -jnp.inf) | (mask_value is not None)
     for index, lengths in ((rows, query_seq_lengths), (columns, key_value_seq_lengths)):
         if lengths is not None:
             seen &= index < jnp.reshape(lengths, (*q.shape[:-3], 1, 1, 1))
@@ -325,6 +361,8 @@ def dot_product_attention(
         before, after = _sides(local_window_size)
         seen &= (-before <= distance) & (distance <= after)
 
+    if mask_value is not None:
+        scores, seen = jnp.where(seen, scores, mask_value), jnp.ones_like(seen)
     blind = ~jnp.any(seen, -1, keepdims=True)
     weights = jax.nn.softmax(jnp.where(blind, 0, jnp.where(seen, scores, -jnp.inf)))
     weights = jnp.where(seen, weights, 0)
@@ -333,4 +371,4 @@ def dot_product_attention(
         words = seeds(jnp.asarray(dropout_rng), shape, scores.shape[-1])
         keep = jnp.broadcast_to(kept(*words, dropout_rate), scores.shape)
         weights = jnp.where(keep, weights / (1 - float(dropout_rate)), 0)
-    return jnp.einsum("...hts,...shd->...thd", weights, v, precision=precision)
+    return jnp.einsum("...hts,...shd->...thd", weights.astype(v.dtype), v, precision=precision)

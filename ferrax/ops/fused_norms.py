@@ -19,15 +19,19 @@ from ferrax.rules import rule
 from ferrax.rules.arrays import is_sharded, widen
 
 
-def _pooled_validate(x: Array, window_shape: Any, strides: Any, padding: Any) -> None:
+def can_pool(x: Array, window_shape: Any, strides: Any, padding: Any) -> bool:
+    """Whether `pooled_batch_norm` takes these windows."""
     windows = Windows.over(x.shape, window_shape, strides, padding)
     none_all_padding = all(
         max(pair) < n for pair, n in zip(windows.padding, windows.sizes, strict=True)
     )
-    small = windows.volume <= MOST_AT_ONCE
-    if not (none_all_padding and small and x.size and min(windows.counts)) or is_sharded(
-        jax.typeof(x)
-    ):
+    has_output = bool(x.size and min(windows.counts))
+    is_small = windows.volume <= MOST_AT_ONCE
+    return none_all_padding and is_small and has_output and not is_sharded(jax.typeof(x))
+
+
+def _pooled_validate(x: Array, window_shape: Any, strides: Any, padding: Any) -> None:
+    if not can_pool(x, window_shape, strides, padding):
         raise ValueError("it takes small windows, none empty, and no explicit sharding.")
 
 

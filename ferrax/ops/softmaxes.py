@@ -20,6 +20,7 @@ from ferrax.kernels.portable.softmax import (
     softmax_value,
 )
 from ferrax.rules import rule
+from ferrax.rules.contexts import in_rewritten_code
 
 _SAMPLES: list[dict[str, Any]] = [
     {"x": (3, 4)},
@@ -78,8 +79,11 @@ def _logsumexp(x: Array, axis: Axis, keepdims: bool, where: Array | None) -> Arr
 
 
 def _logsumexp_grad(g: Array, x: Array, axis: Axis, keepdims: bool, where: Array | None) -> Array:
+    g = kept(g, x, axis, keepdims)
+    if in_rewritten_code.value:  # where the softmax of a row of -inf is NaN
+        g = jnp.where(peak(masked(x, where), axis) == -jnp.inf, 0, g)
     # exp(x - y) would inherit the rounding error of y, which grows with |y|.
-    return masked(times(kept(g, x, axis, keepdims), softmax(x, axis, where)), where, 0)
+    return masked(times(g, softmax(x, axis, where)), where, 0)
 
 
 @rule(

@@ -10,7 +10,7 @@ as_calls = jax.make_user_context(default_value=False)
 
 # Set for the ops that a rewrite puts in. The user wrote JAX there, and did not agree to the
 # conventions of Ferrax's ops that can hide a NaN: that a zero cotangent masks an infinite slope,
-# that entries at +inf share a softmax equally, and that a norm has the slope 0 at the origin.
+# that a softmax of infinite entries is defined, and that a norm has the slope 0 at the origin.
 in_rewritten_code = jax.make_user_context(default_value=False)
 
 # The `checkpoint_name` of small values that take a whole pass to find, such as a norm's statistics.

@@ -105,7 +105,7 @@ def find_nan(
     ]
     if not program.results or not wanted.isdisjoint(program.replaced):
         active = [False] * len(active)
-    jaxpr = Rewriter.of(rewrites).apply(program.jaxpr, active)
+    jaxpr = Rewriter.of(rewrites).apply(program.jaxpr, active, active)
 
     # If an infinity that was taken for a mask reaches the loss or a gradient, it is a fault. The
     # second run then treats no infinity as a mask.

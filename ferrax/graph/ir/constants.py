@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Node, inlined
@@ -40,7 +41,8 @@ def constant_value(node: Node) -> np.ndarray | None:
 def constant_scalar(node: Node) -> float | None:
     """The number in every element of `node`, if there is one."""
     value = constant_value(node)
-    return float(value.item()) if value is not None and value.size == 1 else None
+    is_real = value is not None and value.size == 1 and not np.iscomplexobj(value)
+    return float(value.item()) if value is not None and is_real else None
 
 
 def _evaluate(node: Node, known: dict[Node, np.ndarray]) -> np.ndarray:
@@ -51,7 +53,8 @@ def _evaluate(node: Node, known: dict[Node, np.ndarray]) -> np.ndarray:
 
 def _compute(node: Node, known: dict[Node, np.ndarray]) -> Any:
     name, shape = node.primitive, node.type.shape
-    if not all(isinstance(size, int) for size in shape):
+    is_key = jax.dtypes.issubdtype(node.type.dtype, jax.dtypes.extended)
+    if is_key or not all(isinstance(size, int) for size in shape):
         raise _Unknown
     if name is None:
         if (value := node.constant if node.literal is None else node.literal) is None:
@@ -67,6 +70,9 @@ def _compute(node: Node, known: dict[Node, np.ndarray]) -> Any:
     args = [_evaluate(arg, known) for arg in node.args]
     if name in _ELEMENTWISE:
         if math.prod(np.broadcast_shapes(*(x.shape for x in args))) > _MOST_ELEMENTS:
+            raise _Unknown
+        is_integer = jax.dtypes.issubdtype(node.type.dtype, np.integer)
+        if name == "div" and is_integer and not args[1].all():  # XLA and NumPy differ there
             raise _Unknown
         return _ELEMENTWISE[name](*args)  # a quotient of integers is truncated by the caller's cast
     x = args[0]

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from ferrax.graph.ir.jaxprs import CALLS, declared_op, opened, scan_layout
+from ferrax.graph.ir.jaxprs import CALLS, declared_op, has_side_effects, opened, scan_layout
+from ferrax.graph.ir.purity import is_pure
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +26,8 @@ class Node:
         position: The index of its equation, or -1.
         constant: For a constant of the jaxpr, its value, unless that is traced.
         within: What `inlined` found for it.
-        is_inlined: Whether `inlined` made it, so that it can be no argument of a new call.
+        is_inlined: Whether `inlined` made it, so that it is no value of the jaxpr itself.
+        is_argument: Whether the user's function was given it, and did not compute it.
     """
 
     var: Any
@@ -38,6 +40,7 @@ class Node:
     constant: Any = None
     within: "Node | None" = None
     is_inlined: bool = False
+    is_argument: bool = False
 
     @property
     def type(self) -> Any:
@@ -86,7 +89,7 @@ class Graph:
                 known[node.var], node.outputs, node.position = node, made, len(self.steps)
             self.steps.append((equation, args, made))
             for arg in args:
-                arg.users += [None] if equation.effects or not made else made
+                arg.users += [None] if has_side_effects(equation) or not made else made
         self.outputs = [read(v) for v in jaxpr.outvars]
         for node in self.outputs:
             node.users.append(None)
@@ -95,9 +98,9 @@ class Graph:
 def inlined(node: Node) -> Node:
     """For the result of a `jit`, the same value in its body, linked to the call's arguments.
 
-    An op stays whole.
+    An op stays whole, and so does a call that is not pure.
     """
-    if node.primitive != "jit" or declared_op(node.equation):
+    if node.primitive != "jit" or declared_op(node.equation) or not is_pure(node.equation):
         return node
     if node.within is None:
         inner = Graph(node.equation.params["jaxpr"], [arg.active for arg in node.args])
@@ -119,7 +122,7 @@ ENTERED = {**CALLS, "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
 
 # JAX passes no gradient through these. A `custom_vjp` that follows one would not be differentiated,
 # and so would stay in the jaxpr, where an outer `jax.jvp` fails on it.
-_NO_GRADIENT = ("stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type", "while")
+_NO_GRADIENT = ("stop_gradient", "sign", "floor", "ceil", "round", "bitcast_convert_type")
 # Each output of these carries a gradient only if the input at the same position does.
 _ONE_TO_ONE = ("sort", "optimization_barrier")
 
@@ -142,6 +145,10 @@ def activity(equation: JaxprEqn, active: list[bool]) -> tuple[list[bool], list[b
         return active, [False] * len(equation.outvars)
     if name in _ONE_TO_ONE:
         return active, active
+    if name == "while":
+        tested, fixed = equation.params["cond_nconsts"], equation.params["body_nconsts"]
+        outputs = _active_outputs(equation.params["body_jaxpr"], active[tested:])
+        return _in_every_step(equation, active, tested + fixed, outputs, len(outputs))
     if name not in ENTERED:
         dtypes = (getattr(v.aval, "dtype", bool) for v in equation.outvars)
         return active, [jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes]
@@ -152,12 +159,18 @@ def activity(equation: JaxprEqn, active: list[bool]) -> tuple[list[bool], list[b
     outputs = _active_outputs(inner, active)
     if name == "scan":
         first, carries = scan_layout(equation)
-        # A carry that gets a gradient in one step has it in the next, so repeat until none changes.
-        next_active = [
-            flag or (0 <= i - first < carries and outputs[i - first])
-            for i, flag in enumerate(active)
-        ]
-        if next_active != active:
-            return activity(equation, next_active)
-        outputs = [*active[first : first + carries], *outputs[carries:]]
+        return _in_every_step(equation, active, first, outputs, carries)
     return active, outputs
+
+
+def _in_every_step(
+    loop: JaxprEqn, active: list[bool], first: int, outputs: list[bool], carries: int
+) -> tuple[list[bool], list[bool]]:
+    """`activity` of a loop, given that of one step. A carry that gets a gradient in one step has it
+    in the next, so this repeats until none changes."""
+    next_active = [
+        flag or (0 <= i - first < carries and outputs[i - first]) for i, flag in enumerate(active)
+    ]
+    if next_active != active:
+        return activity(loop, next_active)
+    return active, [*active[first : first + carries], *outputs[carries:]]

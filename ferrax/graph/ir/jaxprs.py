@@ -1,8 +1,9 @@
 """Reading and rebuilding jaxprs and their equations, on every supported version of JAX."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import flax
@@ -20,6 +21,13 @@ from ferrax.rules.kernel_call import KERNEL_CALL
 _FERRAX = ferrax.__path__[0] + os.sep
 _JAX = jax.__path__[0] + os.sep
 _LIBRARIES = (_FERRAX, _JAX, flax.__path__[0] + os.sep, optax.__path__[0] + os.sep)
+# The custom rules in these files call no code of the user's, and read no state.
+_RULE_FILES = (
+    *(os.path.join(_JAX, "_src", name) for name in ("nn", "numpy", "ops", "scipy")),
+    os.path.join(_JAX, "_src", "lax", "other.py"),
+    os.path.join(optax.__path__[0], "losses", ""),
+)
+_DEFJVPS_FILE = os.path.join(_JAX, "_src", "custom_derivatives.py")
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
 # Primitives that compute exactly what their body does, with the parameter that holds the body.
@@ -45,8 +53,7 @@ class CustomRule:
 def custom_rule(equation: JaxprEqn) -> CustomRule | None:
     if equation.primitive.name not in RULES:
         return None
-    source = opened(equation.params["call_jaxpr"]).debug_info.func_src_info or "?"
-    name, _, defined = source.partition(" at ")
+    name, defined = _source(equation.params["call_jaxpr"])
     backward = getattr(getattr(equation.params.get("bwd"), "debug_info", None), "func_src_info", "")
     return CustomRule(name, defined, (backward or "").partition(" at ")[2] or None)
 
@@ -69,12 +76,56 @@ def declared_op(equation: JaxprEqn) -> Op[...] | None:
     return lookup(name) if rule or equation.primitive.name == "jit" else None
 
 
+def builtin_op(equation: JaxprEqn) -> Op[...] | None:
+    """As `declared_op`, but not for an op that the user declared."""
+    op = declared_op(equation)
+    is_ours = op and op.rule.package == "ferrax" and _source(body(equation))[1].startswith(_FERRAX)
+    return op if is_ours else None
+
+
 def jax_function(equation: JaxprEqn) -> str | None:
-    """The name of the function that an equation calls, if it is JAX's own, as `log_softmax` is."""
-    inner = body(equation)
-    source = inner and opened(inner).debug_info.func_src_info
-    name, found, _ = (source or "").partition(f" at {_JAX}")
-    return name if found else None
+    """The name of the function that an equation calls, if it is JAX's own, as `log_softmax` is.
+
+    For a custom rule the rule must be JAX's own too, or one of optax's losses. The name of a `jit`
+    is only a hint: it also labels the function's derivative, and its form under `vmap`.
+    """
+    if (inner := body(equation)) is None:
+        return None
+    name, place = _source(inner)
+    if equation.primitive.name not in RULES:
+        return name if place.startswith(_JAX) else None
+    rule = equation.params.get("jvp_jaxpr_fun")
+    if rule is None or not may_be_jax_rule(inner, rule):
+        return None
+    if not _source(rule)[1].startswith(_DEFJVPS_FILE):
+        return name
+    # `defjvps` hides whose formulas it was given, but the tracebacks of their equations show it.
+    tangents = rule.call_wrapped(*[False] * (len(equation.invars) - equation.params["num_consts"]))
+    for step in opened(tangents[0]).eqns:
+        frames = step.source_info.traceback.frames if step.source_info.traceback else ()
+        for inside, outside in itertools.pairwise(frame.file_name for frame in frames):
+            if outside == _DEFJVPS_FILE and inside.startswith(_RULE_FILES):
+                return name
+            if not inside.startswith(_JAX):
+                break
+    return None
+
+
+def may_be_jax_rule(function: Any, rule: Any) -> bool:
+    """Whether both halves of a `custom_jvp` are defined where those of `jax_function` are."""
+    of_function, of_rule = _source(function)[1], _source(rule)[1]
+    return of_function.startswith(_RULE_FILES) and of_rule.startswith((*_RULE_FILES, _DEFJVPS_FILE))
+
+
+def _source(function: Any) -> tuple[str, str]:
+    """The name and the `file:line` of the function that a jaxpr or a pass was made from."""
+    name, _, place = (opened(function).debug_info.func_src_info or "?").partition(" at ")
+    return name, place
+
+
+def has_side_effects(equation: JaxprEqn) -> bool:
+    """JAX also lists the use of a named axis as an effect, which it is not."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
 
 
 def body(equation: JaxprEqn) -> Any:
@@ -110,9 +161,46 @@ def donated_inputs(jaxpr: Any) -> list[bool]:
     return [id(variable) in donated for variable in jaxpr.invars]
 
 
-def with_equations(jaxpr: Any, new: Sequence[JaxprEqn]) -> Any:
+def with_equations(
+    jaxpr: Any, new: Sequence[JaxprEqn], outputs: Sequence[Any] | None = None
+) -> Any:
     changed = opened(jaxpr).replace(eqns=new)
+    if outputs is not None:
+        changed = changed.replace(
+            outvars=outputs, debug_info=changed.debug_info._replace(result_paths=None)
+        )
     return ClosedJaxpr(changed, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else changed
+
+
+def needed(jaxpr: Any, known: Collection[Any] = ()) -> list[JaxprEqn]:
+    """The equations that have a side effect, or lead to an output from the `known` variables."""
+    live, kept = set(map(id, opened(jaxpr).outvars)), []
+    for equation in reversed(opened(jaxpr).eqns):
+        is_read = any(id(v) in live and v not in known for v in equation.outvars)
+        if is_read or has_side_effects(equation):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+def evaluate(
+    steps: Sequence[JaxprEqn], values: dict[Any, Any], keep: Sequence[Any] | None = None
+) -> None:
+    """Run equations under their own names and source lines, and add their results to `values`.
+
+    Given the variables to `keep`, each other one is freed after its last use.
+    """
+    last_use = {} if keep is None else {id(v): step for step in steps for v in step.invars}
+    for v in keep or ():
+        last_use.pop(id(v), None)
+    for step in steps:
+        args = [v.val if isinstance(v, Literal) else values[v] for v in step.invars]
+        source = step.source_info
+        with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
+            values.update(zip(step.outvars, bind(step, args), strict=True))
+        for v in step.invars:
+            if last_use.get(id(v)) is step and not isinstance(v, Literal):
+                values.pop(v, None)
 
 
 def scan_layout(equation: JaxprEqn) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
-from ferrax.graph.ir.jaxprs import with_equations
+from ferrax.graph.ir.jaxprs import has_side_effects, needed, with_equations
 from ferrax.rules.arrays import with_weak_type
 from ferrax.rules.contexts import as_calls, in_rewritten_code
 from ferrax.rules.implementations import for_a_scope
@@ -37,8 +37,15 @@ class Proposal(NamedTuple):
     keeps_sources: bool
 
 
+class Splice(NamedTuple):
+    """A proposal with the equations that it traced to."""
+
+    equations: list[JaxprEqn]
+    proposal: Proposal
+
+
 class Miss(NamedTuple):
-    """A large pattern that was found but could not be replaced, and why."""
+    """A pattern that was found but not replaced, and why."""
 
     rewrite: str
     reason: str
@@ -60,23 +67,26 @@ class Proposals(Protocol):
     def enters(self, equation: JaxprEqn) -> bool:
         """Whether to rewrite the bodies of an equation."""
 
-    def __call__(self, node: Node) -> Iterable[Proposal | Miss]:
-        """The possible replacements for a node, the best first.
-
-        Asking for the next one means that the last did not fit.
-        """
+    def __call__(self, node: Node) -> Iterable[Splice | Miss]:
+        """The possible replacements for a node, the best first."""
 
 
 REWRITE_SCOPE = "rewrite."
 
 
-def rewritten(traced: Any, active: Sequence[bool], propose: Proposals) -> Any:
+def rewritten(
+    traced: Any, active: Sequence[bool], arguments: Sequence[bool], propose: Proposals
+) -> Any:
     """A jaxpr with proposals spliced in, wherever its `active` constants and inputs reach.
 
     Elsewhere a `custom_vjp` would gain nothing, and an outer `jax.jvp` would fail on it.
+    `arguments` says which of those the user's function was given.
     """
     with as_calls(True):
-        return _rewrite(traced, active, propose) or traced
+        graph = Graph(traced, active)
+        for node, flag in zip(graph.inputs[::-1], arguments[::-1], strict=False):
+            node.is_argument = flag
+        return _rewrite(traced, graph, propose) or traced
 
 
 def _rewrite_cached(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
@@ -84,46 +94,42 @@ def _rewrite_cached(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> A
         return jaxpr
     memo, key = _REWRITTEN.setdefault(jaxpr, {}), (tuple(active), propose, current.value)
     if key not in memo:
-        memo[key] = _rewrite(jaxpr, active, propose)
+        memo[key] = _rewrite(jaxpr, Graph(jaxpr, active), propose)
     return memo[key] or jaxpr
 
 
-def _rewrite(jaxpr: Any, active: Sequence[bool], propose: Proposals) -> Any:
-    graph = Graph(jaxpr, active)
+def _rewrite(jaxpr: Any, graph: Graph, propose: Proposals) -> Any:
     live, with_cotangent, changed = set(graph.outputs), set(graph.outputs), False
     kept: list[JaxprEqn] = []
-    deferred: dict[int, tuple[list[JaxprEqn], Proposal]] = {}
+    deferred: dict[int, Splice] = {}
     replaced: set[int] = set()
     # Walk backwards, so that a large pattern is found before its parts are replaced.
     for position, (equation, args, made) in reversed(list(enumerate(graph.steps))):
-        splice = deferred.pop(position, None)
-        if not splice and (
-            position in replaced or (live.isdisjoint(made) and not equation.effects)
-        ):
+        splice, has_effects = deferred.pop(position, None), has_side_effects(equation)
+        if not splice and (position in replaced or (live.isdisjoint(made) and not has_effects)):
             continue
         flows = any(node.active and node in with_cotangent for node in made)
         is_wanted = flows or not propose.needs_a_cotangent
         misses: list[Miss] = []
-        if not splice and is_wanted and len(made) == 1 and made[0].active and not equation.effects:
+        if not splice and is_wanted and len(made) == 1 and made[0].active and not has_effects:
             for found in propose(made[0]):
                 if isinstance(found, Miss):
                     misses.append(found)
-                elif replaced.isdisjoint(_positions(found)):
-                    splice = _trace_proposal(made[0], found)
-                if splice:
+                elif replaced.isdisjoint(_positions(found.proposal)):
+                    splice = found
                     break
-            if splice and splice[1].extra_outputs:  # their users may come before this node
-                deferred[min(_positions(splice[1]))] = splice
-                replaced.update(_positions(splice[1]))
+            if splice and splice.proposal.extra_outputs:  # their users may come before this node
+                deferred[min(_positions(splice.proposal))] = splice
+                replaced.update(_positions(splice.proposal))
                 continue
-        new = splice[0] if splice else [_with_bodies_rewritten(equation, args, propose)]
+        new = splice.equations if splice else [_with_bodies_rewritten(equation, args, propose)]
         for miss in misses:
             new = [each.replace(source_info=_within(each, miss.scope())) for each in new]
         changed |= new != [equation]
         kept.extend(reversed(new))
-        live.update(splice[1].args if splice else args)
+        live.update(splice.proposal.args if splice else args)
         if flows:
-            with_cotangent.update(splice[1].args if splice else args)
+            with_cotangent.update(splice.proposal.args if splice else args)
     return with_equations(jaxpr, kept[::-1]) if changed else None
 
 
@@ -170,8 +176,9 @@ def _within_shard_map(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
     return results[0]
 
 
-def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Proposal] | None:
-    """The equations that replace `node`, or None if the proposal fails or changes a type."""
+def spliced(node: Node, proposal: Proposal) -> Splice | None:
+    """The equations that replace `node`, or None if they cannot stand in its place: they need a
+    value that comes later, or they give a result another sharding."""
     name, fn, args, extra_outputs, keeps_sources = proposal
     first = min((extra.position for extra in extra_outputs), default=node.position)
     if any(arg.position >= first or arg.is_inlined for arg in args):
@@ -181,16 +188,16 @@ def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Pro
         first, *others = jax.tree.leaves(fn(*xs))
         return [with_weak_type(first, node.type.weak_type), *others]
 
-    try:
-        with node.equation.ctx.manager, in_rewritten_code(True):
-            traced = jax.make_jaxpr(run)(*(arg.type for arg in args))
-    except Exception:  # the op refuses these types or shardings, so the original is kept
-        return None
-    inner, steps = traced.jaxpr, _needed(traced.jaxpr)
+    with node.equation.ctx.manager, in_rewritten_code(True):
+        traced = jax.make_jaxpr(run)(*(arg.type for arg in args))
+    inner, steps = traced.jaxpr, needed(traced)
+    pairs = list(zip([*inner.outvars, *inner.invars], [node, *extra_outputs, *args], strict=True))
+    for v, each in pairs:
+        if (v.aval.shape, v.aval.dtype) != (each.type.shape, each.type.dtype):
+            raise TypeError(f"It gives {v.aval} in place of {each.type}.")
     made = {id(v) for step in steps for v in step.outvars}
     if traced.consts or not made.issuperset(map(id, inner.outvars)):
-        return None
-    pairs = list(zip([*inner.outvars, *inner.invars], [node, *extra_outputs, *args], strict=True))
+        raise ValueError("It holds a constant array, or computes nothing.")
     if any(v.aval.update(weak_type=False) != n.type.update(weak_type=False) for v, n in pairs):
         return None
     names = {v: each.var for v, each in pairs}
@@ -200,14 +207,4 @@ def _trace_proposal(node: Node, proposal: Proposal) -> tuple[list[JaxprEqn], Pro
 
     source = _within(node.equation, REWRITE_SCOPE + name)
     new = [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in steps]
-    return new if keeps_sources else [e.replace(source_info=source) for e in new], proposal
-
-
-def _needed(jaxpr: Any) -> list[JaxprEqn]:
-    """The equations that lead to an output or have a side effect."""
-    live, kept = set(map(id, jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-            kept.append(equation)
-    return kept[::-1]
+    return Splice(new if keeps_sources else [e.replace(source_info=source) for e in new], proposal)

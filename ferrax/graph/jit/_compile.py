@@ -13,10 +13,10 @@ from typing import Any, overload
 
 import jax
 from flax import nnx
+from jax.extend.core import find_top_trace
 
 from ferrax._util.equinox import for_jit, from_jit, is_equinox
 from ferrax._util.nodes import by_name, is_node, is_variable, leaves, positional_names
-from ferrax.graph.ir.eager import is_transformed
 from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
 from ferrax.graph.jit._recompiles import Recompiles
 from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure, snapshots_are_reliable
@@ -31,6 +31,13 @@ class _Placeholder:
 
 
 _PLACEHOLDER = _Placeholder()
+
+
+@functools.cache
+def _eval_trace() -> Any:
+    """The trace that is current outside all transformations."""
+    with jax.core.eval_context():
+        return find_top_trace(())
 
 
 class _Restructured(Exception):
@@ -67,7 +74,7 @@ class Compiled:
         return list(self._recompiles.reasons)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._without_donation and is_transformed():
+        if self._without_donation and find_top_trace(()) is not _eval_trace():
             return self._without_donation(*args, **kwargs)
         args, kwargs = for_jit(((*self._owner, *args), kwargs))
         with self._running():

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax import ops
-from ferrax.graph.ir.constants import constant_scalar
-from ferrax.graph.ir.dataflow import Node, inlined
-from ferrax.graph.ir.jaxprs import bind, body, equations, jax_function, opened
+from ferrax.graph.ir.dataflow import Node
+from ferrax.graph.ir.jaxprs import bind, body, equations, jax_function, literals
 from ferrax.graph.rewrites._kinds import is_elementwise
 from ferrax.graph.rewrites._patterns import Call, call, match, nearest_sum
+from ferrax.graph.rewrites._views import is_float
 from ferrax.kernels.portable.numerics import exponent, power_of_two
 
 _PRIMITIVES: dict[str, Callable[..., Array]] = {
@@ -48,15 +48,20 @@ def elementwise(node: Node) -> Call | None:
         return None
     plain, op = _CALLS[name]
     types = dict(zip(("x", "b"), (arg.type for arg in node.args), strict=False))
-    for depth in range(node.type.ndim + 1):
-        if match(node, _vmapped, plain=plain, depth=depth, **types):
-            return Call(op, node.args)
-    return None
+    depths = range(node.type.ndim + 1)
+    return (
+        Call(op, node.args) if any(_is_call_of(node, plain, n, **types) for n in depths) else None
+    )
 
 
-def _vmapped(plain: Callable[..., Array], depth: int, x: Array, **others: Array) -> Array:
+def _is_call_of(node: Node, plain: Callable[..., Array], depth: int, **arguments: Any) -> bool:
+    """Whether `node` is `plain(**arguments)`, under `depth` `vmap`s over the leading axes of x."""
+    return match(node, _vmapped, plain=plain, depth=depth, **arguments) is not None
+
+
+def _vmapped(plain: Callable[..., Array], depth: int, x: Array, **others: Any) -> Array:
     def fn(x: Array) -> Array:
-        return plain(x, *others.values())
+        return plain(x, **others)
 
     return functools.reduce(lambda f, _: jax.vmap(f), range(depth), fn)(x)
 
@@ -71,20 +76,31 @@ def prod(node: Node) -> Call | None:
     return None
 
 
-def _can_be_rescaled(node: Node, power: float) -> bool:
-    """Whether scaling the rows of a call's first argument scales its results, in the same order."""
-    x, *others = node.args
+def _scaled_axes(node: Node) -> tuple[int, ...] | None:
+    """The axes of x that `node` reduces, if it is `nanstd` or a p-norm that may be rescaled."""
+    name = jax_function(node.equation)
+    total = nearest_sum(node, 0) if name in ("norm", "nanstd", "_nanstd") else None
+    if total is None:
+        return None
+    (x, *others), axes = node.args, total[1]
+    options: dict[str, Any] = {"x": x.type, "keepdims": node.type.ndim == x.type.ndim}
+    plain: Any = jnp.linalg.norm if name == "norm" else jnp.nanstd
+    if name == "norm":
+        powers = (literals(e) for e in equations(body(node.equation)) if e.primitive.name == "pow")
+        options["ord"] = float(next(iter(next(powers, ())), 0))
+    elif len(others) == 1 and not others[0].active:
+        options["ddof"] = others[0].type
     # The largest element becomes 1/2 or more, and its power must not underflow. In float16 the
     # cotangent, which is scaled the other way, would overflow.
-    if x.type.dtype == jnp.float16 or not 1 < power < -jnp.finfo(x.type.dtype).minexp / 2:
-        return False
-    inner = opened(body(node.equation))
-    # A given mean would not be scaled, and an element that `where` hides could set the scale.
-    names = inner.debug_info.arg_names
-    if others and not (names and {*names[1:]} <= {"ddof", "correction"}):
-        return False
-    is_reordered = any(step.primitive.name == "transpose" for step in equations(inner))  # by `vmap`
-    return not (is_reordered or any(other.active or other.type.ndim for other in others))
+    if not is_float(x) or x.type.dtype == jnp.float16:
+        return None
+    if not 1 < options.get("ord", 2) < -jnp.finfo(x.type.dtype).minexp / 2:
+        return None
+    for depth in range(min(axes, default=0) + 1):
+        axis = tuple(i - depth for i in axes)
+        if _is_call_of(node, plain, depth, axis=axis, **options):
+            return axes
+    return None
 
 
 def rescaled(node: Node) -> Call | None:
@@ -92,20 +108,11 @@ def rescaled(node: Node) -> Call | None:
 
     Both are proportional to the size of their argument, and a power of two scales it exactly.
     """
-    name = jax_function(node.equation)
-    is_p_norm = name == "norm" and inlined(node).primitive == "pow"
-    if not (is_p_norm or name in ("nanstd", "_nanstd")):
-        return None
-    power = 1 / (constant_scalar(inlined(node).args[1]) or -1) if is_p_norm else 2
-    total = nearest_sum(node, 0) if _can_be_rescaled(node, power) else None
-    if total is None or total[0].shape != node.args[0].type.shape:
-        return None
-    kept = [size for axis, size in enumerate(total[0].shape) if axis not in total[1] and size != 1]
-    if kept != [size for size in node.type.shape if size != 1]:
+    if (axes := _scaled_axes(node)) is None:
         return None
 
     def run(x: Array, *others: Any) -> Array:
-        peak = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(x)), total[1], keepdims=True, initial=0)
+        peak = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
         unit = power_of_two(-exponent(peak), x.dtype)
         return bind(node.equation, [x * unit, *others])[0] / unit.reshape(node.type.shape)
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.lax import GatherScatterMode
 
 from ferrax import losses, ops
-from ferrax.graph.ir.dataflow import Node
+from ferrax.graph.ir.constants import constant_scalar
+from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import bind, jax_function
-from ferrax.graph.rewrites import _norms, _substitutions
+from ferrax.graph.rewrites import _norms, _softmaxes, _substitutions
 from ferrax.graph.rewrites._patterns import (
     Call,
     NearMiss,
@@ -22,21 +23,16 @@ from ferrax.graph.rewrites._patterns import (
     feeds_only,
     is_one,
     match,
+    nearest,
     operands,
+    with_conventions_of,
 )
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
-from ferrax.graph.rewrites._views import is_float
-from ferrax.ops.fused_norms import pooled_batch_norm, rectified_batch_norm
+from ferrax.graph.rewrites._views import View, is_cast, is_float
+from ferrax.ops.fused_norms import can_pool, pooled_batch_norm, rectified_batch_norm
 from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
-
-# Fewer logits than this fit in the cache, so computing them in chunks would only cost time.
-LARGE_LOGITS = 2**21
-
-
-def _is_cast(node: Node) -> bool:
-    return node.primitive == "convert_element_type" and is_float(node) and is_float(node.args[0])
 
 
 def _indexing(node: Node) -> Callable[..., Any] | None:
@@ -67,18 +63,18 @@ def _through_indexing(node: Node, find: Finder) -> Call | None:
     The replacement is computed in the widest dtype among those steps, and rounded once.
     """
     moves, dtype, source = [], node.type.dtype, node
-    while (move := _indexing(source)) or _is_cast(source):
+    while (move := _indexing(source)) or is_cast(source):
         moves += [(move, source.args[1:])] if move else []
         source = source.args[0]
         dtype = max(dtype, source.type.dtype, key=lambda each: each.itemsize)
     found = find(source)
     if found is None:
         return None
-    is_cast = not dtype == source.type.dtype == node.type.dtype
-    found = _widened(found, dtype) if is_cast else found
+    has_casts = not dtype == source.type.dtype == node.type.dtype
+    found = _widened(found, dtype) if has_casts else found
     for move, others in reversed(moves):
         found = call(move, found, *others)
-    return call(jnp.astype, found, node.type.dtype) if is_cast else found
+    return call(jnp.astype, found, node.type.dtype) if has_casts else found
 
 
 def _widened(x: Any, dtype: Any) -> Any:
@@ -100,8 +96,8 @@ def log_of_softmax(node: Node) -> Call | None:
     """`log(softmax(x))` becomes `log_softmax(x)`."""
 
     def logarithm(inner: Node) -> Call | None:
-        found = arguments_of(inner, ops.softmax, _substitutions.softmax)
-        return Call(ops.log_softmax, kwargs=found) if found else None
+        found = arguments_of(inner, ops.softmax, _softmaxes.plain_softmax)
+        return Call(with_conventions_of(inner, ops.log_softmax), kwargs=found) if found else None
 
     return _log_of(node, logarithm)
 
@@ -111,14 +107,15 @@ def log_of_sigmoid(node: Node) -> Call | None:
 
     def of_complement(p: Node) -> Call | None:
         found = arguments_of(p, ops.sigmoid, _substitutions.sigmoid)
-        return call(ops.log_sigmoid, call(jnp.negative, found["x"])) if found else None
+        op = with_conventions_of(p, ops.log_sigmoid)
+        return call(op, call(jnp.negative, found["x"])) if found else None
 
     def logarithm(inner: Node) -> Call | None:
         args = operands(inner, "sub", ops.sub)
         if args and is_one(args[0]) and args[1].type.shape == inner.type.shape:
             return of_complement(args[1])
         found = arguments_of(inner, ops.sigmoid, _substitutions.sigmoid)
-        return call(ops.log_sigmoid, found["x"]) if found else None
+        return call(with_conventions_of(inner, ops.log_sigmoid), found["x"]) if found else None
 
     if args := operands(node, "log1p", ops.log1p):
         negated = operands(args[0], "neg", ops.neg)
@@ -131,20 +128,20 @@ def log_of_sum_exp(node: Node) -> Call | None:
 
     def softplus(power: Node | None) -> Call | None:
         x = power and exponent_of(power)
-        return call(ops.softplus, x) if x else None
+        return call(with_conventions_of(power, ops.softplus), x) if power and x else None
 
     def logarithm(inner: Node) -> Call | None:
         if inner.primitive == "reduce_sum":
             terms = inner.args[0]  # in half precision, they are widened first
-            x = exponent_of(terms.args[0] if terms.primitive == "convert_element_type" else terms)
+            x = exponent_of(View.of(terms).uncast().node)
             wide = x and call(jnp.astype, x, terms.type.dtype)
             return call(ops.logsumexp, wide, tuple(inner.equation.params["axes"])) if x else None
         if total := declared(inner, ops.sum):
-            x = exponent_of(total["x"])
-            return Call(ops.logsumexp, kwargs=total | {"x": x}) if x else None
+            x, op = exponent_of(total["x"]), with_conventions_of(inner, ops.logsumexp)
+            return Call(op, kwargs=total | {"x": x}) if x else None
         exponents = [exponent_of(arg) for arg in operands(inner, "add", ops.add) or ()]
         if exponents and all(exponents):
-            return call(ops.logaddexp, *exponents)
+            return call(with_conventions_of(inner, ops.logaddexp), *exponents)
         return softplus(one_plus(inner))
 
     args = operands(node, "log1p", ops.log1p)
@@ -162,61 +159,87 @@ def sigmoid_into_bce(node: Node) -> Call | None:
         return call(lambda x: x, found["x"]) if found else None
 
     x = _through_indexing(loss.pop("probabilities"), logits)
-    return x and call(losses.binary_cross_entropy_with_logits, x, **loss)
+    return x and call(with_conventions_of(node, losses.binary_cross_entropy_with_logits), x, **loss)
 
 
-def _projection(node: Node) -> dict[str, Any] | None:
-    """x, kernel and bias, if `node` is x @ kernel + bias, maybe cast or with its rows reshaped."""
-    if _is_cast(node):
-        return _projection(node.args[0]) if feeds_only(node.args[0], node) else None
-    if node.primitive == "reshape" and node.equation.params["dimensions"] is None:
-        found = _projection(node.args[0])
-        if not (found and feeds_only(node.args[0], node)):
-            return None
-        if node.args[0].type.shape[-1:] != node.type.shape[-1:]:
-            return None
-        rows = (*node.type.shape[:-1], found["kernel"].type.shape[0])
-        return found | {"x": call(jnp.reshape, found["x"], rows)}
-    args = operands(node, "add", ops.add) or ()
-    for product, bias in zip(args, args[::-1], strict=True):
-        found = _product(product)
-        if found and bias.type.shape[-1:] == node.type.shape[-1:] == (bias.type.size,):
-            return found | {"bias": call(jnp.ravel, bias)} if feeds_only(product, node) else None
-    return _product(node)
+def softplus_kink(node: Node) -> Call | None:
+    """`maximum(x, 0) + log1p(exp(-abs(x)))`, in any sum, has its true slope at 0.
+
+    The kinks of the two terms cancel. JAX takes the slope of each from another side, so both are
+    written again with the side of x >= 0. The order of the sum stays, and with it the digits.
+    """
+    if node.primitive not in ("add", "sub") or not nearest(node, _is_logarithm, 3):
+        return None
+    terms = _terms(node, 1)
+    for tail, tail_sign in terms:
+        x = _argument_of_tail(tail)
+        for hinge, sign in terms if x else ():
+            found = x and _hinge(hinge, x)
+            if found and sign * found[1] == tail_sign:
+                smooth = call(lambda x: ops.softplus(jnp.where(x < 0, x, -x)), x)
+                return _with_terms(node, {tail: smooth, hinge: call(found[0], x)})
+    return None
 
 
-def _product(node: Node) -> dict[str, Any] | None:
-    if _is_cast(node):
-        return _product(node.args[0]) if feeds_only(node.args[0], node) else None
-    if node.primitive == "dot_general":
-        (x, kernel), params = node.args, node.equation.params
-        if params["dimension_numbers"] != (((x.type.ndim - 1,), (0,)), ((), ())):
-            return None
-        precision = params["precision"]
-    elif found := declared(node, ops.matmul):
-        x, kernel, precision = found["a"], found["b"], found["precision"]
+def _is_logarithm(node: Node) -> bool:
+    is_softplus = node.primitive == "jit" and jax_function(node.equation) == "softplus"
+    return is_softplus or node.primitive in ("log", "log1p")
+
+
+def _terms(node: Node, sign: int, depth: int = 3) -> list[tuple[Node, int]]:
+    """The terms of a sum, each with its sign."""
+    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.primitive or "")
+    if signs is None or not depth:
+        return [(node, sign)]
+    pairs = zip(node.args, signs, strict=True)
+    return [term for arg, each in pairs for term in _terms(arg, sign * each, depth - 1)]
+
+
+def _with_terms(node: Node, new: dict[Node, Call], depth: int = 3) -> Any:
+    """A sum with some of its terms replaced."""
+    if node in new or not (depth and any(term in new for term, _ in _terms(node, 1, depth))):
+        return new.get(node, node)
+    args = (_with_terms(arg, new, depth - 1) for arg in node.args)
+    return call(lambda *xs: bind(node.equation, xs)[0], *args)
+
+
+def _argument_of_tail(node: Node) -> Node | None:
+    """x, if `node` is log(1 + exp(-abs(x)))."""
+    if not _is_logarithm(node):
+        return None
+    if node.primitive == "jit":
+        power = node.args[0] if match(node, jax.nn.softplus, x=node.type) else None
+    else:
+        term = node.args[0] if node.primitive == "log1p" else one_plus(node.args[0])
+        power = term and exponent_of(term)
+    if power is None or power.primitive != "neg" or power.args[0].primitive != "abs":
+        return None
+    x = power.args[0].args[0]
+    return x if x.type.dtype == node.type.dtype else None
+
+
+def _hinge(node: Node, x: Node) -> tuple[Callable[..., Any], int] | None:
+    """If `node` is the maximum or minimum of 0 and x or -x: the same with the side of x >= 0 at
+    its kink, and by how much its slope rises there."""
+    if node.equation is None or node.type.shape != x.type.shape:
+        return None
+    inner, arg = inlined(node), node.args[0] if node.args else None
+    if node.primitive == "custom_jvp_call" and jax_function(node.equation) == "relu":
+        name = "max"
+    elif (name := inner.primitive or "") in ("max", "min"):
+        others = [each for each in inner.args if constant_scalar(each) != 0]
+        arg = others[0] if len(others) == 1 else None
     else:
         return None
-    if kernel.type.ndim != 2 or not all(is_float(each) for each in (x, kernel)):
+    is_negated = arg is not None and arg.primitive == "neg" and arg.args[0] is x
+    if arg is not x and not is_negated:
         return None
-    options = {"precision": precision, "logits_dtype": node.type.dtype}
-    return {"x": x, "kernel": kernel, "tied": kernel.primitive == "transpose", **options}
 
+    def one_sided(x: jax.Array) -> jax.Array:
+        y = -x if is_negated else x
+        return jnp.where(x < 0, 0, y) if (name == "max") != is_negated else jnp.where(x >= 0, 0, y)
 
-def linear_into_cross_entropy(node: Node) -> Call | None:
-    """A linear layer joins its cross-entropy, if 2^21 logits or more have no other use."""
-    loss = arguments_of(node, losses.cross_entropy, _substitutions.cross_entropy)
-    if loss is None:
-        return None
-    logits = loss.pop("logits")
-    if jax.export.is_symbolic_dim(logits.type.size) or logits.type.size < LARGE_LOGITS:
-        return None
-    if not feeds_only(logits, node):
-        raise NearMiss("the logits are also used elsewhere")
-    if (projection := _projection(logits)) is None:
-        raise NearMiss("the logits are not x @ kernel + bias, or that is also used elsewhere")
-    # Logits are often cast up for the sake of the loss. The products keep the dtype that they had.
-    return Call(losses.linear_cross_entropy, kwargs=projection | loss | {"dtype": node.type.dtype})
+    return one_sided, 1 if name == "max" else -1
 
 
 def _relu_input(node: Node) -> Node | None:
@@ -254,11 +277,13 @@ def batch_norm_into_pool(node: Node) -> Call | None:
     norm, returned = found
 
     def fused(**arguments: Any) -> Any:
+        if not can_pool(arguments["x"], **pool):
+            raise NearMiss
         maxima, *statistics = pooled_batch_norm(**arguments)
         maxima = maxima.astype(y.type.dtype)
         return [maxima if y is pooled else ops.relu(maxima), *statistics[: len(returned)]]
 
-    return Call(fused, kwargs=norm | pool, extra_outputs=returned)
+    return Call(with_conventions_of(y, fused), kwargs=norm | pool, extra_outputs=returned)
 
 
 def batch_norm_into_relu(node: Node) -> Call | None:
@@ -272,4 +297,4 @@ def batch_norm_into_relu(node: Node) -> Call | None:
         outputs: Any = rectified_batch_norm(**arguments)
         return [outputs[0].astype(node.type.dtype), *outputs[1 : 1 + len(returned)]]
 
-    return Call(fused, kwargs=norm, extra_outputs=returned)
+    return Call(with_conventions_of(y, fused), kwargs=norm, extra_outputs=returned)

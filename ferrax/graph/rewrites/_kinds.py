@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import RULES, body, declared_op, equations, jax_function, scope
-from ferrax.graph.ir.splicing import REWRITE_SCOPE
-from ferrax.graph.rewrites._patterns import declared
+from ferrax.graph.ir.jaxprs import RULES, body, declared_op, has_side_effects, jax_function
+from ferrax.graph.rewrites._patterns import called_op, declared
 from ferrax.rules import Op
-from ferrax.rules.contexts import in_rewritten_code
 
 
 class Kind(enum.Enum):
@@ -25,7 +23,7 @@ class Kind(enum.Enum):
 _PRIMITIVES = {
     name: kind
     for kind, names in {
-        Kind.LINEAR: "add add_any sub neg convert_element_type copy real imag conj complex pvary "
+        Kind.LINEAR: "add add_any sub neg convert_element_type copy real imag conj complex "
         "reduce_precision name sharding_constraint",
         Kind.NONLINEAR: "abs acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos "
         "cosh digamma div erf erf_inv erfc exp exp2 expm1 igamma igammac integer_pow lgamma log "
@@ -38,7 +36,11 @@ _PRIMITIVES = {
     }.items()
     for name in names.split()
 }
-_SELECTING_OPS = ("relu", "relu6", "maximum", "minimum", "clip")
+# Primitives and ops whose results are elements of their arguments, or bounds.
+EXTREMES = (
+    *("max", "min", "clamp", "reduce_max", "reduce_min"),
+    *("relu", "relu6", "maximum", "minimum", "clip"),
+)
 _OPS_WITH_A_MASK = ("softmax", "log_softmax", "logsumexp")
 
 _BODIES: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -53,23 +55,23 @@ def name_of(node: Node) -> str:
 
 def kind_of(node: Node) -> Kind | None:
     """The kind of a step that a gradient flows through. A mask stops at a step of no kind."""
-    if not (node.active and node.equation) or len(node.outputs) > 1 or node.equation.effects:
+    if not (node.active and node.equation) or len(node.outputs) > 1:
         return None
     name = name_of(node)
-    if op := declared_op(node.equation):
-        has_mask = name in _OPS_WITH_A_MASK and len(node.args) == 2
-        selects = op.rule.package == "ferrax" and (has_mask or name in _SELECTING_OPS)
+    if has_side_effects(node.equation):
+        return None
+    if op := called_op(node):
+        selects = name in EXTREMES or (name in _OPS_WITH_A_MASK and len(node.args) == 2)
         if not ((selects or op.rule.elementwise) and _is_aligned(node, op)):
             return None
         return Kind.SELECTING if selects else Kind.NONLINEAR
-    if node.primitive == "jit":
+    if node.primitive == "jit" and not declared_op(node.equation):
         return None if _steps_within(node) is None else Kind.CALL
-    if body(node.equation) is not None:
-        if name == "relu":
-            return Kind.SELECTING
-        # A rule on the identity exists to change the gradient, and may mix its elements.
-        inner = body(node.equation)
-        return Kind.NONLINEAR if list(equations(inner)) and is_elementwise(inner) else None
+    if (inner := body(node.equation)) is not None:
+        # A rule of the user's may mix the elements of its cotangent, whatever its body does.
+        if not (node.primitive in RULES and jax_function(node.equation) and is_elementwise(inner)):
+            return None
+        return Kind.SELECTING if name == "relu" else Kind.NONLINEAR
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)
@@ -80,8 +82,7 @@ def _is_aligned(node: Node, op: Op[...]) -> bool:
     inner = body(node.equation)
     memo = _BODIES.setdefault(inner, {})
     if op not in memo:
-        with in_rewritten_code(REWRITE_SCOPE in scope(node.equation)):
-            memo[op] = is_elementwise(inner) or declared(node, op) is not None
+        memo[op] = is_elementwise(inner) or declared(node, op) is not None
     return bool(memo[op])
 
 
@@ -143,5 +144,5 @@ _ELEMENTWISE = {
     *(name for name, kind in _PRIMITIVES.items() if kind in (Kind.LINEAR, Kind.NONLINEAR)),
     *("select_n", "max", "min", "clamp", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
     *("xor", "is_finite", "sign", "floor", "ceil", "round", "stop_gradient", "shift_left"),
-    *("bitcast_convert_type", "shift_right_arithmetic"),
+    *("bitcast_convert_type", "pvary", "shift_right_arithmetic"),
 }

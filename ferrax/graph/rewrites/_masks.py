@@ -21,10 +21,18 @@ from jax import Array
 from jax.extend import source_info_util
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import bind, body, declared_op, scope
+from ferrax.graph.ir.jaxprs import bind, body, scope
 from ferrax.graph.ir.splicing import REWRITE_SCOPE
-from ferrax.graph.rewrites._kinds import Kind, functions_in, is_selection, kind_of, name_of
-from ferrax.graph.rewrites._patterns import Call, declared
+from ferrax.graph.rewrites._kinds import (
+    EXTREMES,
+    Kind,
+    functions_in,
+    is_selection,
+    kind_of,
+    name_of,
+)
+from ferrax.graph.rewrites._patterns import Call, NearMiss, called_op, declared, with_conventions_of
+from ferrax.rules.arrays import vary_with
 
 # A step that something else also uses is computed twice. This bounds the growth of a long chain.
 _MOST_REPEATED = 64
@@ -57,14 +65,14 @@ def _masking(root: Node, rewrite: str, needed: str | None) -> Call | None:
     if not is_selection(root):
         return None
     region = _region(root)
-    if not region or (needed and not any(needed in functions_in(node) for node in region)):
+    if root not in region or (needed and not any(needed in functions_in(node) for node in region)):
         return None
     inputs = list(dict.fromkeys(x for node in region for x in node.args if x not in region))
-    steps = _inlined(region)
+    steps, result = _inlined(region)
 
     def run(*values: Any) -> Array:
         known = dict(zip(inputs, values, strict=True))
-        return _Masked(steps, known, REWRITE_SCOPE + rewrite).result()
+        return _Masked(steps, result, known, REWRITE_SCOPE + rewrite).result()
 
     return Call(run, inputs, keeps_sources=True)
 
@@ -108,8 +116,11 @@ class _Step:
     source: Any
 
 
-def _inlined(region: Sequence[Node]) -> list[_Step]:
-    """The steps of a region, with those in the bodies of its calls."""
+def _inlined(region: Sequence[Node]) -> tuple[list[_Step], Node]:
+    """The steps of a region, with those in the bodies of its calls, and the node of its result.
+
+    That need not be the last step, as JAX leaves unused equations in a body.
+    """
     steps: list[_Step] = []
     same: dict[Node, Node] = {}
 
@@ -126,7 +137,7 @@ def _inlined(region: Sequence[Node]) -> list[_Step]:
 
     for node in region:
         add(node, node.equation.source_info)
-    return steps
+    return steps, same.get(region[-1], region[-1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -158,22 +169,24 @@ def _union(masks: Iterable[_Mask | None]) -> _Mask | None:
 class _Masked:
     """Runs steps backward for their masks, and then forward with those applied."""
 
-    def __init__(self, steps: Sequence[_Step], inputs: dict[Node, Any], name: str) -> None:
-        self._steps, self._inputs, self._name = steps, inputs, name
+    def __init__(
+        self, steps: Sequence[_Step], result: Node, inputs: dict[Node, Any], name: str
+    ) -> None:
+        self._steps, self._result, self._inputs, self._name = steps, result, inputs, name
 
     def result(self) -> Array:
         masks = self._masks()
         nonlinear = [step for step in self._steps if kind_of(step.node) is Kind.NONLINEAR]
         masked = {step.node: mask for step in nonlinear if (mask := masks.get(step.node))}
-        if not masked:
-            raise ValueError("Every element of each nonlinear function is used.")
+        if not masked:  # every element of each nonlinear function is used
+            raise NearMiss
 
         def apply(step: _Step, args: list[Any]) -> list[Any]:
             if step.node not in masked:
                 return bind(step.node.equation, args)
             return _apply_masked(step, args, masked, self._name)
 
-        return self._run(self._inputs, apply)[self._steps[-1].node]
+        return self._run(self._inputs, apply)[self._result]
 
     def _run(
         self, inputs: dict[Node, Any], apply: Callable[[_Step, list[Any]], list[Any]]
@@ -191,7 +204,7 @@ class _Masked:
         fixed = {node: jax.lax.stop_gradient(x) for node, x in self._inputs.items()}
         values = self._run(fixed, lambda step, args: bind(step.node.equation, args))
         made = {step.node for step in self._steps}
-        parts: dict[Node, list[_Mask | None]] = {self._steps[-1].node: [None]}
+        parts: dict[Node, list[_Mask | None]] = {self._result: [None]}
         masks = {}
         for step in reversed(self._steps):
             if step.node in parts:
@@ -221,20 +234,21 @@ def _mask_of_argument(step: _Step, i: int, mask: _Mask | None, args: list[Any]) 
     if name == "select_n":
         chosen = jnp.broadcast_to(args[0] == args[0].dtype.type(i - 1), shape)
         return _Mask(used & chosen, step, mask)
-    if node.primitive in ("max", "min", "reduce_max", "reduce_min") or name == "relu":
+    if name in EXTREMES:
         # A tie and a NaN count as used.
         (y,) = bind(node.equation, args)
         if axes := node.equation.params.get("axes"):
             y, used = jnp.expand_dims(y, axes), jnp.expand_dims(used, axes)
-        loses = x > y if name.endswith("min") else x < y
-        return _Mask(_any_to(used & ~loses, shape))
+        x = jax.lax.broadcast_to_rank(jnp.asarray(x).astype(y.dtype), y.ndim)
+        return _Mask(_any_to(used & ((x == y) | jnp.isnan(x) | jnp.isnan(y)), shape))
     if name.endswith(("softmax", "logsumexp")):  # whose arguments are `where` and `x`
         return _Mask(jnp.broadcast_to(args[0].astype(bool), shape))
 
     def of_argument(x: Array) -> Array:
         return bind(node.equation, [*args[:i], x, *args[i + 1 :]])[0]
 
-    return _Mask(jax.vjp(of_argument, x)[1](used.astype(node.type.dtype))[0] != 0)
+    cotangent = vary_with(used.astype(node.type.dtype), [node.type])
+    return _Mask(jax.vjp(of_argument, x)[1](cotangent)[0] != 0)
 
 
 def _any_to(used: Array, shape: tuple[int, ...]) -> Array:
@@ -248,7 +262,7 @@ def _apply_masked(step: _Step, args: list[Any], masked: dict[Node, _Mask], name:
     node, mask = step.node, masked[step.node]
     # An argument that is broadcast must be masked before its gradient is summed. A custom rule
     # cannot be given other shapes, unless it is an op that a rewrite put in, which is called again.
-    op = declared_op(node.equation) if REWRITE_SCOPE in scope(node.equation) else None
+    op = called_op(node) if REWRITE_SCOPE in scope(node.equation) else None
     arguments = op and len(args) > 1 and declared(node, op)
     may_broadcast = arguments or body(node.equation) is None
     for i, arg in enumerate(step.args):
@@ -258,5 +272,5 @@ def _apply_masked(step: _Step, args: list[Any], masked: dict[Node, _Mask], name:
                 args[i] = jax.lax.select(_any_to(mask.used, x.shape), x, jax.lax.stop_gradient(x))
     if op and arguments:
         arrays = dict(zip(sorted(op.rule.operands), args, strict=True))
-        return [op(**arguments | arrays)]
+        return [with_conventions_of(node, op)(**arguments | arrays)]
     return bind(node.equation, args)

@@ -1,8 +1,9 @@
 """Rewrites of norms and other statistics, as Flax, Equinox and `jax.numpy` write them."""
 
 import math
+import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,20 @@ from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import jax_function
 from ferrax.graph.rewrites._functions import rescaled
-from ferrax.graph.rewrites._patterns import Call, call, feeds_only, nearest
+from ferrax.graph.rewrites._patterns import Call, NearMiss, call, feeds_only, nearest
 from ferrax.graph.rewrites._views import View, arranged, is_float
-from ferrax.rules.arrays import widen
+from ferrax.rules.arrays import vary_with, widen
+
+# The label of the axis along which statistics are stacked, which the pattern does not have.
+_STACKED = -1
+
+
+class _Devices(NamedTuple):
+    """The named axes of a `psum`, and what its result is divided by."""
+
+    names: tuple[Any, ...]
+    groups: Any
+    divisor: float
 
 
 class _Mean(NamedTuple):
@@ -25,8 +37,9 @@ class _Mean(NamedTuple):
         shape: The shape of the terms that are summed, which `x` may have been broadcast to.
         where: A mask of the elements that count, as a view along the axes of `x`.
         ddof: By how much the divisor is less than the count.
-        psum: The parameters of a `psum` that averages it further, over devices.
         spans: The pattern's axes that the result varies along.
+        outer: Further axes of `x`, over which those means are averaged.
+        devices: The `psum` that averages them further.
     """
 
     x: View
@@ -34,11 +47,17 @@ class _Mean(NamedTuple):
     axes: tuple[int, ...]
     where: View | None
     ddof: float
-    psum: dict[str, Any] | None
     spans: list[Any]
+    outer: tuple[int, ...] = ()
+    devices: _Devices | None = None
 
     def is_like(self, other: "_Mean") -> bool:
-        return self[1:] == other[1:]
+        """Whether it is the same average, of whatever array."""
+        return self._replace(x=other.x) == other
+
+    @property
+    def is_local(self) -> bool:
+        return not (self.outer or self.devices)
 
 
 def _sum_of(view: View) -> tuple[Node, tuple[int, ...]] | None:
@@ -48,28 +67,25 @@ def _sum_of(view: View) -> tuple[Node, tuple[int, ...]] | None:
 
 
 def _mean_of(view: View) -> _Mean | None:
-    if stacked := _unstacked(view):
-        view = stacked[0]
+    if found := _pmean_of(view):
+        return found
     total, count = view.arguments("div") or (None, None)
-    if total is None or count is None:
-        return None
-    psum = stacked[1] if stacked else None
-    if (summed := _sum_of(total)) is None:
+    if total is None or count is None or (summed := _sum_of(total)) is None:
         return None
     (terms, axes), n = summed, constant_scalar(count.node)
     x, size = View.of(terms).uncast(), math.prod(terms.type.shape[i] for i in axes)
     if n is not None:
-        return _Mean(x, terms.type.shape, axes, None, size - n, psum, total.spans)
+        return _Mean(x, terms.type.shape, axes, None, size - n, total.spans) if n > 0 else None
     # With a mask, it is sum(where(mask, x, 0)) / sum(mask).
     counted, branches = _sum_of(count), x.bare().arguments("select_n")
-    if not (counted and branches) or counted[1] != axes or count.spans != total.spans:
+    if not (counted and len(branches) == 3) or counted[1] != axes or count.spans != total.spans:
         return None
     mask = _as_mask(View.of(counted[0]))
     if mask.node.type.dtype != bool or mask != _as_mask(branches[0]):
         return None
     if constant_scalar(branches[1].node) != 0 or counted[0].type.shape != terms.type.shape:
         return None
-    return _Mean(x.bare().argument(2).uncast(), terms.type.shape, axes, mask, 0, psum, total.spans)
+    return _Mean(x.bare().argument(2).uncast(), terms.type.shape, axes, mask, 0, total.spans)
 
 
 def _as_mask(view: View) -> View:
@@ -79,22 +95,62 @@ def _as_mask(view: View) -> View:
     return view
 
 
-def _unstacked(view: View) -> tuple[View, dict[str, Any]] | None:
-    """The local mean and the `psum`, if this is `pmean(stack(means))[i]`, as Flax writes it."""
-    if view.node.primitive != "slice" or (mean := view.node.args[0]).primitive != "div":
+def _unstacked(view: View) -> tuple[View, int | None]:
+    """The array of which a view is one part, with `_STACKED` for the axis, and the part's index.
+    If it is no such part, the view itself."""
+    node, axes = view
+    if node.primitive == "unstack":
+        axis = node.equation.params["axis"]
+        whole = View(node.args[0], (*axes[:axis], _STACKED, *axes[axis:]))
+        return whole.bare(), node.outputs.index(node)
+    if node.primitive == "slice":
+        shapes = enumerate(zip(node.type.shape, node.args[0].type.shape, strict=True))
+        cut = [axis for axis, (part, whole) in shapes if part != whole]
+        if len(cut) == 1 and node.type.shape[axis := cut[0]] == 1:
+            whole = View(node.args[0], (*axes[:axis], _STACKED, *axes[axis + 1 :]))
+            return whole.bare(), node.equation.params["start_indices"][axis]
+    return view, None
+
+
+def _pmean_of(view: View) -> _Mean | None:
+    """`pmean(mean(x))`, or `pmean(stack(means))[i]` as Flax writes it.
+
+    Under a `vmap` that is part of the function, the named axis has become an axis of x.
+    """
+    view, index = _unstacked(view)
+    total, count = view.arguments("div") or (None, None)
+    if total is None or count is None or total.node.primitive not in ("psum", "psum_invariant"):
         return None
-    total, (index, *starts) = mean.args[0], view.node.equation.params["start_indices"]
-    if total.primitive not in ("psum", "psum_invariant") or any(starts):
+    params, (terms,) = total.node.equation.params, total.node.args
+    positions = [axis for axis in params["axes"] if isinstance(axis, numbers.Integral)]
+    names = tuple(axis for axis in params["axes"] if axis not in positions)
+    others, label_of_mapped = iter(total.axes), cast(int, object())
+    labels = tuple(
+        label_of_mapped if i in positions else next(others) for i in range(terms.type.ndim)
+    )
+    local = View(terms, labels).bare()
+    if index is not None:
+        axis = local.node.equation.params["axis"] if local.node.primitive == "stack" else None
+        if axis is None or local.axes[axis] != _STACKED or local.node.type.shape[axis] == 1:
+            return None
+        local = View(local.node.args[index], (*local.axes[:axis], *local.axes[axis + 1 :])).bare()
+    mean, divisor = _mean_of(local), constant_scalar(count.node)
+    if mean is None or divisor is None or mean.ddof or not mean.is_local:
         return None
-    stack, params = total.args[0], total.equation.params
-    if stack.primitive != "stack" or stack.equation.params["axis"] != 0:
+    kept = [axis for axis, size in enumerate(mean.shape) if axis not in mean.axes and size != 1]
+    outer = tuple(
+        axis for axis, label in zip(kept, mean.spans, strict=True) if label == label_of_mapped
+    )
+    mapped = math.prod(terms.type.shape[i] for i in positions)
+    if mapped != math.prod(mean.shape[i] for i in outer) or (not names and divisor != mapped):
         return None
-    if view.node.type.shape != (1, *stack.args[index].type.shape):
-        return None
-    groups = params.get("axis_index_groups")
-    devices = constant_scalar(mean.args[1])
-    psum = {"axis_name": params["axes"], "axis_index_groups": groups, "devices": devices}
-    return View(stack.args[index], view.axes[1:]).bare(), psum
+    devices = _Devices(names, params.get("axis_index_groups"), divisor / mapped) if names else None
+    mean = mean._replace(
+        spans=[label for label in mean.spans if label != label_of_mapped], devices=devices
+    )
+    if mean.where:  # the means are of different counts
+        return mean._replace(outer=outer)
+    return mean._replace(axes=tuple(sorted([*mean.axes, *outer])))
 
 
 def _root_of_square(view: View) -> View | None:
@@ -131,8 +187,8 @@ def _spread_of(view: View) -> _Spread | None:
         return None
     if (terms := x.bare().arguments("sub")) and (mean := _mean_of(terms[1])):
         kept = [axis for axis in terms[0].spans if axis not in squares.axes]
-        is_centered = mean[:4] == (x.bare().argument(0).uncast(), *squares[1:4])
-        if is_centered and mean.spans == kept and not (mean.ddof or mean.psum):
+        centered = x.bare().argument(0).uncast()
+        if squares.is_local and mean == squares._replace(x=centered, ddof=0, spans=kept):
             return _Spread(squares._replace(x=mean.x), terms[1])
     return _Spread(squares._replace(x=x), None)
 
@@ -160,10 +216,13 @@ def variance(node: Node) -> Call | None:
 
         def average(values: Array) -> Array:
             local = jnp.mean(values, mean.axes, keepdims=True, where=mask)
-            if mean.psum is None:
+            local = jnp.mean(local, mean.outer, keepdims=True) if mean.outer else local
+            if mean.devices is None:
                 return local
-            options = dict(mean.psum)
-            return jax.lax.psum(local / options.pop("devices"), **options)
+            names, groups, divisor = mean.devices
+            if jax.lax.psum(1, names, axis_index_groups=groups) != divisor:  # it is no mean
+                raise NearMiss
+            return jax.lax.pmean(local, names, axis_index_groups=groups)
 
         x = widen(x).astype(jnp.promote_types(x.dtype, node.type.dtype))
         deviation = x - jax.lax.stop_gradient(average(x))
@@ -176,7 +235,10 @@ def variance(node: Node) -> Call | None:
 def _as_node(statistic: Array, mean: _Mean, node: Node) -> Array:
     """A statistic in the layout and dtype of the node that it replaces."""
     statistic = statistic.reshape([size for size in statistic.shape if size != 1])
-    return arranged(statistic, mean.spans, range(node.type.ndim)).astype(node.type.dtype)
+    statistic = arranged(statistic, mean.spans, range(node.type.ndim))
+    return vary_with(jnp.broadcast_to(statistic, node.type.shape), [node.type]).astype(
+        node.type.dtype
+    )
 
 
 def norm(node: Node) -> Call | None:
@@ -190,13 +252,13 @@ def norm(node: Node) -> Call | None:
     (under,) = view.arguments("sqrt")
     options: dict[str, Any]
     if (summed := _sum_of(under)) and (x := _root_of_square(View.of(summed[0]).bare())):
-        mean = _Mean(x, summed[0].type.shape, summed[1], None, 0, None, under.spans)
+        mean = _Mean(x, summed[0].type.shape, summed[1], None, 0, under.spans)
         op, options = ops.norm, {}
     elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof.is_integer():
         mean, op, options = spread.mean, ops.std, {"ddof": int(spread.mean.ddof)}
     else:
         return None
-    if mean.where or mean.psum or not _is_whole(mean):
+    if mean.where or not mean.is_local or not _is_whole(mean):
         return None
 
     def run(x: Array) -> Array:
@@ -239,7 +301,9 @@ def _normalization(node: Node, product: View, bias: View | None) -> Call | None:
         terms = under.arguments("add")
         for spread_view, epsilon_view in zip(terms, terms[::-1], strict=True):
             epsilon, spread = constant_scalar(epsilon_view.node), _spread_of(spread_view)
-            if epsilon is None or spread is None or not _fits(spread.mean, node):
+            if epsilon is None or not (
+                0 <= epsilon < math.inf and spread and _fits(spread.mean, node)
+            ):
                 continue
             for factor in factors:
                 if centers := _centers(factor, spread):
@@ -253,7 +317,7 @@ def _fits(mean: _Mean, node: Node) -> bool:
     """Whether the mean is of an array like `node`, and is broadcast back along its own axes."""
     kept = [axis for axis in mean.x.spans if axis not in mean.axes]
     same = _is_whole(mean) and mean.shape == node.type.shape
-    return same and mean.spans == kept and not (mean.ddof or mean.psum)
+    return same and mean.spans == kept and mean.is_local and not mean.ddof
 
 
 def _centers(factor: View, spread: _Spread) -> list[View]:
@@ -311,7 +375,10 @@ def _as_op(
     first = min(each.position for each in statistics)
     is_in_time = all(view.node.position < first for view in given.values())
     is_read = not all(feeds_only(each, node) for each in statistics)
-    can_return = is_in_time and not any(each.is_inlined for each in statistics)
+    can_return = is_in_time and all(
+        not each.is_inlined and len(each.outputs) == 1 and each.type.size * count == node.type.size
+        for each in statistics
+    )
     returned = statistics if is_read and can_return else ()
 
     def run(**arguments: Any) -> list[Array]:

@@ -5,15 +5,17 @@ compared, so no rewrite depends on which primitives one version of JAX uses for 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node
-from ferrax.graph.ir.jaxprs import body, declared_op, equations, jax_function
+from ferrax.graph.ir.jaxprs import bind, body, builtin_op, equations, jax_function, scope
+from ferrax.graph.ir.splicing import REWRITE_SCOPE
 from ferrax.rules import Op
+from ferrax.rules.contexts import in_rewritten_code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,34 @@ class Call:
             elif isinstance(arg, Node):
                 yield arg
 
+    def as_function(self) -> tuple[list[Node], Callable[..., Any]]:
+        """The nodes that it reads, and the call as a function of their values.
+
+        What has no gradient and lies inside a `jit`, such as a mask, is computed again outside.
+        """
+        inputs: dict[Node, None] = {}
+        repeated: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            if not (node.is_inlined and node.equation) or node.active:
+                inputs[node] = None
+            elif node not in repeated:
+                for arg in node.args:
+                    visit(arg)
+                repeated[node] = None
+
+        for node in self.nodes():
+            visit(node)
+
+        def run(*arrays: Any) -> Any:
+            values = dict(zip(inputs, arrays, strict=True))
+            for node in repeated:
+                results = bind(node.equation, [values[arg] for arg in node.args])
+                values[node] = results[node.outputs.index(node)]
+            return self.run(values)
+
+        return list(inputs), run
+
     def run(self, values: Mapping[Node, Any]) -> Any:
         def value(arg: Any) -> Any:
             if isinstance(arg, Call):
@@ -48,7 +78,8 @@ class Call:
 
 
 class NearMiss(Exception):
-    """Raised by a rewrite that found its pattern but cannot replace it. `explain` shows why."""
+    """Raised by a rewrite that found its pattern but cannot replace it. `explain` shows the
+    reason, if it is given one."""
 
 
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Call:
@@ -66,7 +97,11 @@ def match(node: Node, fn: Callable[..., Any], /, **arguments: Any) -> dict[str, 
     try:
         with node.equation.ctx.manager:
             traced = jax.make_jaxpr(_apply, static_argnums=(0, 1))(fn, options, types)
-    except Exception:  # `fn` does not take these types, so `node` cannot be a call of it
+    except (
+        TypeError,
+        ValueError,
+        IndexError,
+    ):  # `fn` does not take these types, so `node` cannot be a call of it
         return None
     pattern = Graph(traced)
     if traced.consts:
@@ -118,8 +153,8 @@ def _same_parameters(a: Any, b: Any) -> bool:
         return True
     # Equal bodies are not enough, as a user's function may have the same body and another gradient
     # rule. So both must also be the same Ferrax op or the same JAX function.
-    if op := declared_op(a):
-        return op is declared_op(b) and str(body(a)) == str(body(b))
+    if op := builtin_op(a):
+        return op is builtin_op(b) and str(body(a)) == str(body(b))
     if not jax_function(a) or jax_function(a) != jax_function(b):
         return False
     ours, theirs = Graph(body(a)), Graph(body(b))
@@ -129,15 +164,36 @@ def _same_parameters(a: Any, b: Any) -> bool:
     return _matches(ours.outputs[0], theirs.outputs[0], bindings)
 
 
+def called_op(node: Node) -> Op[...] | None:
+    """The built-in op that `node` calls. A derivative of one has its name, but not its rule."""
+    op = builtin_op(node.equation) if node.primitive == "jit" else None
+    steps = equations(body(node.equation), lambda _: False) if op else ()
+    return op if any(step.primitive.name == "custom_vjp_call" for step in steps) else None
+
+
 def declared(node: Node, op: Op[...]) -> dict[str, Any] | None:
     """If `node` is a call of this Ferrax op, its arguments by name."""
-    if node.primitive != "jit" or declared_op(node.equation) is not op:
+    if node.primitive != "jit" or builtin_op(node.equation) is not op:
         return None
     for names, options in list(op._traced.get(tuple(arg.type.shape for arg in node.args), ())):
         types = {name: arg.type for name, arg in zip(names, node.args, strict=True)}
-        if found := match(node, op, **types, **dict(options)):
+        if found := with_conventions_of(node, match)(node, op, **types, **dict(options)):
             return found
     return None
+
+
+def with_conventions_of(node: Node, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with ops that keep Ferrax's conventions if `node` is an op that the user called.
+
+    In place of plain JAX they give NaN where JAX does. See `in_rewritten_code`.
+    """
+    is_own = builtin_op(node.equation) and REWRITE_SCOPE not in scope(node.equation)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with in_rewritten_code(not is_own):
+            return fn(*args, **kwargs)
+
+    return run
 
 
 def arguments_of(
@@ -192,12 +248,13 @@ def nearest_sum(node: Node, depth: int) -> tuple[Any, tuple[int, ...]] | None:
     )
 
 
-def feeds_only(source: Node, node: Node) -> bool:
-    """Whether `source` affects the outputs and side effects only through `node`."""
+def feeds_only(source: Node, node: Node, kept: Collection[Node] = ()) -> bool:
+    """Whether `source` affects the outputs and side effects only through `node`, and does not
+    affect the nodes that its replacement has `kept` as arguments."""
     pending: list[Node | None] = [source]
     seen = {node}
     while pending:
-        if (each := pending.pop()) is None:
+        if (each := pending.pop()) is None or each in kept:
             return False
         if each not in seen:
             seen.add(each)

@@ -11,8 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.jaxprs import bind, declared_op
-from ferrax.graph.rewrites._patterns import Call, call, declared, feeds_only
+from ferrax.graph.ir.jaxprs import bind
+from ferrax.graph.rewrites._patterns import (
+    Call,
+    call,
+    called_op,
+    declared,
+    feeds_only,
+    with_conventions_of,
+)
 from ferrax.rules.contexts import ALWAYS_SAVED
 
 # On an H100, a smaller array takes less time to write than a kernel takes to launch, about 3 us.
@@ -32,8 +39,8 @@ _SAVE_NO_INPUT = (*_CONVERSIONS, "relu", "relu6", "dropout")
 
 def _name(node: Node) -> str | None:
     """The name of the built-in op or the primitive that computes a node."""
-    op = node.equation and declared_op(node.equation)
-    return op.rule.name if op and op.rule.package == "ferrax" else node.primitive
+    op = node.equation and called_op(node)
+    return op.rule.name if op else node.primitive
 
 
 def _operand(node: Node) -> Node:
@@ -74,13 +81,14 @@ def _apply_step(step: Node, args: Sequence[Any], as_matrix: bool) -> list[Any]:
     With `as_matrix`, an activation is applied to its input reshaped to two axes. Only then does XLA
     compute a gated activation's output and its two gradients in one kernel.
     """
-    op = declared_op(step.equation)
+    op = called_op(step)
     if not (as_matrix and op and op.rule.elementwise and len(args) == 1 and step.type.ndim > 2):
         return bind(step.equation, args)
     options = declared(step, op)
     if options is None or not step.type.sharding.mesh.empty:
         return bind(step.equation, args)
-    return [op(**options | {"x": jax.lax.collapse(args[0], 0, -1)}).reshape(step.type.shape)]
+    y = with_conventions_of(step, op)(**options | {"x": jax.lax.collapse(args[0], 0, -1)})
+    return [y.reshape(step.type.shape)]
 
 
 def recompute_activations(node: Node) -> Call | None:

@@ -13,6 +13,9 @@ from jax import Array
 from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
 
+# These return their argument, and only tell `jax.checkpoint` or the compiler something about it.
+ANNOTATIONS = ("name", "sharding_constraint", "copy")
+
 
 class View(NamedTuple):
     """A node, with the axis of the pattern that each of its own axes lies along.
@@ -45,10 +48,14 @@ class View(NamedTuple):
             return []
         return [self.argument(i).bare() for i in range(len(self.node.args))]
 
-    def lineage(self, *, narrowing: bool = True) -> list["View"]:
-        """This view and each earlier one of the same elements, even inside a `jit`."""
+    def lineage(self, *, is_exact: bool = False) -> list["View"]:
+        """This view and each earlier one of the same elements, even inside a `jit`.
+
+        Unless it `is_exact`, it goes past roundings, names and sharding constraints too. Leaving
+        those out of a pattern only widens it.
+        """
         views = [self]
-        while before := views[-1]._before(narrowing):
+        while before := views[-1]._before(is_exact):
             views.append(before)
         return views
 
@@ -58,29 +65,29 @@ class View(NamedTuple):
 
     def source(self) -> "View":
         """The first value that has these elements with the same digits, and can be an argument."""
-        views = self.lineage(narrowing=False)
+        views = self.lineage(is_exact=True)
         return next((view for view in reversed(views) if not view.node.is_inlined), self)
 
     def uncast(self) -> "View":
         """The same array before any casts to a wider float."""
-        before = self.node.primitive == "convert_element_type" and self._before(narrowing=False)
+        before = is_cast(self.node) and self._before(is_exact=True)
         return before.uncast() if before else self
 
     def transposed_from(self, source: Node, order: Sequence[int]) -> "View":
         """The view of `source`, where this is `source.transpose(order)`."""
         return View(source, tuple(self.axes[order.index(i)] for i in range(len(order))))
 
-    def _before(self, narrowing: bool) -> "View | None":
+    def _before(self, is_exact: bool) -> "View | None":
         node, axes = self
         if node.primitive == "jit" and (inner := inlined(node)) is not node:
             return View(inner, axes)
         if not node.args:
             return None
         name, params, source = node.primitive, node.equation.params, node.args[0]
-        if name == "convert_element_type" and is_float(node) and is_float(source):
+        if is_cast(node):
             keeps_digits = node.type.dtype == jnp.promote_types(node.type.dtype, source.type.dtype)
-            return View(source, axes) if narrowing or keeps_digits else None
-        if name == "pvary":
+            return View(source, axes) if keeps_digits or not is_exact else None
+        if name == "pvary" or (name in ANNOTATIONS and not is_exact):
             return View(source, axes)
         if name == "broadcast_in_dim":
             return View(source, tuple(axes[i] for i in params["broadcast_dimensions"]))
@@ -103,6 +110,14 @@ def _long(node: Node) -> list[int]:
 def is_float(node: Node) -> bool:
     """Whether it has 16 bits or more. A cast to fewer quantizes, so it must not be skipped."""
     return jnp.issubdtype(node.type.dtype, jnp.floating) and node.type.dtype.itemsize > 1
+
+
+def is_cast(node: Node) -> bool:
+    """Whether it is a cast that a pattern may span. The ops compute in float32, so that excludes
+    one to or from float64."""
+    if node.primitive != "convert_element_type" or not (is_float(node) and is_float(node.args[0])):
+        return False
+    return (node.type.dtype.itemsize > 4) == (node.args[0].type.dtype.itemsize > 4)
 
 
 def arranged(x: Array, axes: Sequence[Any], order: Sequence[Any]) -> Array:

@@ -1,24 +1,34 @@
 """The list of rewrites, and running a function with some of them applied."""
 
-import contextlib
 import dataclasses
 import types
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import JaxprEqn, find_top_trace, jaxpr_as_fun
+from jax.extend.core import InconclusiveDimensionOperation, JaxprEqn
 
 from ferrax._util.nodes import is_node, take
-from ferrax.graph.ir.closures import has_rule_that_holds_a_tracer
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.eager import can_run_and_record, is_eager, running_and_recording
-from ferrax.graph.ir.jaxprs import jax_function
-from ferrax.graph.ir.splicing import Miss, Proposal, rewritten
-from ferrax.graph.rewrites import _attention, _functions, _fusions, _masks, _norms, _substitutions
+from ferrax.graph.ir.delaying import Plan, delaying
+from ferrax.graph.ir.jaxprs import declared_op, jax_function
+from ferrax.graph.ir.splicing import Miss, Proposal, Splice, rewritten, spliced
+from ferrax.graph.rewrites import (
+    _attention,
+    _cross_entropy,
+    _functions,
+    _fusions,
+    _masks,
+    _norms,
+    _softmaxes,
+    _substitutions,
+)
 from ferrax.graph.rewrites._patterns import Call, NearMiss
 from ferrax.graph.rewrites._recomputation import recompute_activations
+from ferrax.graph.rewrites._views import is_float
 from ferrax.rules.contexts import as_calls
 from ferrax.rules.selection import current
 
@@ -34,17 +44,18 @@ _MAIN_PASS = (
     _norms.normalization,
     _norms.variance,
     _norms.norm,
-    _fusions.linear_into_cross_entropy,
+    _cross_entropy.linear_into_cross_entropy,
     _fusions.batch_norm_into_pool,
     _fusions.batch_norm_into_relu,
     _fusions.sigmoid_into_bce,
     _fusions.log_of_softmax,
     _fusions.log_of_sigmoid,
     _fusions.log_of_sum_exp,
-    _substitutions.cross_entropy,
-    _substitutions.softmax,
-    _substitutions.log_softmax,
-    _substitutions.logsumexp,
+    _fusions.softplus_kink,
+    _cross_entropy.cross_entropy,
+    _softmaxes.softmax,
+    _softmaxes.log_softmax,
+    _softmaxes.logsumexp,
     _substitutions.max_pool,
     _substitutions.conv,
     _substitutions.gelu,
@@ -58,7 +69,7 @@ _MAIN_PASS = (
 )
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
 _PASSES = (_MAIN_PASS, _MASK_PASS, (recompute_activations,))
-_LARGE_PATTERNS = (_attention.attention, _fusions.linear_into_cross_entropy)
+_LARGE_PATTERNS = (_attention.attention, _cross_entropy.linear_into_cross_entropy)
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder for finders in _PASSES for finder in finders
 }
@@ -69,11 +80,20 @@ REWRITES: Mapping[str, str] = types.MappingProxyType(
 """What each rewrite looks for, by the name that `rewrites=` takes."""
 
 
+class RewriteWarning(RuntimeWarning):
+    """A rewrite raised an error, which is a bug in Ferrax. The code that it met stays as it was."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Rewriter:
-    """A set of rewrites. Calling it with a node gives their proposals for that node."""
+    """A set of rewrites. Calling it with a node gives their replacements for that node.
+
+    Attributes:
+        notes_misses: Whether to name near misses in the jaxpr, for `explain` to find.
+    """
 
     names: tuple[str, ...]
+    notes_misses: bool = True
 
     @classmethod
     def of(cls, rewrites: Rewrites) -> "Rewriter":
@@ -88,24 +108,15 @@ class Rewriter:
             return cls(tuple(name for name in _FINDERS if given.get(name, True)))
         return cls(tuple(name for name in _FINDERS if name in given))
 
-    def __call__(self, node: Node) -> Iterator[Proposal | Miss]:
+    def __call__(self, node: Node) -> Iterator[Splice | Miss]:
+        if not all(_has_elements(each) for each in (node, *node.args)):
+            return
         for name in self.names:
-            try:
-                found = _FINDERS[name](node)
-            except NearMiss as miss:
-                yield Miss(name, str(miss))
-                continue
-            except Exception:  # an unexpected primitive or type means that there is no match
-                continue
-            if found:
-                nodes = list(dict.fromkeys(found.nodes()))
-
-                def run(*values: Any, found: Call = found, nodes: list[Node] = nodes) -> Any:
-                    return found.run(dict(zip(nodes, values, strict=True)))
-
-                yield Proposal(name, run, nodes, found.extra_outputs, found.keeps_sources)
-                if _FINDERS[name] in _LARGE_PATTERNS:
-                    yield Miss(name, "the op does not take these arguments or their shardings")
+            # The ops take real numbers of 16 bits or more. A mask only selects.
+            if _FINDERS[name] in _MASK_PASS or is_float(node):
+                found = _attempt(name, node)
+                if isinstance(found, Splice) or (found and self.notes_misses):
+                    yield found
 
     @property
     def needs_a_cotangent(self) -> bool:
@@ -115,59 +126,97 @@ class Rewriter:
         if recompute_activations.__name__ in self.names:
             # A checkpoint already recomputes its activations, so this would be a third time.
             return equation.primitive.name != "remat2"
+        if declared_op(equation):
+            return False
         if self.needs_a_cotangent:  # JAX's functions guard their own branches
             return equation.primitive.name != "jit" or not jax_function(equation)
         return True
 
-    def apply(self, traced: Any, active: Sequence[bool]) -> Any:
-        """A jaxpr, rewritten wherever it depends on its `active` constants and inputs."""
+    def apply(
+        self,
+        traced: Any,
+        active: Sequence[bool],
+        arguments: Sequence[bool] = (),
+        notes_misses: bool = True,
+    ) -> Any:
+        """A jaxpr, rewritten wherever it depends on its `active` inputs. `arguments` says which
+        inputs the user's function was given."""
         on_cuda = current.value.device.platform == "cuda"
         for finders in _PASSES if on_cuda else _PASSES[:-1]:
             if names := tuple(f.__name__ for f in finders if f.__name__ in self.names):
-                traced = rewritten(traced, active, Rewriter(names))
+                traced = rewritten(traced, active, arguments, Rewriter(names, notes_misses))
         return traced
 
     def run(
-        self, fn: Callable[..., Any], args: Sequence[Any], differentiated: Sequence[Any]
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        differentiated: Sequence[Any],
+        or_traced: bool = False,
     ) -> Any:
-        """`fn(*args)`, rewritten wherever it depends on the arrays in `differentiated`.
+        """`fn(*args)`, rewritten wherever it depends on the arrays in `differentiated` or, with
+        `or_traced`, on any traced array of floats.
 
-        Only arrays that are already tracers become abstract. Other arguments keep their values.
+        `fn` may change the NNX objects in `args`. They belong to the trace that made them, so it
+        gets copies, and its changes are written back.
         """
         nodes, with_nodes = take(args, is_node)
-        tag, eager, outer = object(), is_eager(), find_top_trace(())
-        if eager and not can_run_and_record():
-            return fn(*args)
-        rebuilders: list[Any] = []
+        tag, given = object(), set(map(id, differentiated))
 
-        def pure() -> list[Any]:
-            with nnx.merge_context(tag, True) as merger:
-                inner = merger.merge(*before)
-            with running_and_recording(outer) if eager else contextlib.nullcontext():
-                result = fn(*(with_nodes(inner) if nodes else args))
-            returned, with_returned = take(result, is_node)
-            with nnx.split_context(tag) as splitter:
-                graphdef, state = splitter.split((inner, returned))
-            flat, tree = jax.tree.flatten(state)
-            outputs = with_returned([_PLACEHOLDER] * len(returned)), flat
-            tracers, with_tracers = take(outputs, lambda x: isinstance(x, jax.core.Tracer))
-            rebuilders[:] = graphdef, tree, with_tracers, find_top_trace(())
-            return tracers
+        def is_differentiated(x: Any) -> bool:
+            is_chosen = id(x) in given or (or_traced and isinstance(x, jax.core.Tracer))
+            return is_chosen and jnp.issubdtype(x.dtype, jnp.inexact)
 
         with nnx.update_context(tag):
             with nnx.split_context(tag) as splitter:
                 before = splitter.split(nodes)
-            # Tracing fails if `fn` branches on a value in Python, and `fn` then runs unchanged. If
-            # the cause is an error in `fn`, that second call raises it.
-            traced = None
-            with contextlib.suppress(Exception), as_calls(True):
-                traced = jax.make_jaxpr(pure)()
-            if traced is None or has_rule_that_holds_a_tracer(traced, rebuilders[-1]):
-                return fn(*args)
-            wanted = set(map(id, differentiated))
-            active = [id(const) in wanted for const in traced.consts]
-            graphdef, tree, with_tracers, _ = rebuilders
-            result, flat = with_tracers(jaxpr_as_fun(self.apply(traced, active))())
+            with as_calls(True), delaying(Plan(is_differentiated, self.apply)) as real_values:
+                with nnx.merge_context(tag, True) as merger:
+                    inner = merger.merge(*before)
+                returned, with_returned = take(fn(*with_nodes(inner) if nodes else args), is_node)
+                with nnx.split_context(tag) as splitter:
+                    graphdef, state = splitter.split((inner, returned))
+                flat, tree = jax.tree.flatten(state)
+                outputs = with_returned([_PLACEHOLDER] * len(returned)), flat
+                arrays, with_arrays = take(outputs, lambda x: isinstance(x, jax.Array))
+                result, flat = with_arrays(real_values(arrays))
             with nnx.merge_context(tag, False) as merger:
                 _, returned = merger.merge(graphdef, jax.tree.unflatten(tree, flat))
         return take(result, lambda x: x is _PLACEHOLDER)[1](returned)
+
+
+def _has_elements(node: Node) -> bool:
+    """The ops give 0 for a mean of nothing, where JAX gives NaN."""
+    return isinstance(node.type, jax.core.ShapedArray) and 0 not in node.type.shape
+
+
+def _attempt(name: str, node: Node) -> Splice | Miss | None:
+    """Try one rewrite on one node."""
+    try:
+        found = _FINDERS[name](node)
+        if found is None:
+            return None
+        nodes, run = found.as_function()
+        proposal = Proposal(name, run, nodes, found.extra_outputs, found.keeps_sources)
+        splice = spliced(node, proposal) if all(map(_has_elements, nodes)) else None
+        if splice is None and _FINDERS[name] in _LARGE_PATTERNS:
+            is_split = any(each.is_inlined for each in nodes)
+            raise NearMiss(
+                "part of it is inside a jit" if is_split else "its sharding would change"
+            )
+        return splice
+    except NearMiss as miss:
+        return Miss(name, str(miss)) if miss.args else None
+    except InconclusiveDimensionOperation:
+        return Miss(name, "it depends on a symbolic size")
+    except Exception as error:
+        if type(error).__name__ == "ShardingTypeError":  # JAX does not export the class
+            return Miss(name, "the op does not take these explicit shardings")
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        warnings.warn(
+            f"The rewrite {name!r} failed, so that code keeps JAX's own gradient. This is a bug in "
+            f"Ferrax. To turn the rewrite off, pass rewrites={{{name!r}: False}}. {cause}",
+            RewriteWarning,
+            stacklevel=2,
+        )
+        return Miss(name, f"a bug in Ferrax raised {cause}")

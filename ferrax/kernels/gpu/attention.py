@@ -18,8 +18,13 @@ from ferrax.kernels.gpu.cudnn import Arrays, Kernel
 from ferrax.kernels.portable.attention import on_auto_axes
 from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.rules import Device
+from ferrax.rules.arrays import widen
 
 _MOST_EXAMPLES = 2**16 - 1  # CUDA's limit on the second and third axis of a grid
+# cuDNN cannot give masked keys a weight. It takes a `mask_value` only so low that a query would
+# have to be out of all range to leave them one, and such a query gets NaN.
+_HIGHEST_FILL = {"bfloat16": -5e8, "float16": -3e4}
+_NO_WEIGHT = 128  # exp(-104) is 0 in float32, and the rest is for a sum over 2^32 keys
 
 
 def why_unsupported(device: Device, operands: dict[str, Any], settings: Settings) -> str | None:
@@ -41,6 +46,8 @@ def why_unsupported(device: Device, operands: dict[str, Any], settings: Settings
         return "JAX gives it no dropout"
     if "bias" in operands:
         return "it would round the bias, and has its gradient only for some shapes"
+    if settings.mask_value is not None and settings.mask_value > _HIGHEST_FILL[q.dtype.name]:
+        return f"a score of {settings.mask_value:g} may leave masked keys a weight"
     if not 0 < settings.scale < math.inf:
         return "it needs a positive scale"
     return _why_jax_refuses(operands, settings)
@@ -93,10 +100,17 @@ def forward(
 
     def run(operands: Arrays) -> Arrays:
         q, call = operands["q"], _prepare(operands, settings)
-        found = cudnn.forward(functools.partial(kernel, **call.options), call.arrays)
+        needs_total = settings.mask_value is not None
+        found = cudnn.forward(functools.partial(kernel, **call.options), call.arrays, needs_total)
         y = found["y"][:, : q.shape[-3]]
+        if settings.mask_value is not None:
+            is_clear = found["log_total"] - settings.mask_value > _NO_WEIGHT
+            found["log_total"] = jnp.where(is_clear, found["log_total"], jnp.nan)
+            y = jnp.where(is_clear.swapaxes(1, 2)[:, : q.shape[-3], :, None], y, jnp.nan)
         if call.finite is not None:
             y = _only(call.seeing, jnp.where(call.finite, y, jnp.nan))
+            if settings.mask_value is not None:  # a query that sees nothing has equal scores
+                y = jnp.where(call.seeing, y, _mean_value(operands["v"], q.shape[-2]))
         return {"y": y.reshape(q.shape), "raw": found["y"], "log_total": found["log_total"]}
 
     found = on_auto_axes(run, operands, functools.partial(_forward_shardings, operands["q"]))
@@ -128,11 +142,21 @@ def backward(
         for name, real in {"q": call.seeing, "k": call.seen, "v": call.seen}.items():
             grad = grads[name][:, : saved[name].shape[-3]]
             grads[name] = _only(real, grad).reshape(saved[name].shape)
+        if settings.mask_value is not None and call.seeing is not None:
+            blind = jnp.where(call.seeing, 0, widen(_one_batch_axis(saved["g"])))
+            _, to_values = jax.vjp(lambda v: _mean_value(v, g.shape[-2]), widen(saved["v"]))
+            grads["v"] += to_values(jnp.sum(blind, 1, keepdims=True))[0].astype(g.dtype)
         return grads
 
     return on_auto_axes(
         run, {**saved, "g": g}, lambda: {name: jax.typeof(saved[name]).sharding for name in "qkv"}
     )
+
+
+def _mean_value(v: Array, heads: int) -> Array:
+    """The mean over the keys, for each query head."""
+    mean = jnp.mean(_one_batch_axis(v), 1, keepdims=True)
+    return jnp.repeat(mean, heads // v.shape[-2], -2)
 
 
 def _one_batch_axis(x: Array) -> Array:

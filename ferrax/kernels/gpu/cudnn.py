@@ -36,11 +36,16 @@ def attention(*args: Any, **kwargs: Any) -> Array:
     return jax.nn.dot_product_attention(*args, **kwargs, implementation="cudnn")
 
 
-def forward(kernel: Kernel, arrays: Arrays) -> Arrays:
-    """The output `y`, and `log_total`, the log of each softmax's divisor."""
+def forward(kernel: Kernel, arrays: Arrays, needs_total: bool = False) -> Arrays:
+    """The output `y`, and `log_total`, the log of each softmax's divisor.
+
+    If JAX does not give the latter, it is 0, or an error if the caller `needs_total`.
+    """
 
     def run(arrays: Arrays) -> Arrays:
         y, _, leaves, places = _linearized(kernel, arrays)
+        if places is None and needs_total:
+            raise NotImplementedError("the divisor of the softmax is not among the saved values")
         if places is None:
             return {"y": y, "log_total": jnp.zeros_like(y[..., 0], jnp.float32).swapaxes(1, 2)}
         return {"y": y, "log_total": leaves[places[1]]}

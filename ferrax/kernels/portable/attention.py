@@ -105,7 +105,11 @@ def on_auto_axes(
 
 def _plan(arrays: Arrays, settings: Settings, operands: Arrays, budget: Budget) -> Plan:
     # With an offset that is only known at run time, any tile may need any key.
-    reach = (None, None) if "query_offset" in operands else (settings.behind, settings.ahead)
+    # Dropout would tell apart the masked keys that have a weight.
+    needs_all = "query_offset" in operands or (
+        settings.mask_value is not None and settings.dropout_rate
+    )
+    reach = (None, None) if needs_all else (settings.behind, settings.ahead)
     return tiles.plan(arrays["q"], arrays["k"], *reach, budget)
 
 

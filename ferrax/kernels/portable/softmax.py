@@ -41,12 +41,12 @@ def exp_below(x: Array, peak: Array) -> Array:
 def unless_overflowed(value: Array, peak: Array, others: Array, own: ArrayLike = 1) -> Array:
     """`value` for each row whose sum of exp(x - peak) is `own + others`.
 
-    In rewritten code it is NaN if several entries are +inf, as they may be different numbers that
-    overflowed.
+    In rewritten code it is NaN if several entries are +inf or all are -inf, as they may be
+    different numbers that overflowed.
     """
     if not in_rewritten_code.value:
         return value
-    return jnp.where((peak == jnp.inf) & (own + others > 1), jnp.nan, value)
+    return jnp.where((peak == -jnp.inf) | ((peak == jnp.inf) & (own + others > 1)), jnp.nan, value)
 
 
 def _sum(x: Array, axis: Axis) -> Array:

@@ -13,15 +13,21 @@ from jax import Array
 from ferrax.kernels.gpu.sums import peak_and_sum
 from ferrax.kernels.portable import tiles
 from ferrax.kernels.portable.numerics import with_tangents_of
-from ferrax.kernels.portable.softmax import exp_below, peak, shift, softmax_grad
-from ferrax.kernels.portable.tiles import Arrays, Plan
+from ferrax.kernels.portable.softmax import exp_below, mended, peak, shift, softmax_grad
+from ferrax.kernels.portable.tiles import Arrays, Plan, Stage
 from ferrax.rules.arrays import accumulator, vary_with, widen
 from ferrax.rules.selection import on_platform
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The static options of one call. A query sees `behind` keys back and `ahead` forward."""
+    """The static options of one call. A query sees `behind` keys back and `ahead` forward.
+
+    Attributes:
+        mask_value: The score of a key that is not seen, if it is not -inf.
+        as_written: The call stands for a user's own products and softmax. As in those, a masked NaN
+            among the values spreads, a bias masks nothing, and scores that overflow give NaN.
+    """
 
     scale: float
     behind: int | None
@@ -29,6 +35,8 @@ class Settings:
     dropout_rate: float
     broadcast_dropout: bool
     precision: jax.lax.PrecisionLike
+    mask_value: float | None = None
+    as_written: bool = False
 
     def _dot(self, a: Array, b: Array, left: int, right: int) -> Array:
         """Matrix products over the axis `left` of a and `right` of b, with operands in the dtype
@@ -82,16 +90,10 @@ STATISTICS = ("peak", "total", "top")
 MASKS = ("mask", "query_seq_lengths", "key_value_seq_lengths")
 
 
-def _scores(settings: Settings, tile: Arrays) -> tuple[Array, Array | bool]:
-    """The scores of a tile, which are -inf where they are masked, and where they are not."""
-    q, k = tile["q"], tile["k"]
-    if q.dtype.itemsize < 4:  # scaling the queries is cheaper, but would round them again
-        scores = settings.over_features(q, k) * settings.scale
-    else:
-        scores = settings.over_features(q * settings.scale, k)
+def _seen(settings: Settings, tile: Arrays) -> Array | bool:
+    """Where the queries of a tile see its keys."""
     visible = [tile[name].astype(bool) for name in MASKS if name in tile]
-    if "bias" in tile:
-        scores = scores + widen(tile["bias"])
+    if "bias" in tile and settings.mask_value is None and not settings.as_written:
         visible.append(tile["bias"] != -jnp.inf)
     if "row_segment" in tile:
         visible.append(tile["row_segment"] == tile["column_segment"])
@@ -99,8 +101,19 @@ def _scores(settings: Settings, tile: Arrays) -> tuple[Array, Array | bool]:
         visible.append(tile["column"] >= tile["row"] - settings.behind)
     if settings.ahead is not None:
         visible.append(tile["column"] <= tile["row"] + settings.ahead)
-    seen = functools.reduce(jnp.logical_and, visible) if visible else True
-    return jnp.where(seen, scores, -jnp.inf), seen
+    return functools.reduce(jnp.logical_and, visible) if visible else True
+
+
+def _scores(settings: Settings, tile: Arrays, seen: Array | bool) -> Array:
+    q, k = tile["q"], tile["k"]
+    # Scaling the queries is cheaper, but would round them again in half precision, or overflow.
+    if q.dtype.itemsize < 4 or abs(settings.scale) > 1:
+        scores = settings.over_features(q, k) * settings.scale
+    else:
+        scores = settings.over_features(q * settings.scale, k)
+    if "bias" in tile:
+        scores = scores + widen(tile["bias"])
+    return jnp.where(seen, scores, -jnp.inf if settings.mask_value is None else settings.mask_value)
 
 
 def _columns(scores: Array) -> Array:
@@ -120,28 +133,51 @@ def _statistics(scores: Array) -> Arrays:
     return {name: x[..., None] for name, x in zip(STATISTICS, found, strict=True)}
 
 
-def _softmax(settings: Settings, tile: Arrays, with_peak: bool = False) -> Arrays:
-    """The `weights` of a tile, exactly 0 where it is masked, and each row's `total` before the
-    division. What the forward pass saved of them is in the tile."""
+def _softmax(settings: Settings, tile: Arrays, skipped: int, with_peak: bool = False) -> Arrays:
+    """The `weights` of a tile, and each row's `total` before the division. What the forward pass
+    saved of them is in the tile.
+
+    Without a `mask_value`, a masked weight is exactly 0. With one, the `skipped` keys outside the
+    tile have that score too, and `outside` is their weight together.
+    """
     if "weights" in tile:
         return tile
-    scores, seen = _scores(settings, tile)
+    seen, fill = _seen(settings, tile), settings.mask_value
+    scores = _scores(settings, tile, seen)
     found: Arrays = {name: tile[name] for name in ("peak", "total") if name in tile}
+    is_saved = bool(found)
     if with_peak:
         found = _statistics(scores)
+    elif not is_saved and (skipped or settings.as_written):
+        found = {"peak": peak(scores, -1)}
+    if skipped and not is_saved:
+        own, found["peak"] = found["peak"], jnp.maximum(found["peak"], fill)
+        if with_peak:
+            found["total"] *= exp_below(own, found["peak"])
     e = exp_below(scores, found["peak"]) if found else jnp.exp(shift(scores, -1))
-    total = found["total"] if found else jnp.sum(e, -1, keepdims=True)
+    total = found["total"] if "total" in found else jnp.sum(e, -1, keepdims=True)
+    outside = skipped * exp_below(jnp.asarray(fill, e.dtype), found["peak"]) if skipped else 0
+    if not is_saved:
+        total = total + outside if skipped else total
+        if settings.as_written:
+            has_keys = fill is not None or seen is True or jnp.any(seen, -1, keepdims=True)
+            is_unknown = jnp.where(found["peak"] == jnp.inf, total > 1, (total == 0) & has_keys)
+            total = jnp.where(is_unknown, jnp.nan, total)
     # Not maximum(total, 1), whose slope is halved where a lone key makes the two equal.
-    weights = jnp.where(seen, e * (1 / jnp.where(total == 0, 1, total)), 0)
-    return {**found, "weights": weights, "total": total}
+    share = 1 / jnp.where(total == 0, 1, total)
+    weights = jnp.where(seen, e * share, 0) if fill is None else e * share
+    return {**found, "weights": weights, "total": total, "outside": outside * share}
 
 
-def _scores_gradient(dp: Array, p: Array, tile: Arrays, dtype: Any) -> Array:
-    """`softmax_grad` in one pass, given the `mean` of `dp` under `p` and each row's `top`."""
+def _scores_gradient(dp: Array, p: Array, tile: Arrays, dtype: Any, beyond: Any) -> Array:
+    """`softmax_grad` in one pass, given the `mean` of `dp` under `p` and each row's `top`.
+
+    `beyond` is the sum of that gradient over the keys outside the tile, if they have any.
+    """
     ds = jnp.where((_columns(p) == tile["top"]) | (p == 0), 0, p * (dp - tile["mean"]))
     ds = jax.lax.optimization_barrier(ds.astype(dtype))  # or XLA also stores it in float32
     # At a weight near 1, dp - mean would cancel. A row sums to 0, so the others give that entry.
-    rest = jnp.sum(widen(ds), -1, keepdims=True).astype(dtype)
+    rest = (jnp.sum(widen(ds), -1, keepdims=True) + beyond).astype(dtype)
     if not all(isinstance(n, int) for n in ds.shape):  # put_along_axis takes no symbolic size
         return jnp.where(_columns(p) == tile["top"], -rest, ds)
     return jnp.put_along_axis(ds, tile["top"], -rest, -1, inplace=False)
@@ -162,14 +198,41 @@ def _is_masked(arrays: Arrays) -> bool:
     return any(name in arrays for name in (*MASKS, "bias", "row", "row_segment"))
 
 
-def _quarantined(arrays: Arrays) -> Arrays:
+def _quarantined(settings: Settings, arrays: Arrays) -> Arrays:
     """A matrix product cannot skip a masked value, and 0 * NaN is NaN. So a value that is not
     finite becomes 0, and its key becomes NaN: that reaches only the queries that see it."""
-    if not _is_masked(arrays):
+    if not _is_masked(arrays) or settings.as_written or settings.mask_value is not None:
         return arrays
     v = arrays["v"]
     poison = jnp.sum(jax.lax.stop_gradient(v - v), -1, keepdims=True)
     return {**arrays, "k": arrays["k"] + poison, "v": _finite(v)}
+
+
+def _with_skipped_keys(settings: Settings, plan: Plan, stage: Stage) -> Stage:
+    """`stage`, given the `value_mean` over all keys, if its tiles skip some that have a weight.
+
+    Those all have the score `mask_value`, so the mean of their values stands for them.
+    """
+
+    def run(heads: Arrays) -> Arrays:
+        keys = heads["v"].shape[-2]
+        if settings.mask_value is None or all(band.width == keys for band in plan.bands):
+            return stage(heads)
+        found = stage({**heads, "value_mean": jnp.sum(widen(heads["v"]) / keys, -2, keepdims=True)})
+        if "value_mean" in found:  # which is then a gradient
+            found["v"] += found.pop("value_mean") / keys
+        return found
+
+    return run
+
+
+def _skipped(tile: Arrays, keys: int) -> tuple[int, Any]:
+    """How many keys with a weight lie outside a tile, and the mean of their values."""
+    count = keys - tile["v"].shape[-2] if "value_mean" in tile else 0
+    if not count:
+        return 0, None
+    within = jnp.sum(widen(tile["v"]) / keys, -2, keepdims=True)
+    return count, jnp.expand_dims((tile["value_mean"] - within) * (keys / count), -2)
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any, arrays: Arrays) -> Array:
@@ -189,12 +252,15 @@ def forward(
         return {"y": _zeros((*q.shape[:-1], v.shape[-1]), q.dtype, arrays), **rows}
 
     def attend(tile: Arrays) -> Arrays:
-        found = _softmax(settings, tile, "peak" in saves)
+        skipped, their_value = _skipped(tile, arrays["k"].shape[-3])
+        found = _softmax(settings, tile, skipped, "peak" in saves)
         y = settings.over_keys(_dropped(settings, tile, found["weights"]), tile["v"])
+        if skipped:
+            y += found["outside"] * their_value
         return {"y": y.astype(tile["q"].dtype), **{name: found[name] for name in saves}}
 
-    rows = tiles.over_queries(attend, plan, zeros)
-    stage = (lambda heads: rows(_quarantined(heads))) if guarded else rows
+    rows = _with_skipped_keys(settings, plan, tiles.over_queries(attend, plan, zeros))
+    stage = (lambda heads: rows(_quarantined(settings, heads))) if guarded else rows
     return tiles.over_heads(stage, plan, zeros)(arrays)
 
 
@@ -203,12 +269,13 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
 
     def zeros(arrays: Arrays) -> Arrays:
         dtype = jnp.promote_types(arrays["q"].dtype, jnp.float32)
-        names = [name for name in ("q", "k", "v", "bias") if name in arrays]
+        names = [name for name in ("q", "k", "v", "bias", "value_mean") if name in arrays]
         return {name: _zeros(arrays[name].shape, dtype, arrays) for name in names}
 
     def gradients(tile: Arrays) -> Arrays:
-        g = tile["y"]
-        found = _softmax(settings, tile)
+        g, keys = tile["y"], arrays["k"].shape[-3]
+        skipped, their_value = _skipped(tile, keys)
+        found = _softmax(settings, tile, skipped)
         p, total = found["weights"], found["total"]
         # A padded query may be NaN. It passes nothing back if its output was not used.
         unused = jnp.all(g == 0, -1, keepdims=True)
@@ -216,23 +283,40 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         g = jnp.where(total == 0, 0, g)
 
         dp = _dropped(settings, tile, settings.over_features(g, tile["v"]))
+        mean, beyond = tile.get("mean"), 0
+        if skipped:
+            outside = jnp.where(jnp.isnan(total) & unused, 0, found["outside"])
+            their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True)
+            if mean is None:
+                mean = jnp.sum(p * dp, -1, keepdims=True) + outside * their_dp
+            beyond = outside * (their_dp - mean)
+        early, late = settings.scale, 1.0
         if "mean" in tile:
-            ds = _scores_gradient(dp, p, tile, p.dtype if "bias" in tile else g.dtype)
+            ds = _scores_gradient(dp, p, tile, p.dtype if "bias" in tile else g.dtype, beyond)
             early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile
+        elif skipped:
+            ds = mended(p * (dp - mean), p, lambda x: jnp.sum(x, -1, keepdims=True) + beyond)
         else:
-            ds = softmax_grad(dp, p, -1, where=p != 0 if _is_masked(tile) else None)
-            early, late = settings.scale, 1.0
+            is_hidden = _is_masked(tile) and settings.mask_value is None
+            ds = softmax_grad(dp, p, -1, where=p != 0 if is_hidden else None)
+        if settings.mask_value is not None:
+            ds = jnp.where(_seen(settings, tile), ds, 0)
         grads = {
             "q": settings.over_keys(ds * early, _finite(tile["k"])) * late,
             "k": settings.over_queries(ds * early, _finite(tile["q"])) * late,
             "v": settings.over_queries(_dropped(settings, tile, p), g),
         }
+        if skipped:
+            each = jnp.sum(outside * widen(g), (-3, -2))[..., None, :] / skipped
+            grads |= {"v": grads["v"] - each, "value_mean": each * keys}
+        elif "value_mean" in tile:
+            grads["value_mean"] = jnp.zeros_like(tile["value_mean"])
         if "bias" in tile:
             shared = [axis for axis, size in enumerate(tile["bias"].shape) if size == 1]
             # A bias that is the same for every key changes nothing. The sum would be rounding.
-            along_keys = tile["bias"].shape[-1] != 1
+            along_keys = tile["bias"].shape[-1] != 1 or settings.mask_value is not None
             grads["bias"] = jnp.sum(ds if along_keys else 0 * ds, shared, keepdims=True)
         return grads
 
-    rows = tiles.over_queries(gradients, plan, zeros)
-    return tiles.over_heads(lambda heads: rows(_quarantined(heads)), plan, zeros)(arrays)
+    rows = _with_skipped_keys(settings, plan, tiles.over_queries(gradients, plan, zeros))
+    return tiles.over_heads(lambda heads: rows(_quarantined(settings, heads)), plan, zeros)(arrays)

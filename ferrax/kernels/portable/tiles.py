@@ -26,6 +26,7 @@ Layouts = Mapping[str, str]
 
 _OUTSIDE = {"q": "tkgd", "y": "tkgd", "k": "skd", "v": "skd"}  # as callers have them
 _INSIDE = {"q": "kgtd", "y": "kgtd", "k": "ksd", "v": "ksd"}  # as matrix products want them
+_INSIDE["value_mean"] = "ksd"
 _SCORES = "kgts"  # the layout of every other array, with size 1 where it is broadcast
 
 

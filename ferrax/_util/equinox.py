@@ -18,6 +18,11 @@ def is_equinox(x: Any) -> bool:
     return "equinox" in sys.modules and isinstance(x, sys.modules["equinox"].Module)
 
 
+def is_wrapper(x: Any) -> bool:
+    """Whether it is a module that stands for a function, as a bound method or `filter_jit` is."""
+    return is_equinox(x) and hasattr(type(x), "__wrapped__")
+
+
 def _is_inexact(x: Any) -> bool:
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 

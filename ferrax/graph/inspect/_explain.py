@@ -100,7 +100,7 @@ class Explanation:
         self._titles = {
             path: "(outside modules)"
             if path is None
-            else f"{path or '(model)'}: {type(program.modules[path]).__name__}"
+            else f"{path or '(model)'}: {program.kinds[path]}"
             for path in sorted(dict.fromkeys(called), key=lambda path: path is None)
         }
 

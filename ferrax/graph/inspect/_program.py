@@ -1,9 +1,6 @@
 """A call, traced on copies of its modules, with each equation tied to the module that made it."""
 
 import contextlib
-import contextvars
-import functools
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,21 +10,22 @@ import jax.extend
 import numpy as np
 from flax import nnx
 
-from ferrax._util.equinox import for_jit, from_jit
+from ferrax._util.equinox import for_jit, from_jit, is_equinox, is_wrapper
 from ferrax._util.nodes import by_name, dotted, is_array, is_node, is_variable, leaves, take
-from ferrax.graph.ir.jaxprs import declared_op, donated_inputs, equations
+from ferrax.graph.inspect._equinox_labels import label_arguments, labelling_calls, modules_in
+from ferrax.graph.inspect._labels import Label, full_paths, innermost, labelled_class, labelling
+from ferrax.graph.ir.jaxprs import declared_op, donated_inputs, equations, scope
 from ferrax.graph.jit._compile import Compiled, unbound
 from ferrax.rules.contexts import as_calls
-
-_SCOPE = "module#"
-_calls: contextvars.ContextVar[list[tuple[int, Any]]] = contextvars.ContextVar("calls")
 
 
 def plain_call(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
     """A function with no module or `compile` around it, and all its positional arguments."""
     if not callable(fn):
         raise TypeError(f"Expected a function or a module, not {type(fn).__name__}.")
-    if isinstance(fn, nnx.Module):
+    if is_wrapper(fn) and not any(map(is_array, leaves(fn))):
+        return fn, tuple(args)
+    if isinstance(fn, nnx.Module) or is_equinox(fn):
         return _call_module, (fn, *args)
     fn, owner = unbound(fn)
     if isinstance(fn, Compiled):
@@ -51,8 +49,9 @@ class Program:
 
     Attributes:
         inputs: The arrays of the arguments, by names such as `model.layers.0.kernel`.
-        modules: The modules of the arguments, by path.
-        calls: For each call of a module, in order of return: its path and its output's types.
+        modules: The NNX modules of the arguments, by path.
+        kinds: The class name of each NNX, Linen or Equinox module that made an equation, by path.
+        calls: For each call of an NNX module, in order of return: its path and output types.
         results: How many of the jaxpr's outputs are `fn`'s. The rest is the state that it changed.
         replaced: The ids of the arrays of that state, as they were before.
     """
@@ -112,22 +111,47 @@ class Program:
         self.calls: list[tuple[str, Any]] = []
         self.results = 0
         self.replaced: set[int] = set()
-        self.jaxpr = self._trace(state, data, labelled=False)
-        # Labelling gives each module its own subclass. A function that stacks its layers or tests
-        # their class may then fail or trace differently, and keeps the trace without labels.
-        with contextlib.suppress(Exception):
-            labelled = self._trace(state, data, labelled=True) if self.modules else self.jaxpr
-            if _primitives(labelled) == _primitives(self.jaxpr):
-                self.jaxpr = labelled
+        self.jaxpr = self._labelled_trace(state, data, from_jit(named))
+        self._paths = full_paths(_labels(self.jaxpr))
+        self.kinds = {path: label.kind for label, path in self._paths.items()}
 
-    def _trace(self, state: Any, data: Any, labelled: bool) -> Any:
+    def _labelled_trace(self, state: Any, data: Any, named: Mapping[str, Any]) -> Any:
+        """The first trace with labels that is the same program as the plain one, or else that.
+
+        Labelling gives each NNX or Equinox module its own subclass. A function that stacks its
+        layers or tests their class may then fail or trace differently.
+        """
+
+        def label_nnx(nodes: Any, _: Any) -> None:
+            for path, (_, module) in zip(self.modules, _modules(nodes), strict=True):
+                label = Label(path, type(module).__name__)
+                cls = labelled_class(type(module), label, pytree=_is_pytree(module))
+                object.__setattr__(module, "__class__", cls)
+
+        def label_all(nodes: Any, arguments: Any) -> None:
+            label_nnx(nodes, arguments)
+            label_arguments(arguments)
+
+        plain = self._trace(state, data, lambda *_: None)
+        attempts: list[tuple[Any, Any]] = []
+        if modules_in(named):
+            attempts = [(label_all, contextlib.nullcontext()), (label_nnx, labelling_calls(named))]
+        elif self.modules:
+            attempts = [(label_nnx, contextlib.nullcontext())]
+        for label, context in attempts:
+            with contextlib.suppress(Exception), context:
+                traced = self._trace(state, data, label)
+                if _primitives(traced) == _primitives(plain) and _labels(traced) != _labels(plain):
+                    return traced
+        return plain
+
+    def _trace(self, state: Any, data: Any, label: Callable[[Any, Any], None]) -> Any:
+        """`label` gets the copies of the NNX objects, and those of the arguments by name."""
+
         def pure(state: Any, data: Any) -> list[Any]:
             nodes = nnx.merge(self._graphdef, state, copy=True)
-            for index, (_, module) in enumerate(_modules(nodes) if labelled else ()):
-                object.__setattr__(
-                    module, "__class__", _labelled(type(module), index, _is_pytree(module))
-                )
             args, kwargs = from_jit(self._arguments(nodes, data))
+            label(nodes, by_name(self._fn, args, kwargs))
             old = {
                 id(x): id(given)
                 for x, (_, given) in zip(jax.tree.leaves(state), self.inputs, strict=False)
@@ -138,15 +162,9 @@ class Program:
             self.replaced = {given for traced, given in old.items() if traced not in new}
             return result + [x for traced, x in new.items() if traced not in old]
 
-        calls: list[tuple[int, Any]] = []
-        token = _calls.set(calls)
-        try:
-            with as_calls(True):
-                jaxpr = jax.make_jaxpr(pure)(state, data)
-        finally:
-            _calls.reset(token)
-        paths = list(self.modules)
-        self.calls = [(paths[index], output) for index, output in calls]
+        with labelling() as calls, as_calls(True):
+            jaxpr = jax.make_jaxpr(pure)(state, data)
+        self.calls = [(label.path, output) for label, output in calls if not label.model]
         return jaxpr
 
     def lower(self, absent_device: Any = None) -> Any:
@@ -164,8 +182,8 @@ class Program:
 
     def module_at(self, scope: str) -> str | None:
         """The path of the innermost module that a scope names."""
-        found = re.findall(rf"{_SCOPE}(\d+)", scope)
-        return list(self.modules)[int(found[-1])] if found else None
+        label = innermost(scope)
+        return self._paths[label] if label else None
 
 
 _PLACEHOLDER = object()
@@ -200,6 +218,11 @@ def _primitives(jaxpr: Any) -> list[Any]:
     return [equation.primitive for equation in equations(jaxpr, lambda e: not declared_op(e))]
 
 
+def _labels(jaxpr: Any) -> list[Label]:
+    scopes = dict.fromkeys(map(scope, equations(jaxpr)))
+    return list(dict.fromkeys(filter(None, map(innermost, scopes))))
+
+
 def _modules(nodes: Any) -> list[tuple[Any, nnx.Module]]:
     return [(path, x) for path, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Module)]
 
@@ -216,22 +239,3 @@ def _arrays(tree: Any, wanted: Callable[[Any], bool] = _is_result) -> list[Any]:
 
 def _is_pytree(module: nnx.Module) -> bool:
     return not jax.tree_util.all_leaves([module])
-
-
-@functools.cache
-def _labelled(cls: Any, index: int, pytree: bool) -> Any:
-    """A subclass whose calls run in a named scope. Unlike a patched instance, a class survives
-    `nnx.split` and `nnx.merge`."""
-    if not any("__call__" in vars(base) for base in cls.__mro__):
-        return cls
-
-    @functools.wraps(cls.__call__)
-    def scoped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with jax.named_scope(f"{_SCOPE}{index}"):
-            output = cls.__call__(self, *args, **kwargs)
-        arrays = take(output, is_array)[0]
-        _calls.get([]).append((index, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]))
-        return output
-
-    members = {"__call__": scoped, "__module__": cls.__module__}
-    return type(cls)(cls.__name__, (cls,), members, pytree=pytree)

@@ -107,6 +107,23 @@ def test_several_linen_models():
 
 
 @slow
+def test_a_linen_model_with_several_methods_is_one_model():
+    class Pair(linen.Module):
+        first: linen.Module
+        second: linen.Module
+
+        def __call__(self, x):
+            return self.decode(self.first(x)[0])
+
+        def decode(self, x):
+            return self.second(x)
+
+    model = Pair(Block(), linen.Dense(2))
+    report = fx.explain(model.apply, shapes_of(model), X)
+    assert products(report) == {"first.Dense_0": WIDE, "second": NARROW}
+
+
+@slow
 def test_a_near_miss_names_its_module():
     class Attention(linen.Module):
         def __call__(self, x):

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import itertools
 import re
@@ -110,8 +111,17 @@ def _call_linen(method: Callable[..., Any], args: Sequence[Any], kwargs: Any, co
     module, kind = context.module, type(context.module).__name__
     if module.scope is None:  # only a bound module has a path
         return method(*args, **kwargs)
-    # A Linen model is no argument, so it has no name but its own. The text of a clone leaves out
-    # the submodules, which a model gains as it runs.
-    model = _linen_model.value if module.path else (module.name or kind, repr(module.clone()))
+    # A Linen model is no argument, so it has no name but its own.
+    model = _linen_model.value if module.path else (module.name or kind, _settings(module))
     with _linen_model(model), jax.named_scope(_scope(Label(".".join(module.path), kind, *model))):
         return method(*args, **kwargs)
+
+
+def _settings(x: Any) -> str:
+    """The sizes and names in a Linen module's fields. Flags, such as `train`, are left out."""
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        fields = [field.name for field in dataclasses.fields(x)]
+        x = [getattr(x, name, None) for name in fields if name not in ("parent", "name")]
+    if isinstance(x, list | tuple):
+        return f"({','.join(map(_settings, x))})"
+    return repr(x) if type(x) in (int, str) else ""

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from ferrax._util.tables import Table, amount, size
 from ferrax.graph.inspect._drawing import draw, listed
+from ferrax.graph.inspect._folding import first_alike, title
 from ferrax.graph.inspect._gpu_cost import Kernel, kernels_of
 from ferrax.graph.inspect._program import Program
-from ferrax.graph.inspect._steps import steps_of
+from ferrax.graph.inspect._steps import Step, steps_of
 from ferrax.graph.inspect._target import Gpu, Target, current_gpu, explaining_failures
 from ferrax.graph.jit._compile import Compiled
 
@@ -36,6 +37,8 @@ class NearMiss(NamedTuple):
 
 class Explanation:
     """What `explain` returns. It prints as a table, and a notebook also draws its graph.
+
+    Both show a run of layers that are alike once, as `blocks.0-11`. `steps` has every layer.
 
     Attributes:
         steps: Each op and primitive in order, with its `name`, `module`, `phase` (`"forward"`,
@@ -96,30 +99,27 @@ class Explanation:
             self.flops_by_dtype = dict(sum(flops, collections.Counter()).most_common())
             self.modelled_seconds = sum(kernel.modelled_seconds for kernel in self.kernels)
 
-        called = [step.module for step in self.steps if step.phase != "update"]
-        self._titles = {
-            path: "(outside modules)"
-            if path is None
-            else f"{path or '(model)'}: {program.kinds[path]}"
-            for path in sorted(dict.fromkeys(called), key=lambda path: path is None)
-        }
+        self._kinds = program.kinds
+        self._by_module: dict[Any, list[Step]] = {}
+        for step in self.steps:
+            if step.phase != "update":
+                self._by_module.setdefault(step.module, []).append(step)
+        inside = {path: steps for path, steps in self._by_module.items() if path is not None}
+        self._first_alike = first_alike(inside, self._kinds)
 
     def stablehlo(self, *, debug_info: bool = False) -> str:
         """The program that XLA is given. With `debug_info`, with names and source lines."""
         return self._lowered.as_text(debug_info=debug_info)
 
     def _table(self) -> Table:
-        groups = collections.defaultdict(list)
-        for step in self.steps:
-            groups["(update)" if step.phase == "update" else self._titles[step.module]].append(step)
-        rows = []
-        for title in [*self._titles.values(), "(update)"]:
-            steps = groups[title]
-            ops = listed([step for step in steps if step.phase != "backward"])
-            if (saved := sum(step.saved_bytes for step in steps)) or ops:
-                flops = amount(sum(step.flops for step in steps))
-                rows.append([title, ops, size(saved) if saved else "", flops])
+        rows = self._rows()
+        header = ["Module", "Ops", "Layers", "Saved", "FLOPs"]
+        is_folded = any(row[2] for row in rows)
+        if not is_folded:
+            header, *rows = ([*row[:2], *row[3:]] for row in [header, *rows])
         notes = [
+            *["A row of several layers has the ops of one, and the bytes and FLOPs of all."]
+            * is_folded,
             f"Rules: {', '.join(self.rules) or 'none'}",
             f"Rewrites: {', '.join(self.rewrites) or 'none'}",
             *self._about_near_misses(),
@@ -132,7 +132,26 @@ class Explanation:
             ),
             *self._about_the_gpu(),
         ]
-        return Table(["Module", "Ops", "Saved", "FLOPs"], rows, 2, notes)
+        return Table(header, rows, len(header) - 2, notes)
+
+    def _rows(self) -> list[list[str]]:
+        alike: dict[str | None, list[str | None]] = collections.defaultdict(list)
+        for path, first in [*self._first_alike.items(), (None, None)]:
+            alike[first].append(path)
+        groups = [
+            (title(paths, self._kinds), len(paths), self._by_module.get(paths[0], []))
+            for paths in alike.values()
+        ]
+        groups.append(("(update)", 1, [step for step in self.steps if step.phase == "update"]))
+        rows = []
+        for name, count, steps in groups:
+            ops = listed([step for step in steps if step.phase != "backward"])
+            saved = count * sum(step.saved_bytes for step in steps)
+            flops = count * sum(step.flops for step in steps)
+            if ops or saved or flops:
+                layers = str(count) if count > 1 else ""
+                rows.append([name, ops, layers, size(saved) if saved else "", amount(flops)])
+        return rows
 
     def _about_near_misses(self) -> list[str]:
         places = collections.defaultdict(list)
@@ -167,7 +186,7 @@ class Explanation:
         return self._table().text()
 
     def _repr_html_(self) -> str:
-        return self._table().html() + draw(self.steps, self._titles)
+        return self._table().html() + draw(self.steps, self._first_alike, self._kinds)
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -177,6 +196,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     compiled, but not run, and its arguments do not change. They may be abstract: models from
     `nnx.eval_shape`, and `jax.ShapeDtypeStruct`s. Within `ferrax.target` it is compiled for that
     GPU.
+
+    The modules are those of the NNX and Equinox models among the arguments, and of any Linen model
+    that `fn` applies.
     """
     gpu = current_gpu()
     device = gpu and Target(gpu).devices()[0]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     )
     from ferrax.rules import forward_mode, implementation, rule
     from ferrax.train import History, evaluate, fit, predict
-    from ferrax.verify import Report, check
+    from ferrax.verify import Report, check, check_rewrites
     from ferrax.weights import load, save
 
 __version__ = "0.1.0"
@@ -33,6 +33,7 @@ __all__ = [
     "Report",
     "attribute",
     "check",
+    "check_rewrites",
     "compile",
     "data",
     "evaluate",
@@ -84,7 +85,7 @@ _SUBPACKAGES = {
     "ops": (),
     "rules": ("forward_mode", "implementation", "rule"),
     "train": ("History", "evaluate", "fit", "predict"),
-    "verify": ("Report", "check"),
+    "verify": ("Report", "check", "check_rewrites"),
     "weights": ("load", "save"),
 }
 

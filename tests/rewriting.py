@@ -1,12 +1,10 @@
 """Helpers for the tests of rewrites."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 
 import ferrax as fx
-from ferrax.graph.ir.jaxprs import equations
+from ferrax.graph.ir.splicing import rewrites_in
 
 P = jax.P
 MESH = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
@@ -22,6 +20,4 @@ NESTINGS = {
 
 
 def fired(fn, *args, **options):
-    traced = jax.make_jaxpr(fx.value_and_grad(fn, **options))(*args)
-    scopes = " ".join(str(e.source_info.name_stack) for e in equations(traced))
-    return set(re.findall(r"rewrite\.(\w+)", scopes))
+    return set(rewrites_in(jax.make_jaxpr(fx.value_and_grad(fn, **options))(*args)))

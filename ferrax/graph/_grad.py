@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +12,9 @@ from flax import nnx
 
 from ferrax._util.equinox import differentiable_part
 from ferrax._util.nodes import is_node, is_variable, leaves, positional_names
+from ferrax.graph.argnums import Argnums, differentiated, positions_of
 from ferrax.graph.jit._compile import unbound
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
-
-Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
 _DECORATING: Any = object()
 
@@ -154,7 +154,7 @@ def rewrite(fn: Callable[..., Any] = _DECORATING, rewrites: Rewrites = True) -> 
             return fn(*args, **kwargs)
         given = list(map(_on_device, [*owner, *args, *kwargs.values()]))
         arrays = [x for argument in given for x in _arrays(argument)]
-        places = [i for i, x in enumerate(given) if _holds_nodes(x)]
+        places = [i for i, x in enumerate(given) if _holds_nodes(x) and _may_change(x)]
 
         def call(*stateful: Any) -> Any:
             changed = dict(zip(places, stateful, strict=True))
@@ -172,6 +172,19 @@ def _on_device(x: Any) -> Any:
     return jnp.asarray(x) if is_float else x
 
 
+def _may_change(argument: Any) -> bool:
+    """Whether Flax lets the variables in an argument change here. It does not if an enclosing
+    transformation closes over them."""
+    nodes = filter(is_node, leaves(argument))
+    variables = [x for _, x in nnx.iter_graph(list(nodes)) if is_variable(x)]
+    try:
+        for variable in variables:
+            variable.set_raw_value(variable.get_raw_value())
+    except flax.errors.TraceContextError:
+        return False
+    return bool(variables)
+
+
 def _arrays(argument: Any) -> list[Any]:
     """The arrays in an argument, those of its modules included."""
     try:
@@ -179,24 +192,6 @@ def _arrays(argument: Any) -> list[Any]:
     except ValueError:  # unsortable keys
         return []
     return jax.tree.leaves([nnx.state([x]) if is_node(x) else x for x in flat])
-
-
-def differentiated(args: Sequence[Any], argnums: Argnums) -> list[Any]:
-    """The arrays that get a gradient."""
-    found = []
-    for argnum in argnums if isinstance(argnums, Sequence) else [argnums]:
-        picked = argnum if isinstance(argnum, nnx.DiffState) else nnx.DiffState(argnum, nnx.Param)
-        for leaf in leaves(differentiable_part(args[picked.argnum])[0]):
-            is_module = is_node(leaf) and not is_variable(leaf)
-            found += jax.tree.leaves(nnx.state(leaf, picked.filter) if is_module else leaf)
-    return found
-
-
-def positions_of(argnums: Argnums, count: int) -> Any:
-    """`argnums`, checked against `count` positional arguments and counted from the first."""
-    if isinstance(argnums, Sequence):
-        return tuple(_position(argnum, count) for argnum in argnums)
-    return _position(argnums, count)
 
 
 def _indices(positions: Any) -> list[int]:
@@ -209,15 +204,3 @@ def _holds_nodes(argument: Any) -> bool:
         return any(map(is_node, leaves(argument)))
     except ValueError:  # `jax.grad` allows arguments that cannot be flattened: unsortable keys
         return False
-
-
-def _position(argnum: int | nnx.DiffState, count: int) -> int | nnx.DiffState:
-    index = argnum.argnum if isinstance(argnum, nnx.DiffState) else argnum
-    if not -count <= index < count:
-        raise TypeError(
-            f"argnums asks for the gradient of argument {index}, but the call has {count} "
-            "positional arguments. Pass that argument by position."
-        )
-    if isinstance(argnum, nnx.DiffState):
-        return nnx.DiffState(index % count, argnum.filter)
-    return index % count

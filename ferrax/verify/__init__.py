@@ -10,15 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ferrax.verify._check import check
+    from ferrax.verify._rewrites import check_rewrites
     from ferrax.verify.report._finding import Finding
     from ferrax.verify.report.results import KernelError, Report
+    from ferrax.verify.report.rewrites import Difference, RewriteReport
 
-__all__ = ["Finding", "KernelError", "Report", "check"]
+__all__ = [
+    "Difference",
+    "Finding",
+    "KernelError",
+    "Report",
+    "RewriteReport",
+    "check",
+    "check_rewrites",
+]
 _MODULES = {
+    "Difference": "report.rewrites",
     "Finding": "report._finding",
     "KernelError": "report.results",
     "Report": "report.results",
+    "RewriteReport": "report.rewrites",
     "check": "_check",
+    "check_rewrites": "_rewrites",
 }
 
 

@@ -1,93 +1,43 @@
 """Attention and norms, as Flax, Equinox and people write them, become Ferrax's ops."""
 
-import equinox as eqx
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from devices import running
+from flax import nnx
 from rewriting import MESH, fired
+from spellings.attention import (
+    ATTENTIONS,
+    BIAS,
+    CAUSAL,
+    HALF_MASK,
+    LEFT_PADDING,
+    K,
+    Q,
+    V,
+    changed,
+    einsums,
+)
+from spellings.losses import CROSS_ENTROPIES
+from spellings.norms import NORMS, X, of_nnx
 from support import assert_close, in_float64, normal, quick_jit
 
 import ferrax as fx
+from ferrax.graph.ir.jaxprs import equations, without_dead_code
+from ferrax.graph.ir.splicing import rewrites_in
+from ferrax.graph.rewrites import _cross_entropy
 from ferrax.graph.rewrites.rewriter import Rewriter
+from ferrax.kernels.portable import attention as portable
 from ferrax.rules.contexts import as_calls
-
-Q, K, V = (normal(2, 6, 4, 8, seed=seed) for seed in range(3))
-CAUSAL = np.tri(6, dtype=bool)
-PADDING = (np.arange(6) < np.array([[4], [0]]))[:, None, None]  # the second example has no keys
-BIAS = normal(1, 4, 6, 6)
 
 
 @pytest.fixture(autouse=True)
 def _as_users_run_it():
     with jax.numpy_rank_promotion("allow"):
         yield
-
-
-def einsums(q, k, v, change=lambda scores: scores, after=lambda weights: weights):
-    scores = jnp.einsum("bthd,bshd->bhts", q, k) / jnp.sqrt(q.shape[-1])
-    return jnp.einsum("bhts,bshd->bthd", after(jax.nn.softmax(change(scores))), v)
-
-
-def matmuls(q, k, v):
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = jnp.where(jnp.tril(jnp.ones((6, 6))) == 0, -jnp.inf, q @ k.swapaxes(-1, -2))
-    return jax.nn.softmax(0.3 * scores) @ v
-
-
-def of_equinox(q, k, v):
-    layer = eqx.nn.MultiheadAttention(2, 8, dtype="float32", key=jax.random.key(0))
-    return jax.vmap(lambda *xs: layer(*xs, mask=jnp.tri(6, dtype=bool)))(
-        *(x[:, :, 0] for x in (q, k, v))
-    )
-
-
-def repeated(q, k, v):
-    k, v = (jnp.repeat(x[:, :, :2], 2, 2) for x in (k, v))
-    return nnx.dot_product_attention(q, k, v, mask=jnp.tri(6, dtype=bool)[None, None])
-
-
-def changed(change):
-    return lambda *qkv: einsums(*qkv, change)
-
-
-# Each with the arrays that the op gets, or `None` if its mask is causal.
-ATTENTIONS = {
-    "nnx, grouped heads": (repeated, None),
-    "jax.nn": (lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True), None),
-    "jax.nn, grouped heads": (
-        lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], BIAS),
-        4,
-    ),
-    "linen": (
-        lambda q, k, v: linen.dot_product_attention(
-            q, k, v, mask=linen.make_causal_mask(q[..., 0, 0])
-        ),
-        None,
-    ),
-    "jax.nn, a window": (
-        lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True, local_window_size=(2, 0)),
-        None,
-    ),
-    "nnx, padding": (lambda *qkv: nnx.dot_product_attention(*qkv, BIAS, PADDING & CAUSAL), 5),
-    "matmuls": (matmuls, None),
-    "a NumPy mask": (changed(lambda s: jnp.where(CAUSAL, s, -1e9)), None),
-    "an added mask": (changed(lambda s: s + (1.0 - jnp.tri(6)) * -1e10), None),
-    "a mask that is not causal": (changed(lambda s: jnp.where(CAUSAL.T, s, -1e9)), 4),
-    "a mask for each head": (changed(lambda s: jnp.where(BIAS > 0, s, -1e30)), 4),
-    "a scaled bias": (changed(lambda s: (BIAS - s) / 3), 4),
-    "one head": (lambda q, k, v: jax.nn.softmax(q[0, :, 0] @ k[0, :5, 0].T) @ v[0, :5, 0, :3], 3),
-    "a softmax with where=": (
-        lambda q, k, v: jax.nn.softmax(q[:, 0] @ k[:, 0].mT, where=CAUSAL[:4, 2:]) @ v[:, 0],
-        4,
-    ),
-    "vmap over heads": (
-        jax.vmap(jax.vmap(lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, 1, 1)),
-        3,
-    ),
-    "equinox": (of_equinox, None),
-}
 
 
 def both_gradients(fn, *args):
@@ -108,16 +58,27 @@ def test_attention_is_adopted_and_keeps_its_meaning(name):
     rewritten = Rewriter.of(True).apply(traced, [True] * 3)
     (call,) = (e for e in rewritten.eqns if "dot_product_attention" in e.params.get("name", ""))
     assert len(call.invars) == (arrays or 3)
-    if name == "nnx, grouped heads":
+    if name in ("nnx, grouped heads", "gemma"):
         assert [x.aval.shape[2] for x in call.invars] == [2, 4, 2]
     for got, want in zip(*both_gradients(fn, Q, K, V), strict=True):
         assert_close(got, want, terms=8 * 6)
 
 
-def test_attention_in_half_precision_is_adopted():
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("gemma", "jax.nn", "linen", "a float32 bias", "nnx, grouped heads", "matmuls"),
+        *("a float32 softmax", "a float32 mask", "summed in float32", "a left-padding bias"),
+    ],
+)
+def test_attention_in_half_precision_keeps_its_products_in_half_precision(name):
     qkv = [x.astype(jnp.bfloat16) for x in (Q, K, V)]
-    for name in ("jax.nn", "linen", "nnx, grouped heads", "matmuls"):
-        assert fired(lambda *xs, name=name: ATTENTIONS[name][0](*xs).sum(), *qkv) == {"attention"}
+    gradient = fx.grad(lambda qkv: ATTENTIONS[name][0](*qkv).sum())
+    traced = without_dead_code(jax.make_jaxpr(gradient)(qkv))
+    assert rewrites_in(traced) == ("attention",)
+    products = [e for e in equations(traced) if e.primitive.name == "dot_general"]
+    assert {v.aval.dtype for e in products for v in e.invars} == {np.dtype(jnp.bfloat16)}
 
 
 def with_weights(q, k, v):
@@ -128,9 +89,11 @@ def with_weights(q, k, v):
 MISSES = {
     "dropout": lambda *qkv: einsums(*qkv, after=lambda p: jnp.where(BIAS > 0, 2 * p, 0)),
     "tanh": changed(lambda s: 30 * jnp.tanh(s / 30)),
-    "too high": changed(lambda s: jnp.where(CAUSAL, s, -10.0)),
+    "after a mask": changed(lambda s: jnp.where(CAUSAL, s, -1e9) + BIAS),
+    "not a constant": lambda q, k, v: einsums(q, k, v, lambda s: s * q[0, 0, 0, 0]),
     "used elsewhere": with_weights,
-    "as low as the fill": changed(lambda s: jnp.where(CAUSAL, s - 1e9 * (BIAS > 0), -1e9)),
+    "different values": changed(lambda s: jnp.where(BIAS > 0, jnp.where(CAUSAL, s, -9), -1e9)),
+    "cumsum": changed(lambda s: jnp.cumsum(s, -1)),
 }
 
 
@@ -155,6 +118,68 @@ def test_a_padding_bias_as_low_as_the_fill_keeps_the_weights_of_jax():
     assert_close(value, V.astype(float).mean(1).sum(), terms=V.size)
 
 
+def assert_same_as_jax(fn, *args, terms):
+    """For scores whose rounding is the point, so that float64 is no judge."""
+    got, want = quick_jit(lambda *xs: [m.value_and_grad(fn)(*xs) for m in (fx, jax)])(*args)
+    for ours, plain in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        assert_close(ours, plain, terms=terms)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("fill", [-1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+def test_a_bias_that_is_an_argument_may_be_as_low_as_the_fill(wrap, fill):
+    @wrap
+    def fn(qkv, bias):
+        return jnp.sin(einsums(*qkv, lambda s: jnp.where(CAUSAL, s + bias, fill))).sum()
+
+    assert fired(fn, (Q, K, V), LEFT_PADDING) == {"attention"}
+    assert_same_as_jax(fn, (Q, K, V), LEFT_PADDING, terms=V.size**0.5)
+
+
+def test_a_mask_that_is_cast_up_does_not_overflow_when_it_is_scaled():
+    def fn(qkv, mask):
+        return einsums(*qkv, lambda s: (s + mask.astype(jnp.float32)) / 0.5).sum()
+
+    assert fired(fn, (Q, K, V), HALF_MASK) == {"attention"}
+    # The scores of a hidden row are rounded at the size of the mask, 2^17 times their own.
+    assert_same_as_jax(fn, (Q, K, V), HALF_MASK, terms=2**17 / 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["cpu", "portable"])
+@pytest.mark.parametrize("behind", [None, 40])
+def test_keys_that_tiles_skip_get_the_weight_of_the_fill(implementation, behind, monkeypatch):
+    small = dataclasses.replace(portable.BUDGET, whole=2**10, tile=2**10, rows=64, most_rows=64)
+    for fn in (portable.forward, portable.backward):
+        monkeypatch.setattr(fn, "__defaults__", (small,))
+    qkv = [normal(1, 640, 2, 2, seed=seed) for seed in range(3)]
+    seen = np.tri(640, dtype=bool) & ~np.tri(640, k=-1 - (behind or 640), dtype=bool)
+
+    def fn(*qkv):
+        return einsums(*qkv, lambda s: jnp.where(seen, s, -2.0))
+
+    with running(implementation):
+        assert fired(lambda qkv: fn(*qkv).sum(), qkv) == {"attention"}
+        for got, want in zip(*both_gradients(fn, *qkv), strict=True):
+            assert_close(got, want, terms=640**0.5)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CROSS_ENTROPIES)
+def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch):
+    monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", 0)
+    labels = np.array([[0, 4, 2], [1, 3, 3]], np.int32)
+
+    def fn(x, kernel, bias, labels):
+        return CROSS_ENTROPIES[name](x @ kernel + bias, labels)
+
+    arrays = normal(2, 3, 4), normal(4, 5), normal(5)
+    assert "linear_into_cross_entropy" in fired(lambda xs, y: fn(*xs, y).sum(), arrays, labels)
+    for got, want in zip(*both_gradients(lambda *xs: fn(*xs, labels), *arrays), strict=True):
+        assert_close(got, want, terms=5 * 6)
+
+
 def test_explain_says_what_kept_the_logits_in_memory():
     def loss(x, kernel):
         logits = x @ kernel
@@ -162,56 +187,6 @@ def test_explain_says_what_kept_the_logits_in_memory():
 
     (miss,) = fx.explain(fx.grad(loss), normal(512, 2), normal(2, 4096)).near_misses
     assert miss == ("linear_into_cross_entropy", None, "the logits are also used elsewhere")
-
-
-X = normal(4, 3, 6)
-MASK = np.arange(3)[:, None] < 2 + np.zeros((4, 3, 6))
-SCALE, SHIFT = 1 + normal(6) / 4, normal(6, seed=1)
-
-
-def of_nnx(layer, *args, call=(), **options):
-    def fn(x):
-        norm = layer(6, *args, **options, rngs=nnx.Rngs(0))
-        norm.scale[...] = jnp.asarray(SCALE)
-        if layer is not nnx.BatchNorm:
-            return norm(x)
-        norm.mean, norm.var = (nnx.BatchStat(0 * x[0, 0]) for _ in range(2))
-        return norm(x, **dict(call)) + 100 * norm.var[...]
-
-    return fn
-
-
-def of_linen(layer):
-    def fn(x):
-        variables = {**layer.init(jax.random.key(0), X), "params": {"scale": SCALE, "bias": SHIFT}}
-        return layer.apply(variables, x, mutable=["batch_stats"])[0]
-
-    return fn
-
-
-def of_equinox_norm(layer):
-    layer = eqx.tree_at(lambda m: (m.weight, m.bias), layer, (SCALE, SHIFT))
-    return lambda x: jax.vmap(jax.vmap(layer))(x)
-
-
-NORMS = {
-    "nnx.LayerNorm": (of_nnx(nnx.LayerNorm), "normalization"),
-    "nnx.RMSNorm": (of_nnx(nnx.RMSNorm), "normalization"),
-    "nnx.GroupNorm": (of_nnx(nnx.GroupNorm, 2), "variance"),
-    "nnx.BatchNorm": (of_nnx(nnx.BatchNorm), "normalization"),
-    "nnx.InstanceNorm": (of_nnx(nnx.InstanceNorm), "normalization"),
-    "with a mask": (of_nnx(nnx.BatchNorm, call={"mask": MASK}), "normalization"),
-    "with two passes": (of_nnx(nnx.LayerNorm, use_fast_variance=False), "normalization"),
-    "over two axes": (of_nnx(nnx.LayerNorm, reduction_axes=(1, 2)), "normalization"),
-    "after a jit": (
-        lambda x: of_nnx(nnx.LayerNorm)(jnp.pad(x, 1)[1:, 1:, 2:].clip(-9e9)),
-        "normalization",
-    ),
-    "linen.LayerNorm": (of_linen(linen.LayerNorm()), "normalization"),
-    "linen.BatchNorm": (of_linen(linen.BatchNorm(use_running_average=False)), "normalization"),
-    "eqx.LayerNorm": (of_equinox_norm(eqx.nn.LayerNorm(6)), "normalization"),
-    "eqx.RMSNorm": (of_equinox_norm(eqx.nn.RMSNorm(6)), "normalization"),
-}
 
 
 @pytest.mark.sampled
@@ -232,6 +207,27 @@ def test_a_batch_norm_over_devices_gets_the_stable_variance():
     assert "variance" in fired(lambda x: fn(x).sum(), X)
     for got, want in zip(*both_gradients(fn, X + np.float32(4096)), strict=True):
         assert_close(got, want, terms=4096)
+
+
+@pytest.mark.slow
+def test_a_batch_norm_gets_the_stable_variance_if_the_gradient_is_inside_the_vmap():
+    norm = of_nnx(nnx.BatchNorm, axis_name="data")
+
+    def gradient(library):
+        return jax.vmap(library.grad(lambda x: jnp.sin(norm(x)).sum()), axis_name="data")
+
+    x = X.reshape(2, 2, 3, 6) + np.float32(4096)
+    assert_close(quick_jit(gradient(fx))(x), in_float64(gradient(jax), x), terms=4096)
+
+
+def test_a_sum_over_devices_is_no_mean():
+    def fn(x):
+        mean, squares = (jax.lax.psum(y.mean(), "data") / 3 for y in (x, x * x))
+        return squares - mean**2
+
+    got, want = (jax.vmap(m.value_and_grad(fn), axis_name="data")(X) for m in (fx, jax))
+    np.testing.assert_array_equal(got[0], want[0])
+    assert fired(lambda x: jax.vmap(fn, axis_name="data")(x).sum(), X) == set()
 
 
 def test_a_mean_along_another_axis_is_no_norm():

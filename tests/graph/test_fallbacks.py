@@ -3,23 +3,18 @@
 Each test imitates such a change, and then checks the results.
 """
 
-import functools
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 
 import ferrax as fx
-from ferrax.graph.ir import eager
 from ferrax.graph.jit._snapshot import snapshots_are_reliable
 from ferrax.graph.jit._variables import fastest_setter
 
 
 @pytest.fixture(autouse=True)
 def _repeat_the_self_tests():
-    cached = (eager.can_run_and_record, snapshots_are_reliable, fastest_setter)
+    cached = (snapshots_are_reliable, fastest_setter)
     for fn in cached:
         fn.cache_clear()
     yield
@@ -28,8 +23,6 @@ def _repeat_the_self_tests():
 
 
 def test_the_installed_versions_need_no_fallback():
-    with jax.checking_leaks():
-        assert eager.can_run_and_record()
     assert snapshots_are_reliable()
     assert fastest_setter() is not nnx.Variable.set_raw_value
 
@@ -84,20 +77,3 @@ def test_a_flax_that_hands_out_one_dict_of_metadata(monkeypatch):
     monkeypatch.setattr(nnx.Variable, "get_metadata", shared_get)
     assert_compile_follows_a_counter()
     assert not snapshots_are_reliable()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda patch: patch.delattr(eager._RunAndRecord, "process_primitive"),
-        lambda patch: patch.setattr(eager._RunAndRecord, "process_custom_jvp_call", lambda _: None),
-    ],
-    ids=["a renamed method", "another signature"],
-)
-def test_a_jax_whose_traces_have_other_methods(monkeypatch, change):
-    change(monkeypatch)
-    weights = functools.cache(lambda: jax.nn.relu(jnp.arange(3.0)))
-    gradient = fx.grad(lambda x: jnp.sum(weights() * jax.nn.sigmoid(x)))
-    for _ in range(2):
-        np.testing.assert_array_equal(gradient(jnp.zeros(3)), np.arange(3) / 4)
-    assert not eager.can_run_and_record()

@@ -8,11 +8,12 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from rewriting import fired
 from support import assert_close, in_float64, normal, quick_jit
 
 import ferrax as fx
 from ferrax import losses, nn, ops
-from ferrax.graph.ir.jaxprs import equations
+from ferrax.graph.ir.splicing import rewrites_in
 from ferrax.graph.rewrites import _recomputation, rewriter
 from ferrax.ops.fused_norms import rectified_batch_norm
 from ferrax.rules.selection import Device, selecting
@@ -35,15 +36,6 @@ def _at_any_size(monkeypatch):
 
 
 at_any_size = pytest.mark.usefixtures("_at_any_size")
-
-
-def rewrites_in(traced):
-    scopes = " ".join(str(e.source_info.name_stack) for e in equations(traced))
-    return set(re.findall(r"rewrite\.(\w+)", scopes))
-
-
-def fired(fn, *args, **options):
-    return rewrites_in(jax.make_jaxpr(fx.value_and_grad(fn, **options))(*args))
 
 
 def assert_fires_and_matches_jax(name, ours, plain, arrays):
@@ -202,10 +194,8 @@ def test_an_activation_of_8_mib_is_not_saved():
         return (jax.nn.gelu(arrays[0]) @ arrays[1]).sum()
 
     def saved(**options):
-        chosen = rewriter.Rewriter.of(options)
-
         def pullback(arrays):
-            return jax.vjp(lambda arrays: chosen.run(lambda: loss(arrays), (), arrays), arrays)[1]
+            return jax.vjp(fx.rewrite(loss, options), arrays)[1]
 
         shapes = [x.shape for x in jax.tree.leaves(jax.eval_shape(pullback, large(4096)))]
         return shapes.count((4096, 1024))
@@ -271,7 +261,7 @@ def test_a_fused_cross_entropy_keeps_its_products_in_half_precision(loss, logits
 
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(512, 8), (8, 4096)]]
     traced = jax.jit(fx.value_and_grad(fn)).trace(arrays)
-    assert rewrites_in(traced.jaxpr) == {"linear_into_cross_entropy"}
+    assert rewrites_in(traced.jaxpr) == ("linear_into_cross_entropy",)
     assert [x.dtype for x in traced.jaxpr.out_avals] == [jnp.float32, jnp.bfloat16, jnp.bfloat16]
 
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

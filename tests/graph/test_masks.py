@@ -40,6 +40,13 @@ def own_root(x):
 
 own_root.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, g: (g / (2 * jnp.sqrt(x)),))
 
+
+@jax.jit
+def first_of_two_sums(x):
+    first, _ = jnp.where(x > 0, jnp.sqrt(x), 0).sum(), jnp.where(x > 0, jnp.log(x), 0).sum()
+    return first
+
+
 DROPPED = {
     "both branches": (lambda x: jnp.where(x < 0, (-x) ** 1.5, x**1.5), [4, -4], [3, -3]),
     "an overflow": (lambda x: jnp.where(x > 9, x, jnp.cosh(x) ** 2), [200, 0], [1, 0]),
@@ -69,7 +76,7 @@ DROPPED = {
     "a reshape": (lambda x: jnp.where(x[:, None] > 0, jnp.log(x)[:, None], 0), [0, 2], [0, 0.5]),
     "a jit": (lambda x: jnp.where(x > 0, jax.jit(lambda x: x * jnp.log(x))(x), 0), [0, 1], [0, 1]),
     "a custom_jvp": (lambda x: jnp.where(x > 0, special.logit(x), 0), [0, 0.5], [0, 4]),
-    "a custom_vjp": (lambda x: jnp.where(x > 0, own_root(x), 0), [-1, 4], [0, 0.25]),
+    "a helper with unused results": (first_of_two_sums, [0, 4], [0, 0.25]),
     "vmap": (jax.vmap(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0)), [-1, 4], [0, 0.25]),
     "an index": (lambda x: jnp.log(x)[1], [0, 2], [0, 0.5]),
     "labels": (lambda x: jnp.take_along_axis(jnp.log(x), np.array([1]), 0), [0, 2], [0, 0.5]),
@@ -115,6 +122,13 @@ LIMITS = {
     "a squared root": (lambda x: jnp.sqrt(x) ** 2, [0, 1]),
     "a saturated quotient": (lambda x: jnp.tanh(1 / x) + 1 / (1 + 1 / x), [0, 1]),
     "a selected branch": (lambda x: jnp.where(x < 2, jnp.exp(jnp.log(x)), 0), [0, 1]),
+    "a bound": (lambda x: jax.lax.clamp(0.0, jnp.sqrt(x), 9.0) ** 2, [0, 1]),
+    "a rule of the user's": (lambda x: jnp.where(x > 0, own_root(x), 0), [-1, 4]),
+    "logits that overflow downward": (lambda x: jax.nn.softmax(-x * x)[0], [1e20, 2e20]),
+    "scores that overflow": (
+        lambda x: jax.nn.softmax(-x[:, None] @ x[None]) @ x[:, None],
+        [1e20, 2e20],
+    ),
     "a tie": (lambda x: jax.nn.relu(jnp.sqrt(x)) ** 2, [0, 1]),
     "overflowed logits": (lambda x: jax.nn.softmax(1e30 * x)[0], [1e10, 2e10]),
     "their log": (lambda x: jax.nn.log_softmax(1e30 * x)[0], [1e10, 2e10]),
@@ -140,10 +154,43 @@ def test_the_masks_of_one_function_can_be_chosen(name):
     assert np.isnan(fx.grad(fn, rewrites={"sqrt", "log"} - {name})(0.0))
 
 
-def test_a_rule_that_only_changes_the_gradient_keeps_its_effect_on_dropped_elements():
-    centered = jax.custom_vjp(lambda x: x)
-    centered.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(),))
-    assert_each_close(gradient(lambda x: jnp.where(x > 0, centered(x), 0), [-1, 1]), [-0.5, 0.5])
+@pytest.mark.parametrize("factor", [1, 2])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_rule_of_the_users_may_mix_the_elements_that_are_dropped(wrap, factor):
+    centered = jax.custom_vjp(lambda x: x if factor == 1 else factor * x)
+    centered.defvjp(lambda x: (factor * x, None), lambda _, g: (factor * (g - g.mean()),))
+    got = gradient(wrap(lambda x: jnp.where(x > 0, centered(x), 0)), [-1, 1])
+    assert_each_close(got, [-factor / 2, factor / 2])
+
+
+def test_the_result_of_a_helper_is_the_one_that_it_returns():
+    @jax.jit
+    def helper(p, mask):
+        first, _ = jnp.where(mask, p**2, 0).sum(), jnp.where(mask, abs(p), 0).sum()
+        return first
+
+    value, grad = fx.value_and_grad(helper)(np.float32([1, 4, -2, 9]), np.array([1, 1, 0, 1]) > 0)
+    assert (value, grad.tolist()) == (98, [2, 8, 0, 18])
+
+
+HIDDEN_ROWS = {
+    "selected": lambda x, seen: jnp.where(seen, x, -INF) / 2,
+    "added": lambda x, seen: 2 * x + jnp.where(seen, 0, -INF),
+    "passed in": lambda x, seen: x,
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", HIDDEN_ROWS)
+def test_a_softmax_row_that_the_program_masks_wholly_gives_zeros(name):
+    def fn(x, seen):
+        y = jax.nn.softmax(HIDDEN_ROWS[name](x, seen))
+        return y[:, 0].sum(), y
+
+    seen = np.array([[True, False], [False, False]])
+    x = np.where(seen | (name != "passed in"), np.float32(1), -INF)
+    grad, y = quick_jit(fx.grad(fn, has_aux=True))(x, seen)
+    assert (y.tolist(), grad.tolist()) == ([[1, 0], [0, 0]], [[0, 0], [0, 0]])
 
 
 def test_an_op_keeps_its_own_convention():

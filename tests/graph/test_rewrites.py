@@ -7,121 +7,18 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from rewriting import NESTINGS, fired
+from spellings.functions import LABELS, SPELLINGS, X, pool
 from support import assert_close, assert_each_close, eager_and_jit, in_float64, normal, quick_jit
 
 import ferrax as fx
 from ferrax import losses, nn, ops
 from ferrax.graph import REWRITES
 from ferrax.graph.ir.jaxprs import location
+from ferrax.graph.rewrites import rewriter
+from ferrax.graph.rewrites._patterns import Call
 
-X = normal(4, 6)
-LABELS = np.array([0, 5, -1, 2], np.int32)
 SLOPE_AT_20 = float(mpmath.exp(-20) / (1 + mpmath.exp(-20)) ** 2)
-
-
-def pool(x, *args):
-    return nnx.max_pool(x.reshape(1, 4, 3, 2), *args)
-
-
-def convolve(x, *options):
-    layout = ("NWC", "WIO", "NWC")
-    return jax.lax.conv_general_dilated(
-        x[None], x.reshape(2, 6, 2), *options, dimension_numbers=layout
-    )
-
-
-def spelled_softmax(x):
-    e = jnp.exp(x - x.max())
-    return e / e.sum(0, keepdims=True)
-
-
-SPELLINGS = {
-    "sigmoid": [jax.nn.sigmoid, lambda x: 1 / (1 + jnp.exp(-x))],
-    "tanh": [jnp.tanh],
-    "expm1": [jax.nn.elu],
-    "div": [lambda x: x / (3 + x[:1] ** 2)],
-    "where": [lambda x: jnp.where(x > 0, jnp.exp(x), x)],
-    "norm": [
-        lambda x: jnp.linalg.norm(x, axis=1),
-        lambda x: jnp.linalg.norm(x, keepdims=True),
-        lambda x: jnp.sqrt(jnp.sum(x**2, 0)),
-        lambda x: jnp.std(x, 0, ddof=1, keepdims=True),
-        jax.vmap(jnp.std),
-        lambda x: jnp.linalg.norm(x, 3, 0) + jnp.nanstd(x, 0),
-    ],
-    "variance": [
-        lambda x: jnp.mean(x * x, 1) - jnp.mean(x, 1) ** 2,
-        lambda x: jnp.mean(x**2, 0, keepdims=True) - jnp.square(jnp.mean(x, 0, keepdims=True)),
-    ],
-    "normalization": [jax.nn.standardize, lambda x: x / jnp.sqrt(jnp.mean(x**2) + 0.1)],
-    "attention": [lambda x: jax.nn.softmax(x @ x.T) @ x],
-    "conv": [
-        lambda x: convolve(x, (1,), "SAME"),
-        lambda x: convolve(x, (2,), [(2, -1)], (2,), (2,)),
-    ],
-    "elementwise": [
-        jax.nn.softplus,
-        jax.vmap(jnp.sinc),
-        jax.vmap(jax.nn.log_sigmoid, 1),
-        lambda x: jnp.logaddexp(x, x[:1]) + jnp.arctan2(x, 2.0) + jax.nn.squareplus(x, 0.5),
-    ],
-    "prod": [lambda x: jnp.prod(x, 1), lambda x: jnp.cumprod(x, 0)],
-    "swish": [jax.nn.silu],
-    "gelu": [jax.nn.gelu],
-    "softmax": [
-        jax.nn.softmax,
-        lambda x: jax.nn.softmax(x, (0, 1)),
-        lambda x: jax.nn.softmax(x, 0, where=X > -1),
-        spelled_softmax,
-        jax.vmap(jax.nn.softmax, 1, 1),
-        lambda x: jnp.exp(x) / jnp.exp(x).sum(),
-    ],
-    "log_softmax": [
-        jax.nn.log_softmax,
-        jax.vmap(jax.nn.log_softmax),
-        lambda x: jax.vmap(jax.vmap(jax.nn.log_softmax, 1), 2)(x.reshape(4, 3, 2)).reshape(4, 6),
-    ],
-    "logsumexp": [
-        jax.nn.logsumexp,
-        lambda x: jax.nn.logsumexp(x, 1, keepdims=True),
-        lambda x: jax.vmap(lambda y: jax.nn.logsumexp(y, 0), 1)(x.reshape(4, 3, 2)),
-    ],
-    "cross_entropy": [
-        lambda x: optax.softmax_cross_entropy_with_integer_labels(x, LABELS),
-        lambda x: optax.softmax_cross_entropy_with_integer_labels(x, LABELS).mean(),
-    ],
-    "max_pool": [lambda x: pool(x, (2, 2), (2, 2)), lambda x: pool(x, (3, 2), (1, 2), "SAME")],
-    "log_of_softmax": [
-        lambda x: jnp.log(jax.nn.softmax(x)),
-        lambda x: ops.log(ops.softmax(x, axis=0)),
-        lambda x: jnp.log(jax.vmap(jax.nn.softmax, 1, 1)(x)),
-        lambda x: jnp.log(jax.nn.softmax(x)[np.arange(4), LABELS]),
-        lambda x: jnp.log(jnp.take_along_axis(ops.softmax(x), LABELS[:, None], 1)),
-    ],
-    "log_of_sigmoid": [
-        lambda x: jnp.log(jax.nn.sigmoid(x)),
-        lambda x: jnp.log(1 - ops.sigmoid(x)),
-        lambda x: jnp.log1p(-jax.nn.sigmoid(x)),
-        lambda x: jnp.log(1 / (1 + jnp.exp(-x))),
-    ],
-    "log_of_sum_exp": [
-        lambda x: jnp.log(jnp.exp(x).sum(1, keepdims=True)),
-        lambda x: ops.log(ops.sum(ops.exp(x), 0)),
-        lambda x: jnp.log(jnp.exp(x) + jnp.exp(2 * x)),
-        lambda x: jnp.log(jnp.exp(x) + 1),
-    ],
-    "batch_norm_into_pool": [
-        lambda x: ops.max_pool(ops.batch_norm(x.reshape(1, 4, 3, 2)), (2, 2)),
-        lambda x: nnx.max_pool(nnx.relu(ops.batch_norm(x.reshape(4, 3, 2))), (3,), (2,), "SAME"),
-    ],
-    "sigmoid_into_bce": [
-        lambda x: losses.binary_cross_entropy(jax.nn.sigmoid(x), X > 0),
-        lambda x: losses.binary_cross_entropy(ops.sigmoid(x)[:, 0], abs(X[:, 0]) / 4, "none"),
-    ],
-}
 
 
 def first_spelling_unless_slow():
@@ -415,6 +312,28 @@ def test_logits_that_are_cast_up_fuse_and_keep_a_wide_loss():
     assert_close(grad, want[1], dtype=jnp.bfloat16)
 
 
+@pytest.mark.parametrize("fn", SPELLINGS["softplus_kink"][:2])
+def test_a_softplus_that_is_written_out_is_smooth_at_zero(fn):
+    slope = fx.grad(lambda x: fn(jnp.full(X.shape, x))[np.unravel_index(X.argmin(), X.shape)])
+    assert_each_close(quick_jit(jax.value_and_grad(slope))(0.0), (0.5, 0.25))
+
+
+@pytest.mark.parametrize("stage", ["finding", "tracing"])
+def test_a_bug_in_a_rewrite_is_told_and_changes_nothing(stage, monkeypatch):
+    def broken(*_, **__):
+        raise KeyError("planted")
+
+    finder = broken if stage == "finding" else lambda node: Call(broken, node.args)
+    monkeypatch.setitem(rewriter._FINDERS, "tanh", finder)
+    gradient = fx.grad(lambda x: jax.lax.tanh(x), rewrites=["tanh"])
+    with pytest.raises(fx.graph.RewriteWarning):  # in these tests a warning is an error
+        gradient(0.5)
+    with pytest.warns(fx.graph.RewriteWarning, match="'tanh'.*KeyError: 'planted'"):
+        got, report = gradient(0.5), fx.explain(gradient, np.float32(0.5))
+    assert got == jax.grad(jnp.tanh)(0.5)
+    assert "Not rewritten: tanh, as a bug in Ferrax raised KeyError: 'planted'" in str(report)
+
+
 def test_choosing_rewrites():
     def fn(x):
         return jnp.tanh(jax.nn.sigmoid(x))
@@ -423,41 +342,3 @@ def test_choosing_rewrites():
     assert fired(fn, 1.0, rewrites=False) == set()
     with pytest.raises(ValueError, match=r"no rewrite named 'tan'.*tanh"):
         fx.grad(fn, rewrites={"tan": False})
-
-
-PIECES = [
-    *(f for name in ("sigmoid", "tanh", "expm1", "div", "swish", "gelu") for f in SPELLINGS[name]),
-    *SPELLINGS["softmax"],
-    *SPELLINGS["log_softmax"],
-    *SPELLINGS["log_of_sigmoid"],
-    *SPELLINGS["log_of_sum_exp"][2:],
-    lambda x: jnp.log(jax.nn.softmax(x)),
-    lambda x: x - jax.nn.logsumexp(x, 0, keepdims=True),
-    lambda x: jnp.sqrt(1 + x * x),
-    jax.lax.stop_gradient,
-]
-WRAPPERS = [
-    lambda f: f,
-    jax.jit,
-    jax.checkpoint,
-    lambda f: lambda x: jax.lax.scan(lambda c, _: (f(c) / 2, None), x, length=2)[0],
-    lambda f: lambda x: jax.lax.cond(x[0, 0] > 0, f, jnp.sin, x),
-]
-INDEX = st.integers(0, 9)
-STEPS = st.tuples(st.sampled_from(PIECES), st.sampled_from(WRAPPERS), INDEX, INDEX)
-
-
-@pytest.mark.slow
-@settings(max_examples=8)
-@given(st.lists(STEPS, min_size=3, max_size=6))
-def test_random_programs_agree_with_and_without_rewrites(steps):
-    def program(x):
-        values = [x]
-        for piece, wrap, i, j in steps:
-            a, b = values[i % len(values)], values[j % len(values)]
-            values.append(wrap(piece)(jnp.sin(a) + b / 2))
-        return sum(jnp.cos(value).sum() for value in values)
-
-    both = lambda x: [fx.value_and_grad(program, rewrites=on)(x) for on in (True, False)]  # noqa: E731
-    for got, want in zip(*in_float64(both, X), strict=True):
-        assert_close(got, want, terms=X.size * len(steps), dtype=np.float64)

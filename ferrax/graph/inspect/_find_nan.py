@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrax._util.nodes import by_name, is_array
 from ferrax._util.text import printable, readable
-from ferrax.graph._grad import Argnums, differentiated, positions_of
+from ferrax.graph.argnums import Argnums, differentiated, positions_of
 from ferrax.graph.inspect._program import Program, plain_call
 from ferrax.graph.inspect._tape import Origin, Tape, is_inexact
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites

@@ -100,7 +100,7 @@ class _Delaying(jax.core.Trace):
         self._copies: dict[Any, Var] = {}
         self._active: set[Var] = set()
         self._arguments: set[Var] = set()
-        self._equations: list[JaxprEqn] = []
+        self._equations: list[Any] = []
         self._positions: dict[Var, int] = {}  # of the equation that computes each variable
         self._constants: set[int] = set()  # the equations that ran at once
         self._unshown: list[int] = []  # the debugging equations that wait
@@ -176,6 +176,7 @@ class _Delaying(jax.core.Trace):
 
         values = self.real_values(args)
         with set_current_trace(self._parent):
+            self._catch_up()
             results = primitive.bind(*values, subfuns=(body,), **params)
         # The body may close over a differentiated value, so the arguments do not tell.
         self._adopt(list(results), [isinstance(x, jax.core.Tracer) for x in results])
@@ -241,6 +242,8 @@ class _Delaying(jax.core.Trace):
         is_active = not self._active.isdisjoint(map(self._variable, args))
         values = self.real_values(args)
         with set_current_trace(self._parent):
+            if is_active:
+                self._catch_up()
             results = run(values)
         flat = jax.tree.leaves(results)
         self._adopt(flat, [is_active] * len(flat))
@@ -251,7 +254,7 @@ class _Delaying(jax.core.Trace):
         self._equations.append(equation)
         return len(self._equations) - 1
 
-    def _record(self, equation: JaxprEqn) -> list[Any]:
+    def _record(self, equation: Any) -> list[Any]:
         """The results of an operation, as the function gets them."""
         inputs, outputs = equation.invars, equation.outvars
         active = activity(equation, [v in self._active for v in inputs])[1]
@@ -261,6 +264,8 @@ class _Delaying(jax.core.Trace):
                 self._compute(outputs, [self._append(equation)])
             else:
                 self._compute(inputs)
+                if any(active):
+                    self._catch_up()
                 evaluate([equation], self._values)
             results = [self._values[v] for v in outputs]
             self._adopt(results, active)
@@ -277,7 +282,7 @@ class _Delaying(jax.core.Trace):
                 self._variables.setdefault(id(results[-1]), (results[-1], v))
         return results
 
-    def _show(self, equation: JaxprEqn) -> list[Any]:
+    def _show(self, equation: Any) -> list[Any]:
         """Under `jit` a debugging callback runs later in any case. Outside, it runs now."""
         if self._is_staged:
             self._unshown.append(self._append(equation))
@@ -340,20 +345,25 @@ class _Delaying(jax.core.Trace):
     def _has_run(self, equation: JaxprEqn) -> bool:
         return bool(equation.outvars) and all(v in self._values for v in equation.outvars)
 
+    def _catch_up(self) -> None:
+        """While nothing is rewritten, run all that waits, as written.
+
+        Cotangents are added up in the order of the operations, so that order decides the last bit.
+        The results are not final, as a pattern that is not complete yet may cover them.
+        """
+        if not self._has_rewritten:
+            self._as_written |= self._values
+            waiting, self._ran = self._equations[self._ran :], len(self._equations)
+            evaluate([e for e in waiting if not self._has_run(e)], self._as_written)
+
     def _run_as_written(self, equations: Sequence[JaxprEqn]) -> None:
         if self._has_rewritten:
             evaluate(equations, self._values)
-            return
-        # The order of operations is the order in which cotangents are added up, so those that are
-        # not needed yet run too. Their results are not final, as a later pattern may cover them.
-        self._as_written |= self._values
-        evaluate(
-            [e for e in self._equations[self._ran :] if not self._has_run(e)], self._as_written
-        )
-        self._ran = len(self._equations)
-        self._values |= {v: self._as_written[v] for e in equations for v in e.outvars}
+        else:
+            self._catch_up()
+            self._values |= {v: self._as_written[v] for e in equations for v in e.outvars}
 
-    def _run_rewritten(self, equations: list[JaxprEqn], wanted: list[Var], is_last: bool) -> bool:
+    def _run_rewritten(self, equations: list[Any], wanted: list[Var], is_last: bool) -> bool:
         """Whether any rewrite fires. If so, the equations are run with it."""
         made = [v for equation in equations for v in equation.outvars]
         given = dict.fromkeys(v for equation in equations for v in equation.invars).keys() - made

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
-from ferrax.graph.ir.jaxprs import has_side_effects, needed, with_equations
+from ferrax.graph.ir.jaxprs import equations, has_side_effects, needed, scope, with_equations
 from ferrax.rules.arrays import with_weak_type
 from ferrax.rules.contexts import as_calls, in_rewritten_code
 from ferrax.rules.implementations import for_a_scope
@@ -72,6 +72,12 @@ class Proposals(Protocol):
 
 
 REWRITE_SCOPE = "rewrite."
+
+
+def rewrites_in(traced: Any) -> tuple[str, ...]:
+    """The names of the rewrites that put equations into a jaxpr, at any depth."""
+    scopes = " ".join(map(scope, equations(traced)))
+    return tuple(dict.fromkeys(re.findall(rf"{re.escape(REWRITE_SCOPE)}(\w+)", scopes)))
 
 
 def rewritten(
@@ -176,6 +182,15 @@ def _within_shard_map(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
     return results[0]
 
 
+def _typed_as(x: jax.Array, like: Any) -> jax.Array:
+    """`x` with the weak type of `like`, and with its mesh if a sharding constraint gave it one."""
+    mesh = like.sharding.mesh
+    if mesh.are_all_axes_auto and jax.typeof(x).sharding.mesh.empty:
+        anywhere = jax.NamedSharding(mesh, jax.P(*[jax.P.UNCONSTRAINED] * x.ndim))
+        x = jax.lax.with_sharding_constraint(x, anywhere)
+    return with_weak_type(x, like.weak_type)
+
+
 def spliced(node: Node, proposal: Proposal) -> Splice | None:
     """The equations that replace `node`, or None if they cannot stand in its place: they need a
     value that comes later, or they give a result another sharding."""
@@ -186,7 +201,7 @@ def spliced(node: Node, proposal: Proposal) -> Splice | None:
 
     def run(*xs: Any) -> list[Any]:
         first, *others = jax.tree.leaves(fn(*xs))
-        return [with_weak_type(first, node.type.weak_type), *others]
+        return [_typed_as(first, node.type), *others]
 
     with node.equation.ctx.manager, in_rewritten_code(True):
         traced = jax.make_jaxpr(run)(*(arg.type for arg in args))

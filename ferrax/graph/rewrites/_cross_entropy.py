@@ -159,7 +159,9 @@ def _difference(node: Node) -> _Loss | None:
             continue
         logits = _over_classes(total, _softmaxes.logsumexp)
         if logits is _same_table(chosen.args[0]) and logits and (labels := gathered(chosen)):
-            obstacle = labels.in_range and "a label out of range would get another gradient"
+            obstacle = (
+                "a label out of range would get another gradient" if labels.in_range else None
+            )
             return _Loss(logits, labels, sign * total_sign, obstacle=obstacle)
     return None
 
@@ -207,7 +209,8 @@ def _safe_cross_entropy(node: Node) -> _Loss | None:
 
 def _projection(logits: Node) -> tuple[Node, Node, dict[str, Any]] | None:
     """If the logits are x @ kernel + bias: the product, x, and the op's other arguments."""
-    node, arguments = _same_table(logits), {}
+    node = _same_table(logits)
+    arguments: dict[str, Any] = {}
     terms = operands(node, "add", ops.add) or () if node.equation else ()
     for product, bias in zip(terms, terms[::-1], strict=True):
         if bias.type.shape[-1:] == node.type.shape[-1:] == (bias.type.size,) and is_float(bias):

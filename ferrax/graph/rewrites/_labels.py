@@ -125,7 +125,7 @@ def _classes_of_one_hot(weights: View, shape: tuple[int, ...]) -> View | None:
     for labels, classes in zip(sides, sides[::-1], strict=True):
         is_integer = jnp.issubdtype(labels.node.type.dtype, jnp.integer)
         if is_integer and last not in labels.spans and last in classes.spans:
-            value = constant_value(classes.node)
+            value: Any = constant_value(classes.node)
             is_along = value is not None and value.size == value.shape[classes.axes.index(last)]
             if is_along and np.array_equal(np.ravel(value), np.arange(shape[-1])):
                 return labels

@@ -78,14 +78,21 @@ def _mean_of(view: View) -> _Mean | None:
         return _Mean(x, terms.type.shape, axes, None, size - n, total.spans) if n > 0 else None
     # With a mask, it is sum(where(mask, x, 0)) / sum(mask).
     counted, branches = _sum_of(count), x.bare().arguments("select_n")
-    if not (counted and len(branches) == 3) or counted[1] != axes or count.spans != total.spans:
+    if not (counted and len(branches) == 3) or constant_scalar(branches[1].node) != 0:
         return None
-    mask = _as_mask(View.of(counted[0]))
-    if mask.node.type.dtype != bool or mask != _as_mask(branches[0]):
+    # Under `vmap` the count may lack axes, so its own are found again among those of x.
+    (ones, over), shape = counted, terms.type.shape
+    if [ones.type.shape[i] for i in over] != [shape[i] for i in axes]:
         return None
-    if constant_scalar(branches[1].node) != 0 or counted[0].type.shape != terms.type.shape:
+    kept = dict(zip(total.axes, (i for i in range(len(shape)) if i not in axes), strict=True))
+    summed_axes, others = dict(zip(over, axes, strict=True)), iter(count.axes)
+    places = [
+        summed_axes[i] if i in over else kept.get(next(others)) for i in range(ones.type.ndim)
+    ]
+    mask, of_count = _as_mask(branches[0]), _as_mask(View(ones, tuple(places)))
+    if mask.node.type.dtype != bool or (mask.node, mask.spans) != (of_count.node, of_count.spans):
         return None
-    return _Mean(x.bare().argument(2).uncast(), terms.type.shape, axes, mask, 0, total.spans)
+    return _Mean(x.bare().argument(2).uncast(), shape, axes, mask, 0, total.spans)
 
 
 def _as_mask(view: View) -> View:

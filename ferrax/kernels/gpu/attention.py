@@ -109,8 +109,9 @@ def forward(
             y = jnp.where(is_clear.swapaxes(1, 2)[:, : q.shape[-3], :, None], y, jnp.nan)
         if call.finite is not None:
             y = _only(call.seeing, jnp.where(call.finite, y, jnp.nan))
-            if settings.mask_value is not None:  # a query that sees nothing has equal scores
-                y = jnp.where(call.seeing, y, _mean_value(operands["v"], q.shape[-2]))
+        if settings.mask_value is not None and call.seeing is not None:
+            # A query that sees nothing has equal scores.
+            y = jnp.where(call.seeing, y, _mean_value(operands["v"], q.shape[-2]))
         return {"y": y.reshape(q.shape), "raw": found["y"], "log_total": found["log_total"]}
 
     found = on_auto_axes(run, operands, functools.partial(_forward_shardings, operands["q"]))

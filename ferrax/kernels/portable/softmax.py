@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -28,8 +27,7 @@ def peak(x: Array, axis: Axis) -> Array:
 def shift(x: Array, axis: Axis) -> Array:
     """`x` less its peak. Entries at +inf give 0, and a row of -inf stays -inf."""
     largest = jnp.finfo(x.dtype).max
-    x = jnp.minimum(x, largest)
-    return x - jnp.maximum(peak(x, axis), -largest)
+    return jnp.minimum(x, largest) - jnp.clip(peak(x, axis), -largest, largest)
 
 
 def exp_below(x: Array, peak: Array) -> Array:
@@ -69,9 +67,9 @@ def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
 
 def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
     x = masked(x, where)
-    shifted, largest = shift(x, axis), jnp.finfo(x.dtype).max
+    shifted = shift(x, axis)
     # Beside an entry at +inf, the others must be -inf. In any other row this factor is 1.
-    stretch = 1 + jnp.maximum(peak(jnp.minimum(x, largest), axis) - np.nextafter(largest, 0), 0)
+    stretch = jnp.where(peak(x, axis) == jnp.inf, jnp.finfo(x.dtype).max, 1)
     total = log_total(shifted, axis)
     return masked(shifted * stretch - unless_overflowed(total, peak(x, axis), total), where)
 

@@ -142,7 +142,8 @@ def _softmax(settings: Settings, tile: Arrays, skipped: int, with_peak: bool = F
     """
     if "weights" in tile:
         return tile
-    seen, fill = _seen(settings, tile), settings.mask_value
+    seen = _seen(settings, tile)
+    fill: Any = settings.mask_value
     scores = _scores(settings, tile, seen)
     found: Arrays = {name: tile[name] for name in ("peak", "total") if name in tile}
     is_saved = bool(found)
@@ -283,7 +284,8 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         g = jnp.where(total == 0, 0, g)
 
         dp = _dropped(settings, tile, settings.over_features(g, tile["v"]))
-        mean, beyond = tile.get("mean"), 0
+        mean: Any = tile.get("mean")
+        beyond: Any = 0
         if skipped:
             outside = jnp.where(jnp.isnan(total) & unused, 0, found["outside"])
             their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True)

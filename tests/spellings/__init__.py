@@ -1,0 +1,1 @@
+"""Ways to write what the rewrites look for, which several test files go through."""

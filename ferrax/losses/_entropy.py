@@ -80,7 +80,7 @@ def row_losses(
     peak, others = peak_and_others(logits, labels, is_label(logits, labels))
     chosen = widen(pick(stored, labels))
     own = exp_below(chosen, peak)
-    summary = Summary(peak, own, unless_overflowed(others, peak, others, own))
+    summary = Summary(peak, own, unless_overflowed(others, peak))
     losses = _label_losses(chosen, summary)
     if class_weights is not None:
         losses = times(spread(pick(class_weights, labels), jax.typeof(losses)), losses)

@@ -6,6 +6,7 @@ the gradients must be what the subgraph gives in float64, or else what it gives 
 """
 
 import contextlib
+import math
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from spellings.losses import CROSS_ENTROPIES
 from support import normal
 
 import ferrax as fx
+from ferrax.graph.ir import splicing
 from ferrax.graph.ir.constants import constant_value
 from ferrax.graph.ir.jaxprs import bind
 from ferrax.graph.rewrites import _cross_entropy, _recomputation, rewriter
@@ -25,6 +27,7 @@ from ferrax.graph.rewrites._patterns import Call
 from ferrax.rules.contexts import in_rewritten_code
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Float64Interpreter, Program
 
+PRODUCTS = ("dot_general", "conv_general_dilated")
 X = functions.X
 LABELS = np.array([[0, 4, 2], [1, 3, 3]], np.int32)
 LAYER = normal(2, 3, 4), normal(4, 5), normal(5)
@@ -44,7 +47,14 @@ PROGRAMS = {
     **{
         f"attention, given a mask and a bias, with {fill}": (
             lambda q, k, v, bias, mask, fill=fill: attention.einsums(
-                q, k, v, lambda s: jnp.where(mask, (s + bias) / 2, fill)
+                q,
+                k,
+                v,
+                lambda s: jnp.where(
+                    mask,
+                    (s + bias) / 2,
+                    max(fill, jnp.finfo(s.dtype).min) if fill > -np.inf else fill,
+                ),
             ),
             (attention.Q, attention.K, attention.V, attention.BIAS),
             (attention.CAUSAL,),
@@ -55,6 +65,7 @@ PROGRAMS = {
     **{
         f"loss, {name}": (lambda x, w, b, y, fn=fn: fn(x @ w + b, y), LAYER, (LABELS,))
         for name, fn in CROSS_ENTROPIES.items()
+        if name != "the log of a softmax"  # which overflows in float64 too
     },
     "sqrt": (lambda x, mask: jnp.where(mask, jnp.sqrt(x), 0), (X,), (X > 0,)),
     "log": (lambda x: jnp.maximum(jnp.log(x), -1).max(1), (X,), ()),
@@ -69,14 +80,18 @@ STABLE = {
         log_softmax,
         lambda x: log_softmax(x, 0),
         lambda x: log_softmax(x, 0),
-        lambda x: log_softmax(x)[np.arange(4), functions.LABELS],
+        lambda x, indices: log_softmax(x).at[tuple(indices.T)].get(wrap_negative_indices=False),
         lambda x: jnp.take_along_axis(log_softmax(x), functions.LABELS[:, None], 1),
     ],
-    "log_of_sigmoid": [log_sigmoid, *[lambda x: log_sigmoid(-x)] * 2, log_sigmoid],
+    "log_of_sigmoid": [
+        log_sigmoid,
+        *[lambda x: log_sigmoid(-x)] * 2,
+        lambda minus_x: log_sigmoid(-minus_x),
+    ],
     "log_of_sum_exp": [
         lambda x: x.max(1, keepdims=True) - log_softmax(x).max(1, keepdims=True),
         lambda x: x.max(0) - log_softmax(x, 0).max(0),
-        jnp.logaddexp,
+        lambda x: x + softplus(x),
         softplus,
     ],
     "sigmoid_into_bce": [
@@ -105,6 +120,7 @@ def splices_in(name, dtype, monkeypatch):
         return splice
 
     monkeypatch.setattr(rewriter, "spliced", recording)
+    monkeypatch.setattr(splicing, "_REWRITTEN", {})  # or the body of a `jit` is rewritten only once
     monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", 0)
     monkeypatch.setattr(_recomputation, "_MIN_BYTES", 0)
     rewrites = [name] if name in ("sqrt", "log") else True
@@ -131,11 +147,13 @@ def both_sides(node, proposal):
         known = dict(zip(inputs, arrays, strict=True))
 
         def value(each):
+            if each not in known and (constant := constant_value(each)) is not None:
+                return np.broadcast_to(constant, each.type.shape)  # rounded as the program has it
             if each not in known and each.equation:
                 results = bind(each.equation, list(map(value, each.args)))
                 known.update(zip(each.outputs, results, strict=True))
-            # An input of the program would be None here, if the proposal left out what it needs.
-            return known.get(each, each.constant if each.literal is None else each.literal)
+            # An input of the program is missing here, if the proposal has left out what it needs.
+            return known[each]
 
         return [jnp.asarray(value(each)) for each in nodes]
 
@@ -162,55 +180,72 @@ def with_gradients(fn, inputs):
 
 
 def some(value, share=0.3):
-    return lambda x, rng, info: np.where(rng.random(x.shape) < share, value(x, info), x)
+    return lambda x, rng, top: np.where(rng.random(x.shape) < share, value(top), x)
 
 
 def first_row(value):
-    def change(x, rng, info):
-        return np.where(np.arange(x.size).reshape(x.shape) < (x.shape or (1,))[-1], value(info), x)
+    def change(x, rng, top):
+        return np.where(np.arange(x.size).reshape(x.shape) < (x.shape or (1,))[-1], value(top), x)
 
     return change
 
 
+# `top` is the largest number that the array may hold.
 CHANGES = {
-    "ordinary": lambda x, rng, info: x,
-    "zeros": some(lambda x, info: 0),
-    "all zero": lambda x, rng, info: 0 * x,
-    "ties": lambda x, rng, info: np.round(x),
-    "large": lambda x, rng, info: x * float(info.max) ** 0.25,
-    "lowest": some(lambda x, info: float(info.min)),
-    "highest": some(lambda x, info: float(info.max), 0.1),
-    "a row of the lowest": first_row(lambda info: float(info.min)),
-    "a row of -inf": first_row(lambda info: -np.inf),
-    "-inf": some(lambda x, info: -np.inf),
-    "inf": some(lambda x, info: np.inf, 0.1),
-    "nan": some(lambda x, info: np.nan, 0.1),
+    "ordinary": lambda x, rng, top: x,
+    "zeros": some(lambda top: 0),
+    "all zero": lambda x, rng, top: 0 * x,
+    "ties": lambda x, rng, top: np.round(x),
+    "large": lambda x, rng, top: x * top**0.5,
+    "lowest": some(lambda top: -top),
+    "highest": some(lambda top: top, 0.1),
+    "a row of the lowest": first_row(lambda top: -top),
+    "a row of -inf": first_row(lambda top: -np.inf),
+    "-inf": some(lambda top: -np.inf),
+    "inf": some(lambda top: np.inf, 0.1),
+    "nan": some(lambda top: np.nan, 0.1),
 }
 
 
-def trials(inputs):
-    """Inputs with one change to one array, or to all. Masks hide whole rows."""
+def factors_in(node):
+    """What is multiplied in the matrix products that lead to a node."""
+    products = [each for each in (node, *ancestors(node)) if each.primitive in PRODUCTS]
+    return {factor for each in products for factor in ancestors(each)}
+
+
+def trials(inputs, factors):
+    """Inputs with one change to one array, or to all. Masks hide whole rows.
+
+    Whether a matrix product overflows depends on the order in which XLA sums it. So its `factors`
+    stay 2^10 below that, together.
+    """
     floats = [i for i, node in enumerate(inputs) if jnp.issubdtype(node.type.dtype, jnp.inexact)]
     for seed, (name, change) in enumerate(CHANGES.items()):
         for chosen in [floats, *([i] for i in floats if len(floats) > 1)]:
             rng, arrays = np.random.default_rng([seed, *chosen]), []
             for i, node in enumerate(inputs):
                 shape, dtype = node.type.shape, node.type.dtype
-                if i not in floats:
+                if dtype.kind == "b":
                     x = rng.random(shape) < rng.random((*shape[:-1], 1)[: len(shape)]) - 0.2
-                    x = x if dtype.kind == "b" else rng.integers(-1 - seed % 2, 5 + seed % 2, shape)
+                elif i not in floats:
+                    x = rng.integers(-1, 6, shape) if seed % 2 else rng.integers(0, 4, shape)
                 else:
-                    x = rng.normal(size=shape)
-                    x = x + 1j * rng.normal(size=shape) if dtype.kind == "c" else x
-                    x = change(x, rng, jnp.finfo(dtype)) if i in chosen else x
+                    x = rng.normal(size=shape) + (dtype.kind == "c" and 1j * rng.normal(size=shape))
+                    top = float(jnp.finfo(dtype).max)
+                    top = (top / 2**10) ** (1 / len(chosen)) if node in factors else top
+                    x = change(x, rng, top) if i in chosen else x
                 arrays.append(np.asarray(x).astype(dtype))
             yield f"{name} in {chosen}", arrays
 
 
 def distance(x, y):
-    return np.where(
-        (x == y) | (np.isnan(x) & np.isnan(y)), 0, np.nan_to_num(abs(x - y), nan=np.inf)
-    )
+    gap = np.nan_to_num(abs(x - y), nan=np.inf, posinf=np.inf)
+    return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, gap)
+
+
+def finite(x):
+    """The magnitudes, with 0 for those that are not finite."""
+    return np.nan_to_num(abs(np.asarray(x).astype(complex)), posinf=0)
 
 
 def faults(node, proposal, stable=None):
@@ -230,33 +265,34 @@ def faults(node, proposal, stable=None):
             return x
         return x.astype(complex if x.dtype.kind == "c" else float) * (1 - eps * rng.random(x.shape))
 
-    for name, arrays in trials(inputs):
+    factors, moving = factors_in(node), [each for each in inputs if each.active]
+    for name, arrays in trials(inputs, factors):
         (theirs, got), (true,) = narrow(*arrays), exact(*arrays)
-        others = [exact(*map(nearby, arrays))[0] for _ in range(3)]
+        others = [exact(*map(nearby, arrays))[0] for _ in range(8)]
         # A value that is not finite in either has no gradient to get right.
-        has_gradient = all(
-            (np.isfinite(a) | np.isfinite(b)).all()
-            for a, b in zip(got[:count], theirs, strict=False)
-        )
+        pairs = zip(got[:count], theirs, strict=False)
+        has_gradient = all((np.isfinite(a) | np.isfinite(b)).all() for a, b in pairs)
+        # Nor is it known where JAX has none, and a rounding decides the value, as at a tie.
+        if not np.isfinite(theirs[0]).all():
+            gaps = (finite(distance(other[0], true[0])) for other in others)
+            has_gradient &= all((gap <= eps**0.5 * finite(true[0]).max()).all() for gap in gaps)
+        sizes = {each: max(finite(x).max(), 1) for each, x in zip(inputs, arrays, strict=True)}
         for i in range(len(true) if has_gradient else count):
-            moved = np.max([distance(other[i], true[i]) for other in others], 0)
-            size = np.nan_to_num(abs(true[i]), posinf=0)
-            bound = roundings * (
-                np.where(np.isfinite(moved), moved, 0) + eps * (size + np.median(size)) + tiny
-            )
-            error = distance(got[i], true[i])
-            is_right = (error <= bound) | (distance(got[i], theirs[i]) <= bound)
-            is_right |= error <= np.nan_to_num(
-                distance(theirs[i], true[i]), posinf=0
-            ) * np.isfinite(theirs[i])
+            size = np.maximum(finite(true[i]), finite(theirs[i]))
+            terms = size + np.median(size)
+            if factors:  # the terms of a product may be far larger than their sum
+                used = factors.intersection(inputs) - {moving[i - count]} if i >= count else ()
+                terms += max(size.max(), math.prod(sizes[each] for each in used))
+            moved = np.max([finite(distance(other[i], true[i])) for other in others], 0)
+            bound = roundings * (moved + eps * terms + tiny)
+            error, jax_error = distance(got[i], true[i]), finite(distance(theirs[i], true[i]))
+            is_right = (error <= np.maximum(bound, jax_error)) | np.isnan(true[i])
+            is_right |= distance(got[i], theirs[i]) <= bound
             is_right |= ~np.isfinite(got[i]) & ~np.isfinite(theirs[i])
-            is_right |= np.isnan(true[i])
             if not is_right.all():
                 where = np.flatnonzero(~is_right)[:3]
-                shown = (np.ravel(x[i])[where] for x in (got, theirs, true))
-                yield "{}, {}, result {}: got {}, JAX {}, float64 {}".format(
-                    proposal.name, name, i, *shown
-                )
+                ours, plain, wide = (np.ravel(x[i])[where] for x in (got, theirs, true))
+                yield f"{proposal.name}, {name}, result {i}: {ours}, JAX {plain}, float64 {wide}"
 
 
 def assert_no_faults(splices):
@@ -293,7 +329,7 @@ def device_for(name):
 def test_a_replacement_equals_its_subgraph(name, dtype, monkeypatch):
     with device_for(name):
         found = splices_in(name, jnp.dtype(dtype), monkeypatch)
-        assert found
+        assert found or (name, dtype) == ("norm 5", "float16")  # whose cotangent would overflow
         found = [(*found[0], STABLE[name])] if name in STABLE else found
         assert_no_faults(found)
 

@@ -131,7 +131,7 @@ ATTENTIONS = {
     "a left-padding bias": (in_float32(lambda s: jnp.where(CAUSAL, s + LEFT_PADDING, -1e9)), 4),
     "annotations": (lambda *qkv: einsums(*qkv, annotated, annotated), 3),
     "a mask that is not causal": (changed(lambda s: jnp.where(CAUSAL.T, s, -1e9)), 4),
-    "a mask for each head": (changed(lambda s: jnp.where(BIAS > 0, s, -1e30)), 4),
+    "a mask for each head": (changed(lambda s: jnp.where(BIAS > 0, s, jnp.finfo(s.dtype).min)), 4),
     "a scaled bias": (changed(lambda s: (BIAS - s) / 3), 5),
     "one head": (lambda q, k, v: jax.nn.softmax(q[0, :, 0] @ k[0, :5, 0].T) @ v[0, :5, 0, :3], 3),
     "a softmax with where=": (

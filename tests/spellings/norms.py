@@ -18,7 +18,7 @@ def of_nnx(layer, *args, call=(), **options):
         norm.scale[...] = jnp.asarray(SCALE)
         if layer is not nnx.BatchNorm:
             return norm(x)
-        norm.mean, norm.var = (nnx.BatchStat(0 * x[0, 0]) for _ in range(2))
+        norm.mean, norm.var = (nnx.BatchStat(np.float32(0) * x[0, 0]) for _ in range(2))
         return norm(x, **dict(call)) + 100 * norm.var[...]
 
     return fn

@@ -10,13 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from ferrax import losses, ops
 from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
-from ferrax.graph.ir.jaxprs import jax_function
+from ferrax.graph.ir.jaxprs import body, equations, jax_function
 from ferrax.graph.rewrites import _softmaxes
 from ferrax.graph.rewrites._labels import Labels, gathered, weighted, weighted_sums
 from ferrax.graph.rewrites._patterns import (
@@ -25,7 +24,6 @@ from ferrax.graph.rewrites._patterns import (
     call,
     declared,
     feeds_only,
-    match,
     operands,
     with_conventions_of,
 )
@@ -197,12 +195,20 @@ def _picked_log_probability(node: Node) -> _Loss | None:
 
 def _safe_cross_entropy(node: Node) -> _Loss | None:
     """The sum over classes in `optax.safe_softmax_cross_entropy`, which has a rule of its own."""
-    terms = node.args[0] if node.primitive == "reduce_sum" else node
-    if terms.primitive != "custom_jvp_call" or len(terms.args) != 2:
+    terms = View.of(node.args[0]).uncast().node if node.primitive == "reduce_sum" else node
+    if (
+        terms.primitive != "custom_jvp_call"
+        or jax_function(terms.equation) != "weighted_logsoftmax"
+    ):
         return None
-    types = {"logits": terms.args[0].type, "labels": terms.args[1].type}
-    negated = (user for user in node.users if user and user.primitive == "neg")
-    if not any(match(user, optax.losses.safe_softmax_cross_entropy, **types) for user in negated):
+    # Under `vmap` its classes may lie along another axis, or its arguments in other orders.
+    steps = list(equations(body(terms.equation)))
+    sums = {
+        tuple(e.params["axes"]) for e in (node.equation, *steps) if e.primitive.name == "reduce_sum"
+    }
+    if sums != {(terms.type.ndim - 1,)} or any(e.primitive.name == "transpose" for e in steps):
+        return None
+    if node is terms or [arg.type.shape for arg in terms.args] != [terms.type.shape] * 2:
         return None
     return _Loss(terms.args[0], weighted(View.of(terms.args[1]), terms), -1)
 

@@ -36,15 +36,12 @@ def exp_below(x: Array, peak: Array) -> Array:
     return jnp.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
 
 
-def unless_overflowed(value: Array, peak: Array, others: Array, own: ArrayLike = 1) -> Array:
-    """`value` for each row whose sum of exp(x - peak) is `own + others`.
+def unless_overflowed(value: Array, peak: Array) -> Array:
+    """`value` for each row. In rewritten code it is NaN where the `peak` is infinite, as in JAX.
 
-    In rewritten code it is NaN if several entries are +inf or all are -inf, as they may be
-    different numbers that overflowed.
+    Such entries may be numbers that have overflowed, and nothing tells which is the largest.
     """
-    if not in_rewritten_code.value:
-        return value
-    return jnp.where((peak == -jnp.inf) | ((peak == jnp.inf) & (own + others > 1)), jnp.nan, value)
+    return jnp.where(jnp.isinf(peak), jnp.nan, value) if in_rewritten_code.value else value
 
 
 def _sum(x: Array, axis: Axis) -> Array:
@@ -62,7 +59,7 @@ def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
     x = masked(x, where)
     e = jnp.exp(shift(x, axis))
     total = jnp.maximum(_sum(e, axis), 1)
-    return masked(e / unless_overflowed(total, peak(x, axis), total, 0), where, 0)
+    return masked(e / unless_overflowed(total, peak(x, axis)), where, 0)
 
 
 def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
@@ -71,7 +68,7 @@ def log_softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array
     # Beside an entry at +inf, the others must be -inf. In any other row this factor is 1.
     stretch = jnp.where(peak(x, axis) == jnp.inf, jnp.finfo(x.dtype).max, 1)
     total = log_total(shifted, axis)
-    return masked(shifted * stretch - unless_overflowed(total, peak(x, axis), total), where)
+    return masked(shifted * stretch - unless_overflowed(total, peak(x, axis)), where)
 
 
 def mended(grad: Array, p: Array, row_total: Callable[[Array], Array]) -> Array:

@@ -109,6 +109,10 @@ def _scores(settings: Settings, tile: Arrays, seen: Array | bool) -> Array:
     # Scaling the queries is cheaper, but would round them again in half precision, or overflow.
     if q.dtype.itemsize < 4 or abs(settings.scale) > 1:
         scores = settings.over_features(q, k) * settings.scale
+        if "bias" in tile:
+            # XLA would fuse this product and the bias into one rounding for some readers only. A
+            # huge score could then be far above its own peak.
+            scores = jnp.where(jnp.isnan(scores), jnp.nan, scores)
     else:
         scores = settings.over_features(q * settings.scale, k)
     if "bias" in tile:
@@ -162,8 +166,8 @@ def _softmax(settings: Settings, tile: Arrays, skipped: int, with_peak: bool = F
         total = total + outside if skipped else total
         if settings.as_written:
             has_keys = fill is not None or seen is True or jnp.any(seen, -1, keepdims=True)
-            is_unknown = jnp.where(found["peak"] == jnp.inf, total > 1, (total == 0) & has_keys)
-            total = jnp.where(is_unknown, jnp.nan, total)
+            is_lost = jnp.isinf(found["peak"]) | (total == 0)
+            total = jnp.where(is_lost & has_keys, jnp.nan, total)
     # Not maximum(total, 1), whose slope is halved where a lone key makes the two equal.
     share = 1 / jnp.where(total == 0, 1, total)
     weights = jnp.where(seen, e * share, 0) if fill is None else e * share

@@ -18,51 +18,33 @@ parent gets the very operations that it would have got, in their order.
 """
 
 import contextlib
-import dataclasses
-import functools
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Var, find_top_trace, new_jaxpr_eqn, set_current_trace
+from jax.extend.core import Var, new_jaxpr_eqn, set_current_trace
 
-from ferrax.graph.ir.dataflow import ENTERED, activity
-from ferrax.graph.ir.jaxprs import evaluate, may_be_jax_rule, needed, opened, with_equations
-from ferrax.graph.ir.purity import is_pure, is_standard
+from ferrax.graph.ir.jaxprs import may_be_jax_rule, opened
+from ferrax.graph.ir.purity import is_standard
+from ferrax.graph.ir.recording import Recording, Rewrite
 
-# They only show their arguments, so they need not stop a pattern that those lie within.
 _DEBUGGING = ("debug_callback", "debug_print")
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What to do with a function's operations.
-
-    Attributes:
-        is_differentiated: Whether an array that the function did not compute may have a gradient.
-        rewrite: Takes a jaxpr, which of its inputs have a gradient, which of them are such
-            arrays, and whether it will be part of a larger jaxpr. Returns the same jaxpr if it
-            changes nothing.
-    """
-
-    is_differentiated: Callable[[Any], bool]
-    rewrite: Callable[[Any, Sequence[bool], Sequence[bool], bool], Any]
-
-
 @contextlib.contextmanager
-def delaying(plan: Plan, enclosing: Any = None) -> Iterator[Callable[[Sequence[Any]], list[Any]]]:
-    """Delay the operations within. Yields a function that gives the real values of the results,
-    which must be called last."""
-    trace = _Delaying(plan, enclosing)
-    try:
-        with set_current_trace(trace):
-            yield functools.partial(trace.real_values, is_last=True)
-    finally:
-        trace.close()
+def delaying(
+    is_differentiated: Callable[[Any], bool], rewrite: Rewrite
+) -> Iterator[Callable[[Sequence[Any]], list[Any]]]:
+    """Delay the operations within, and `rewrite` what depends on an array that `is_differentiated`.
+
+    Yields the function that gives the real values of the results, which must be called last.
+    """
+    with _Delaying(is_differentiated, rewrite).as_current() as trace:
+        yield trace.results
 
 
 class _Delayed(jax.core.Tracer):
@@ -78,78 +60,82 @@ class _Delayed(jax.core.Tracer):
         """JAX calls this for `if x:`, which `jax.grad` allows outside `jit`."""
         if not self.owner.is_valid():
             return None
-        (x,) = self.owner.primals([self.variable])
+        (x,) = self.owner.recording.primals([self.variable])
         return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
 
 
 class _Delaying(jax.core.Trace):
-    """Each array is a variable, and each operation an equation.
+    """Makes each array a variable of a `Recording`, and each operation an equation.
 
     `enclosing` is the trace that this one stands in for, within the body of a `shard_map`.
     """
 
-    def __init__(self, plan: Plan, enclosing: "_Delaying | None") -> None:
+    def __init__(
+        self,
+        is_differentiated: Callable[[Any], bool],
+        rewrite: Rewrite,
+        enclosing: "_Delaying | None" = None,
+    ) -> None:
         super().__init__()
-        self.requires_low = False  # JAX would otherwise strip the rules of its newer primitives
-        self._plan, self._enclosing, self._parent = plan, enclosing, find_top_trace(())
-        self._is_staged = isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
-        self._x64, self._has_rewritten = jax.enable_x64.value, False
-
+        self.requires_low = False  # or JAX would strip the rules from its newer primitives
+        self.recording = Recording(rewrite)
+        self._is_differentiated, self._rewrite = is_differentiated, rewrite
+        self._enclosing = enclosing
         # The real arrays that the function holds, by id. Holding them too keeps the ids unique.
         self._variables: dict[int, tuple[Any, Var]] = {}
         self._copies: dict[Any, Var] = {}
-        self._active: set[Var] = set()
-        self._arguments: set[Var] = set()
-        self._equations: list[Any] = []
-        self._positions: dict[Var, int] = {}  # of the equation that computes each variable
-        self._constants: set[int] = set()  # the equations that ran at once
-        self._unshown: list[int] = []  # the debugging equations that wait
 
-        self._values: dict[Var, Any] = {}  # final, and as the parent has them
-        self._primals: dict[Var, Any] = {}  # with no gradient and no rewrites
-        self._as_written: dict[Var, Any] = {}  # with no rewrites, of the first `_ran` equations
-        self._ran = 0
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator["_Delaying"]:
+        try:
+            with set_current_trace(self):
+                yield self
+        finally:
+            self.invalidate()
+            self.recording.clear()
+            self._variables.clear()
 
-    def close(self) -> None:
-        self.invalidate()
-        for held in (self._variables, self._values, self._primals, self._as_written):
-            held.clear()
-        self._equations.clear()
+    def results(self, xs: Sequence[Any]) -> list[Any]:
+        """The values that the parent gets for what the function returns."""
+        return self._real_values(xs, self.recording.finish)
 
-    # What JAX calls.
+    # JAX calls these.
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         if "donated_invars" in params:  # a waiting operation may still need the array
             params = {**params, "donated_invars": (False,) * len(args)}
         is_debugging = primitive.name in _DEBUGGING
-        if not (is_standard(primitive) or is_debugging) or jax.enable_x64.value != self._x64:
+        is_as_before = jax.enable_x64.value == self.recording.x64
+        if not ((is_standard(primitive) or is_debugging) and is_as_before):
             return self._at_once(lambda xs: primitive.bind(*xs, **params), args)
-        with set_current_trace(self._parent):
+        with set_current_trace(self.recording.parent):
             types, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
             outputs = list(map(Var, types if primitive.multiple_results else [types]))
             inputs, source = list(map(self._variable, args)), source_info_util.current()
             equation = new_jaxpr_eqn(inputs, outputs, primitive, params, effects, source)
             if is_debugging:
-                return self._show(equation)
+                self.recording.show(equation)
+                return []
             results = self._record(equation)
         return results if primitive.multiple_results else results[0]
 
     def process_custom_jvp_call(
         self, primitive: Any, fn: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
+        """One of JAX's own rules, such as that of `relu`, is recorded as any equation is."""
+
         def call(xs: Sequence[Any]) -> Any:
             return primitive.bind(*xs, subfuns=(fn, jvp), **params)
 
-        if not may_be_jax_rule(fn, jvp) or self._active.isdisjoint(map(self._variable, args)):
+        if not (may_be_jax_rule(fn, jvp) and any(map(self._is_active, args))):
             return self._at_once(call, args)
-        with set_current_trace(self._parent):
+        with set_current_trace(self.recording.parent):
             traced = jax.make_jaxpr(call)(list(map(jax.typeof, args)))
-            (equation,) = traced.eqns
-            variables = map(self._variable, [*traced.consts, *args])
+            jaxpr, (equation,) = opened(traced), traced.eqns
             given = dict(
-                zip([*opened(traced).constvars, *opened(traced).invars], variables, strict=True)
+                zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True)
             )
-            inputs = [given[v] for v in equation.invars]
+            inputs = [self._variable(given[v]) for v in equation.invars]
             source = source_info_util.current()
             results = self._record(equation.replace(invars=inputs, source_info=source))
         # Telling whose rule it is may have traced it, and JAX expects only `fn` to have run.
@@ -168,229 +154,96 @@ class _Delaying(jax.core.Trace):
         """JAX calls the body under a trace of its own, so the body gets another of these."""
 
         def body(*shards: Any) -> Any:
-            with delaying(self._plan, self) as real_values:
-                inner: Any = find_top_trace(())
-                inner._adopt(shards, [self._variable(x) in self._active for x in args])
+            with _Delaying(self._is_differentiated, self._rewrite, self).as_current() as inner:
+                for shard, whole in zip(shards, args, strict=True):
+                    inner._adopt(shard, self._is_active(whole))
                 results = fn(*shards)
-                return results.update(real_values(list(results)))
+                return results.update(inner.results(list(results)))
 
-        values = self.real_values(args)
-        with set_current_trace(self._parent):
-            self._catch_up()
+        values = self._real_values(args, self.recording.prepare)
+        with set_current_trace(self.recording.parent):
             results = primitive.bind(*values, subfuns=(body,), **params)
-        # The body may close over a differentiated value, so the arguments do not tell.
-        self._adopt(list(results), [isinstance(x, jax.core.Tracer) for x in results])
+        for x in results:  # the body may close over a differentiated value
+            self._adopt(x, isinstance(x, jax.core.Tracer))
         return results
 
     def stage_value(self, value: Any) -> Any:
-        """JAX calls this for `jnp.asarray` and the like. The result is the same variable."""
+        """For `jnp.asarray` and the like. The result is the same variable."""
         if isinstance(value, _Delayed) and value.owner is self:
             return value
-        variable = self._variable(value)
-        with set_current_trace(self._parent):
-            is_array = isinstance(value, jax.Array) and not isinstance(value, _Delayed)
-            staged = self._parent.stage_value(value if is_array else self._values[variable])
+        variable, parent = self._variable(value), self.recording.parent
+        is_real = isinstance(value, jax.Array) and not isinstance(value, _Delayed)
+        with set_current_trace(parent):
+            staged = parent.stage_value(value if is_real else self.recording.values[variable])
         self._variables.setdefault(id(staged), (staged, variable))
         return staged
 
     def cur_qdd(self, x: Any) -> Any:
-        return self._parent.cur_qdd(x)
+        return self.recording.parent.cur_qdd(x)
 
-    # Recording.
+    # From arrays to variables, and back.
 
     def _variable(self, x: Any) -> Var:
         if isinstance(x, _Delayed) and x.owner is self:
             return x.variable
-        if id(x) in self._variables:
-            return self._variables[id(x)][1]
-        variable = Var(jax.typeof(x))
         if isinstance(x, np.ndarray):  # it may be refilled, so it is copied and known by its bytes
-            key = variable.aval, hashlib.blake2b(x.tobytes()).digest()
-            variable = self._copies.setdefault(key, variable)
-            if variable not in self._values:
-                self._values[variable] = x.copy()
-            return variable
+            key = jax.typeof(x), hashlib.blake2b(x.tobytes()).digest()
+            if key not in self._copies:
+                self._copies[key] = self.recording.add_input(x.copy())
+            return self._copies[key]
         if not isinstance(x, jax.Array):
-            self._values[variable] = x
-            return variable
-        self._variables[id(x)] = x, variable
-        if self._enclosing and self._enclosing._holds(x):
-            (self._values[variable],) = self._enclosing.real_values([x])
-            is_active = self._enclosing._variable(x) in self._enclosing._active
-        else:
-            self._values[variable], is_active = x, self._plan.is_differentiated(x)
-            self._arguments.add(variable)
-        if is_active:
-            self._active.add(variable)
-        return variable
+            return self.recording.add_input(x)
+        if id(x) not in self._variables:
+            if (outer := self._enclosing) and outer._holds(x):
+                (value,) = outer._real_values([x], outer.recording.prepare)
+                variable = self.recording.add_input(value, outer._is_active(x))
+            else:
+                variable = self.recording.add_input(x, self._is_differentiated(x), is_argument=True)
+            self._variables[id(x)] = x, variable
+        return self._variables[id(x)][1]
+
+    def _is_active(self, x: Any) -> bool:
+        return isinstance(x, jax.Array) and self._variable(x) in self.recording.active
 
     def _holds(self, x: Any) -> bool:
         """Whether `x` is the result or an argument of an operation here."""
         is_own = id(x) in self._variables or (isinstance(x, _Delayed) and x.owner is self)
         return is_own or bool(self._enclosing and self._enclosing._holds(x))
 
-    def _adopt(self, values: Sequence[Any], active: Iterable[bool]) -> None:
-        """Give variables to values that the parent has computed."""
-        for x, flag in zip(values, active, strict=True):
-            if isinstance(x, jax.Array) and id(x) not in self._variables:
-                variable = Var(jax.typeof(x))
-                self._variables[id(x)], self._values[variable] = (x, variable), x
-                if flag and jnp.issubdtype(x.dtype, jnp.inexact):
-                    self._active.add(variable)
+    def _adopt(self, x: Any, is_active: bool) -> None:
+        """Give a variable to a value that the parent has computed."""
+        if isinstance(x, jax.Array) and id(x) not in self._variables:
+            is_active &= jnp.issubdtype(x.dtype, jnp.inexact)
+            self._variables[id(x)] = x, self.recording.add_input(x, is_active)
+
+    def _real_values(self, xs: Sequence[Any], compute: Callable[[list[Var]], None]) -> list[Any]:
+        """For each of `xs`, the value that the parent must get in its place."""
+        variables = [self._variable(x) if self._holds(x) else None for x in xs]
+        compute([v for v in variables if v])
+        values = (v and self.recording.values[v] for v in variables)
+        return [y if isinstance(y, jax.Array) else x for x, y in zip(xs, values, strict=True)]
 
     def _at_once(self, run: Callable[[Sequence[Any]], Any], args: Sequence[Any]) -> Any:
-        is_active = not self._active.isdisjoint(map(self._variable, args))
-        values = self.real_values(args)
-        with set_current_trace(self._parent):
-            if is_active:
-                self._catch_up()
+        is_active = any(map(self._is_active, args))
+        values = self._real_values(args, self.recording.prepare)
+        with set_current_trace(self.recording.parent):
             results = run(values)
-        flat = jax.tree.leaves(results)
-        self._adopt(flat, [is_active] * len(flat))
+        for x in jax.tree.leaves(results):
+            self._adopt(x, is_active)
         return results
-
-    def _append(self, equation: JaxprEqn) -> int:
-        self._positions |= dict.fromkeys(equation.outvars, len(self._equations))
-        self._equations.append(equation)
-        return len(self._equations) - 1
 
     def _record(self, equation: Any) -> list[Any]:
         """The results of an operation, as the function gets them."""
-        inputs, outputs = equation.invars, equation.outvars
-        active = activity(equation, [v in self._active for v in inputs])[1]
-        if not is_pure(equation):
-            # A loop or a call that holds a custom rule may also hold something to rewrite.
-            if any(active) and equation.primitive.name in ENTERED:
-                self._compute(outputs, [self._append(equation)])
-            else:
-                self._compute(inputs)
-                if any(active):
-                    self._catch_up()
-                evaluate([equation], self._values)
-            results = [self._values[v] for v in outputs]
-            self._adopt(results, active)
-            return results
-        position = self._append(equation)
-        self._active.update(v for v, flag in zip(outputs, active, strict=True) if flag)
-        if all(v in self._values and v not in self._active for v in inputs):
-            self._constants.add(position)
-            evaluate([equation], self._values)
+        self.recording.add(equation)
         results = []
-        for v, flag in zip(outputs, active, strict=True):
-            results.append(_Delayed(self, v) if flag else self.primals([v])[0])
-            if not flag:
-                self._variables.setdefault(id(results[-1]), (results[-1], v))
+        for v in equation.outvars:
+            if v in self.recording.values:
+                x = self.recording.values[v]
+            elif v in self.recording.active:
+                results.append(_Delayed(self, v))
+                continue
+            else:
+                (x,) = self.recording.primals([v])
+            self._variables.setdefault(id(x), (x, v))
+            results.append(x)
         return results
-
-    def _show(self, equation: Any) -> list[Any]:
-        """Under `jit` a debugging callback runs later in any case. Outside, it runs now."""
-        if self._is_staged:
-            self._unshown.append(self._append(equation))
-        else:
-            self.primals(equation.invars)
-            evaluate([equation], self._primals)
-        return []
-
-    # Computing.
-
-    def real_values(self, xs: Sequence[Any], is_last: bool = False) -> list[Any]:
-        """For each of `xs`, the value that the parent must get in its place."""
-        variables = [self._variable(x) if self._holds(x) else None for x in xs]
-        if is_last:
-            self._primals.clear()
-        self._compute([v for v in variables if v], is_last=is_last)
-        values = (v and self._values[v] for v in variables)
-        return [y if isinstance(y, jax.Array) else x for x, y in zip(xs, values, strict=True)]
-
-    def primals(self, wanted: Sequence[Var]) -> list[Any]:
-        """The values of variables as the function wrote them, with no gradient."""
-        equations = self._leading_to(wanted, (), lambda v: v in self._primals or v in self._values)
-        with set_current_trace(self._parent):
-            for v in [*wanted, *(v for equation in equations for v in equation.invars)]:
-                if v in self._values and v not in self._primals:
-                    x = self._values[v]
-                    self._primals[v] = jax.lax.stop_gradient(x) if v in self._active else x
-            evaluate(equations, self._primals)
-        return [self._primals[v] for v in wanted]
-
-    def _leading_to(
-        self, wanted: Iterable[Var], roots: Collection[int], is_known: Callable[[Var], bool]
-    ) -> list[JaxprEqn]:
-        """The equations at `roots`, and all between them or `wanted` and known values, in order."""
-        found = set(roots)
-        pending = [*wanted, *(v for i in roots for v in self._equations[i].invars)]
-        while pending:
-            if not is_known(v := pending.pop()) and (i := self._positions[v]) not in found:
-                found.add(i)
-                pending += self._equations[i].invars
-        return [self._equations[i] for i in sorted(found)]
-
-    def _compute(
-        self, wanted: Sequence[Var], impure: Sequence[int] = (), is_last: bool = False
-    ) -> None:
-        """Give `wanted` their final values, and run each side effect that waits."""
-        roots, self._unshown = [*self._unshown, *impure], []
-        wanted = [v for v in wanted if v not in self._values]
-        if not (wanted or roots):
-            return
-
-        def is_input(v: Var) -> bool:  # a rewrite may read how a constant was made
-            return v in self._values and self._positions.get(v) not in self._constants
-
-        equations = self._leading_to(wanted, roots, is_input)
-        with set_current_trace(self._parent), jax.enable_x64(self._x64), equations[0].ctx.manager:
-            if not self._run_rewritten(equations, wanted, is_last):
-                self._run_as_written([e for e in equations if not self._has_run(e)])
-
-    def _has_run(self, equation: JaxprEqn) -> bool:
-        return bool(equation.outvars) and all(v in self._values for v in equation.outvars)
-
-    def _catch_up(self) -> None:
-        """While nothing is rewritten, run all that waits, as written.
-
-        Cotangents are added up in the order of the operations, so that order decides the last bit.
-        The results are not final, as a pattern that is not complete yet may cover them.
-        """
-        if not self._has_rewritten:
-            self._as_written |= self._values
-            waiting, self._ran = self._equations[self._ran :], len(self._equations)
-            evaluate([e for e in waiting if not self._has_run(e)], self._as_written)
-
-    def _run_as_written(self, equations: Sequence[JaxprEqn]) -> None:
-        if self._has_rewritten:
-            evaluate(equations, self._values)
-        else:
-            self._catch_up()
-            self._values |= {v: self._as_written[v] for e in equations for v in e.outvars}
-
-    def _run_rewritten(self, equations: list[Any], wanted: list[Var], is_last: bool) -> bool:
-        """Whether any rewrite fires. If so, the equations are run with it."""
-        made = [v for equation in equations for v in equation.outvars]
-        given = dict.fromkeys(v for equation in equations for v in equation.invars).keys() - made
-        inputs = [v for v in given if v in self._active]
-
-        # Patterns are traced functions, so they match only what tracing has simplified alike.
-        def replay(*xs: Any) -> list[Any]:
-            values = {v: self._values[v] for v in given} | dict(zip(inputs, xs, strict=True))
-            evaluate(equations, values)
-            return [values[v] for v in made]
-
-        traced = jax.make_jaxpr(replay)(*(v.aval for v in inputs))
-        atoms = dict(zip(made, opened(traced).outvars, strict=True))
-        traced = with_equations(traced, traced.eqns, [atoms[v] for v in wanted])
-        arguments = [v in self._arguments for v in inputs]
-        new = self._plan.rewrite(traced, [True] * len(inputs), arguments, self._is_staged)
-        if new is traced:
-            return False
-        self._has_rewritten = True
-        self._as_written.clear()
-
-        jaxpr = opened(new)
-        values = dict(zip(jaxpr.constvars, new.consts, strict=True))
-        values |= {a: self._values[v] for a, v in zip(jaxpr.invars, inputs, strict=True)}
-        variables = {v: atom for v, atom in atoms.items() if isinstance(atom, Var)}
-        values |= {atom: self._values[v] for v, atom in variables.items() if v in self._values}
-        evaluate(needed(new, values), values, keep=jaxpr.outvars if is_last else None)
-        self._values |= {v: values[atom] for v, atom in variables.items() if atom in values}
-        self._values |= {v: jnp.asarray(atoms[v].val) for v in wanted if v not in variables}
-        return True

@@ -13,7 +13,7 @@ from jax.extend.core import InconclusiveDimensionOperation, JaxprEqn
 
 from ferrax._util.nodes import is_node, take
 from ferrax.graph.ir.dataflow import Node
-from ferrax.graph.ir.delaying import Plan, delaying
+from ferrax.graph.ir.delaying import delaying
 from ferrax.graph.ir.jaxprs import declared_op, jax_function
 from ferrax.graph.ir.splicing import Miss, Proposal, Splice, rewritten, spliced
 from ferrax.graph.rewrites import (
@@ -170,7 +170,7 @@ class Rewriter:
         with nnx.update_context(tag):
             with nnx.split_context(tag) as splitter:
                 before = splitter.split(nodes)
-            with as_calls(True), delaying(Plan(is_differentiated, self.apply)) as real_values:
+            with as_calls(True), delaying(is_differentiated, self.apply) as real_values:
                 with nnx.merge_context(tag, True) as merger:
                     inner = merger.merge(*before)
                 returned, with_returned = take(fn(*with_nodes(inner) if nodes else args), is_node)

@@ -15,7 +15,13 @@ release = ferrax.__version__
 extensions = ["myst_parser", "reference"]
 
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*.md", "docs/**/*.md", "ferrax/data/DIGITS.md"]
+include_patterns = [
+    "README.md",
+    "CHANGELOG.md",
+    "docs/*.md",
+    "docs/**/*.md",
+    "ferrax/data/DIGITS.md",
+]
 exclude_patterns = [".*", "build"]
 nitpicky = True
 

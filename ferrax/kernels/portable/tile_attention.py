@@ -174,18 +174,29 @@ def _softmax(settings: Settings, tile: Arrays, skipped: int, with_peak: bool = F
     return {**found, "weights": weights, "total": total, "outside": outside * share}
 
 
-def _scores_gradient(dp: Array, p: Array, tile: Arrays, dtype: Any, beyond: Any) -> Array:
-    """`softmax_grad` in one pass, given the `mean` of `dp` under `p` and each row's `top`.
-
-    `beyond` is the sum of that gradient over the keys outside the tile, if they have any.
-    """
-    ds = jnp.where((_columns(p) == tile["top"]) | (p == 0), 0, p * (dp - tile["mean"]))
+def _scores_gradient(settings: Settings, dp: Array, p: Array, tile: Arrays, dtype: Any) -> Array:
+    """`softmax_grad` in one pass, given the `mean` of `dp` under `p` and each row's `top`."""
+    is_top, is_zero = _columns(p) == tile["top"], p == 0
+    has_fill = None  # whether masked keys have a weight, which then leaves the textbook form
+    if settings.mask_value is not None:
+        has_fill = exp_below(jnp.asarray(settings.mask_value, p.dtype), tile["peak"]) > 0
+        is_top, is_zero = is_top & ~has_fill, is_zero | jnp.logical_not(_seen(settings, tile))
+    ds = jnp.where(is_top | is_zero, 0, p * (dp - tile["mean"]))
     ds = jax.lax.optimization_barrier(ds.astype(dtype))  # or XLA also stores it in float32
     # At a weight near 1, dp - mean would cancel. A row sums to 0, so the others give that entry.
-    rest = (jnp.sum(widen(ds), -1, keepdims=True) + beyond).astype(dtype)
+    entry = -jnp.sum(widen(ds), -1, keepdims=True).astype(dtype)
     if not all(isinstance(n, int) for n in ds.shape):  # put_along_axis takes no symbolic size
-        return jnp.where(_columns(p) == tile["top"], -rest, ds)
-    return jnp.put_along_axis(ds, tile["top"], -rest, -1, inplace=False)
+        return jnp.where(is_top, entry, ds)
+    if has_fill is not None:
+        entry = jnp.where(has_fill, jnp.take_along_axis(ds, tile["top"], -1), entry)
+    return jnp.put_along_axis(ds, tile["top"], entry, -1, inplace=False)
+
+
+def _filled_gradient(dp: Array, p: Array, outside: Any, outside_dp: Any) -> Array:
+    """`softmax_grad` where keys outside the tile have the weight `outside` together."""
+    mean = jnp.sum(p * dp, -1, keepdims=True) + outside * outside_dp
+    beyond = outside * (outside_dp - mean)
+    return mended(p * (dp - mean), p, lambda x: jnp.sum(x, -1, keepdims=True) + beyond)
 
 
 def _dropped(settings: Settings, tile: Arrays, x: Array) -> Array:
@@ -288,25 +299,16 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         g = jnp.where(total == 0, 0, g)
 
         dp = _dropped(settings, tile, settings.over_features(g, tile["v"]))
-        mean: Any = tile.get("mean")
-        beyond: Any = 0
-        if skipped:
-            outside = jnp.where(jnp.isnan(total) & unused, 0, found["outside"])
-            their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True)
-            if mean is None:
-                mean = jnp.sum(p * dp, -1, keepdims=True) + outside * their_dp
-            beyond = outside * (their_dp - mean)
+        outside = jnp.where(jnp.isnan(total) & unused, 0, found["outside"]) if skipped else 0
         early, late = settings.scale, 1.0
         if "mean" in tile:
-            ds = _scores_gradient(dp, p, tile, p.dtype if "bias" in tile else g.dtype, beyond)
+            ds = _scores_gradient(settings, dp, p, tile, p.dtype if "bias" in tile else g.dtype)
             early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile
-        elif skipped:
-            ds = mended(p * (dp - mean), p, lambda x: jnp.sum(x, -1, keepdims=True) + beyond)
+        elif settings.mask_value is None:
+            ds = softmax_grad(dp, p, -1, where=p != 0 if _is_masked(tile) else None)
         else:
-            is_hidden = _is_masked(tile) and settings.mask_value is None
-            ds = softmax_grad(dp, p, -1, where=p != 0 if is_hidden else None)
-        if settings.mask_value is not None:
-            ds = jnp.where(_seen(settings, tile), ds, 0)
+            their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True) if skipped else 0
+            ds = jnp.where(_seen(settings, tile), _filled_gradient(dp, p, outside, their_dp), 0)
         grads = {
             "q": settings.over_keys(ds * early, _finite(tile["k"])) * late,
             "k": settings.over_queries(ds * early, _finite(tile["q"])) * late,

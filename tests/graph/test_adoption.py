@@ -1,12 +1,9 @@
 """Attention and norms, as Flax, Equinox and people write them, become Ferrax's ops."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from devices import running
 from flax import nnx
 from rewriting import MESH, fired
 from spellings.attention import (
@@ -30,7 +27,6 @@ from ferrax.graph.ir.jaxprs import equations, without_dead_code
 from ferrax.graph.ir.splicing import rewrites_in
 from ferrax.graph.rewrites import _cross_entropy
 from ferrax.graph.rewrites.rewriter import Rewriter
-from ferrax.kernels.portable import attention as portable
 from ferrax.rules.contexts import as_calls
 
 
@@ -147,22 +143,17 @@ def test_a_mask_that_is_cast_up_does_not_overflow_when_it_is_scaled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("implementation", ["cpu", "portable"])
-@pytest.mark.parametrize("behind", [None, 40])
-def test_keys_that_tiles_skip_get_the_weight_of_the_fill(implementation, behind, monkeypatch):
-    small = dataclasses.replace(portable.BUDGET, whole=2**10, tile=2**10, rows=64, most_rows=64)
-    for fn in (portable.forward, portable.backward):
-        monkeypatch.setattr(fn, "__defaults__", (small,))
-    qkv = [normal(1, 640, 2, 2, seed=seed) for seed in range(3)]
-    seen = np.tri(640, dtype=bool) & ~np.tri(640, k=-1 - (behind or 640), dtype=bool)
+def test_long_causal_attention_gives_masked_keys_their_weight_where_the_scores_are_lower():
+    q, k, v = (normal(1, 640, 2, 2, seed=seed) for seed in range(3))
+    q[:, 0], k[:, 0] = 1e5, -1e5  # the first query's only score is below the fill
 
-    def fn(*qkv):
-        return einsums(*qkv, lambda s: jnp.where(seen, s, -2.0))
+    def fn(v):
+        return einsums(q, k + 0 * v, v, lambda s: jnp.where(jnp.tri(640), s, -1e9))[:, 0].sum()
 
-    with running(implementation):
-        assert fired(lambda qkv: fn(*qkv).sum(), qkv) == {"attention"}
-        for got, want in zip(*both_gradients(fn, *qkv), strict=True):
-            assert_close(got, want, terms=640**0.5)
+    assert fired(fn, v) == {"attention"}
+    value, grad = quick_jit(fx.value_and_grad(fn))(v)
+    assert_close(value, v[:, 1:].astype(float).mean(1).sum(), terms=640)
+    assert_close(grad[0, :, 0, 0], (np.arange(640) > 0) / 639, terms=4)
 
 
 @pytest.mark.sampled

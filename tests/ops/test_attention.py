@@ -75,6 +75,26 @@ def test_agrees_with_jax(sizes, options):
     assert_matches(attention, jax.nn.dot_product_attention, draw(**sizes), **options)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [cpu.BUDGET, portable.BUDGET], ids=["cpu", "portable"])
+@pytest.mark.parametrize(("behind", "fill"), [(9, -1.0), (1, 0.5), (9, -1e9)])
+def test_keys_that_tiles_skip_get_the_weight_of_the_mask_value(budget, behind, fill):
+    def filled(q, k, v, bias, **_):
+        seen = np.tri(9, dtype=bool) & ~np.tri(9, k=-1 - behind, dtype=bool)
+        scores = jnp.where(seen, jnp.einsum("bthd,bsd->bhts", q, k[:, :, 0]) / 2 + bias, fill)
+        return jnp.einsum("bhts,bsd->bthd", jax.nn.softmax(scores), v[:, :, 0])
+
+    # One bias for a whole row matters only against a fill that has a weight.
+    arrays = draw(length=9, keys=9, key_heads=1, bias=(9, 1) if fill > -9 else (9, 9))
+    options = {"local_window_size": (behind, 0), "mask_value": fill}
+    assert_matches(small_tiles(like=budget), filled, arrays, **options)
+
+
+def test_a_mask_value_must_be_finite():
+    with pytest.raises(ValueError, match="For -inf, leave it out"):
+        attention(*draw()[1:], mask_value=-np.inf)
+
+
 DROPOUT = {"dropout_rate": 0.3, "dropout_rng": KEY}
 
 

@@ -77,6 +77,26 @@ def test_agrees_with_the_declared_body(name, kernel):
 
 
 @slow
+@pytest.mark.parametrize("name", ["odd and causal", "lengths", "mask for each head"])
+def test_with_a_mask_value_a_query_that_sees_nothing_gets_the_mean(name):
+    sizes, options = CALLS[name]
+    assert_matches(draw(**sizes), **options, mask_value=-6e4)
+
+
+@slow
+def test_a_query_whose_scores_are_as_low_as_the_mask_value_gets_nan():
+    g, q, k, v = draw(batch=())
+    q[0, 0], k[0, 0] = 200, -200
+    options = {"is_causal": True, "mask_value": -6e4}
+    y, dq, _, _ = wide(with_cudnn(both_passes(attention, **options), g, q, k, v))
+    assert np.isnan([y[0, 0], dq[0, 0]]).all()
+    assert np.isfinite(y[:, 1]).all()
+    with as_on_a_gpu():
+        assert chosen(functools.partial(attention, mask_value=-9.0), q, k, v) == {"portable"}
+        assert chosen(functools.partial(attention, mask_value=-6e4), q, k, v) == {"cudnn"}
+
+
+@slow
 @settings(max_examples=12)
 @given(
     queries=st.integers(1, 7),

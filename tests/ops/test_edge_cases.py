@@ -14,6 +14,7 @@ import ferrax as fx
 from ferrax import ops
 
 INF, NAN = math.inf, math.nan
+LARGEST = float(np.finfo(np.float32).max)
 TAIL = math.exp(-20) / (1 + math.exp(-20)) ** 2
 MASK = np.array([True, True, False])
 
@@ -87,6 +88,7 @@ CASES = {
     "softmax_all_minus_infinity": (first(ops.softmax), [-INF, -INF], [0, 0]),
     "softmax_infinity": (ops.softmax, [INF, 0, INF], [0.5, 0, 0.5]),
     "log_softmax_infinity": (ops.log_softmax, [INF, 0], [0, -INF]),
+    "log_softmax_largest": (ops.log_softmax, [LARGEST, 0], [0, -LARGEST]),
     "log_softmax_masked": (first(ops.log_softmax, where=MASK), [1, 1, NAN], [0.5, -0.5, 0]),
     "logsumexp_of_nothing": (grad(ops.logsumexp), [-INF, -INF], [0, 0]),
     "logsumexp_infinity": (grad(ops.logsumexp), [INF, 0], [1, 0]),

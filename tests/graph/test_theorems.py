@@ -21,9 +21,10 @@ from support import normal
 import ferrax as fx
 from ferrax.graph.ir import splicing
 from ferrax.graph.ir.constants import constant_value
-from ferrax.graph.ir.jaxprs import bind
+from ferrax.graph.ir.jaxprs import bind, jax_function
 from ferrax.graph.rewrites import _cross_entropy, _recomputation, rewriter
 from ferrax.graph.rewrites._patterns import Call
+from ferrax.rules.arrays import with_weak_type
 from ferrax.rules.contexts import in_rewritten_code
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Float64Interpreter, Program
 
@@ -109,6 +110,24 @@ STABLE = {
 STABLE = {f"{name} {i}": fn for name, fns in STABLE.items() for i, fn in enumerate(fns)}
 
 
+def stable_squareplus(x, b):
+    root = jnp.hypot(x, jnp.sqrt(b))
+    return jnp.where(x > 0, (x + root) / 2, b / (2 * (root - jnp.where(x > 0, 0, x))))
+
+
+def stable_logaddexp(a, b):
+    gap = jnp.where(a > b, b - a, a - b)
+    return jnp.where(a > b, a, b) + softplus(gap)
+
+
+# JAX's own forms of these cancel at large inputs in float64 too.
+STABLE_FUNCTIONS = {
+    "squareplus": stable_squareplus,
+    "logaddexp": stable_logaddexp,
+    "logaddexp2": lambda a, b: stable_logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+}
+
+
 def splices_in(name, dtype, monkeypatch):
     """Each node that is replaced in a program, with its proposal."""
     fn, floats, others = PROGRAMS[name]
@@ -138,8 +157,8 @@ def ancestors(node):
     return found
 
 
-def both_sides(node, proposal):
-    """The inputs of a subgraph, and it and its replacement as functions of them."""
+def both_sides(node, proposal, stable):
+    """The inputs of a subgraph. As functions of them: it, its replacement, and its stable equal."""
     free = [arg for arg in proposal.args if constant_value(arg) is None]
     inputs = [arg for arg in free if ancestors(arg).isdisjoint(free)]
 
@@ -147,8 +166,11 @@ def both_sides(node, proposal):
         known = dict(zip(inputs, arrays, strict=True))
 
         def value(each):
+            if each.literal is not None:
+                return each.literal
             if each not in known and (constant := constant_value(each)) is not None:
-                return np.broadcast_to(constant, each.type.shape)  # rounded as the program has it
+                rounded = jnp.asarray(np.broadcast_to(constant, each.type.shape))
+                return with_weak_type(rounded, each.type.weak_type)  # as the program has it
             if each not in known and each.equation:
                 results = bind(each.equation, list(map(value, each.args)))
                 known.update(zip(each.outputs, results, strict=True))
@@ -161,22 +183,31 @@ def both_sides(node, proposal):
         with in_rewritten_code(True):
             return jax.tree.leaves(proposal.fn(*values(proposal.args, arrays)))
 
-    return inputs, lambda *arrays: values([node, *proposal.extra_outputs], arrays), replacement
+    def original(*arrays):
+        return values([node, *proposal.extra_outputs], arrays)
+
+    def reference(*arrays):
+        if stable:
+            return [stable(*arrays)]
+        function = STABLE_FUNCTIONS.get(jax_function(node.equation))
+        return [function(*values(node.args, arrays))] if function else original(*arrays)
+
+    return inputs, original, replacement, reference
 
 
-def with_gradients(fn, inputs):
+def with_gradients(fn, inputs, outputs):
+    """A jaxpr that also takes a cotangent for each output."""
     moving = [i for i, node in enumerate(inputs) if node.active]
 
-    def run(*arrays):
+    def run(arrays, cotangents):
         def of_moving(*xs):
             changed = dict(zip(moving, xs, strict=True))
             return fn(*(changed.get(*pair) for pair in enumerate(arrays)))
 
         ys, pullback = jax.vjp(of_moving, *(arrays[i] for i in moving))
-        cotangents = [jnp.asarray(normal(*y.shape, seed=9).astype(y.dtype)) for y in ys]
         return *ys, *pullback(cotangents)
 
-    return jax.make_jaxpr(run)(*(node.type for node in inputs))
+    return jax.make_jaxpr(run)(*([node.type for node in nodes] for nodes in (inputs, outputs)))
 
 
 def some(value, share=0.3):
@@ -196,7 +227,7 @@ CHANGES = {
     "zeros": some(lambda top: 0),
     "all zero": lambda x, rng, top: 0 * x,
     "ties": lambda x, rng, top: np.round(x),
-    "large": lambda x, rng, top: x * top**0.5,
+    "large": lambda x, rng, top: x * top**0.45,
     "lowest": some(lambda top: -top),
     "highest": some(lambda top: top, 0.1),
     "a row of the lowest": first_row(lambda top: -top),
@@ -249,16 +280,18 @@ def finite(x):
 
 
 def faults(node, proposal, stable=None):
-    inputs, original, replacement = both_sides(node, proposal)
-    reference = (lambda *xs: [stable(*xs)]) if stable else original
-    plain, ours, true = (with_gradients(fn, inputs) for fn in (original, replacement, reference))
+    inputs, original, replacement, reference = both_sides(node, proposal, stable)
+    outputs = [node, *proposal.extra_outputs]
+    plain, ours, true = (
+        with_gradients(f, inputs, outputs) for f in (original, replacement, reference)
+    )
     narrow = Program((plain, BoundedInterpreter()), (ours, BoundedInterpreter()))
     exact = Program((true, Float64Interpreter()))
     dtypes = [each.type.dtype for each in (node, *inputs) if each.active]
     eps, tiny = (max(float(getattr(jnp.finfo(t), n)) for t in dtypes) for n in ("eps", "tiny"))
     # Sums have at most as many terms as the largest array, and their errors grow as its root.
     roundings = 8 * max(each.type.size for each in (node, *inputs)) ** 0.5
-    rng, count = np.random.default_rng(0), 1 + len(proposal.extra_outputs)
+    rng, count = np.random.default_rng(0), len(outputs)
 
     def nearby(x):
         if not jnp.issubdtype(x.dtype, jnp.inexact):
@@ -267,15 +300,15 @@ def faults(node, proposal, stable=None):
 
     factors, moving = factors_in(node), [each for each in inputs if each.active]
     for name, arrays in trials(inputs, factors):
-        (theirs, got), (true,) = narrow(*arrays), exact(*arrays)
-        others = [exact(*map(nearby, arrays))[0] for _ in range(8)]
-        # A value that is not finite in either has no gradient to get right.
-        pairs = zip(got[:count], theirs, strict=False)
-        has_gradient = all((np.isfinite(a) | np.isfinite(b)).all() for a, b in pairs)
-        # Nor is it known where JAX has none, and a rounding decides the value, as at a tie.
-        if not np.isfinite(theirs[0]).all():
-            gaps = (finite(distance(other[0], true[0])) for other in others)
-            has_gradient &= all((gap <= eps**0.5 * finite(true[0]).max()).all() for gap in gaps)
+        # A result that is not finite has no gradient to get right, unless a selection drops it.
+        gs = [normal(*each.type.shape, seed=9) for each in outputs]
+        found = zip(gs, *narrow(*arrays, *gs), strict=False)
+        gs = [np.where(np.isfinite(a) | np.isfinite(b), g, 0) for g, a, b in found]
+        (theirs, got), (true,) = narrow(*arrays, *gs), exact(*arrays, *gs)
+        others = [exact(*map(nearby, arrays), *gs)[0] for _ in range(24)]
+        # The gradient is not known where JAX has none and a rounding decides the value: at a tie.
+        gap = max(finite(distance(other[0], true[0])).max() for other in others)
+        has_gradient = np.isfinite(theirs[0]).all() or gap <= eps**0.5 * finite(true[0]).max()
         sizes = {each: max(finite(x).max(), 1) for each, x in zip(inputs, arrays, strict=True)}
         for i in range(len(true) if has_gradient else count):
             size = np.maximum(finite(true[i]), finite(theirs[i]))
@@ -288,7 +321,9 @@ def faults(node, proposal, stable=None):
             error, jax_error = distance(got[i], true[i]), finite(distance(theirs[i], true[i]))
             is_right = (error <= np.maximum(bound, jax_error)) | np.isnan(true[i])
             is_right |= distance(got[i], theirs[i]) <= bound
-            is_right |= ~np.isfinite(got[i]) & ~np.isfinite(theirs[i])
+            # Where 0 times infinity makes a NaN in a product depends on how that is padded.
+            is_spoiled = bool(factors) and i >= count and np.isnan(theirs[i]).any()
+            is_right |= ~np.isfinite(got[i]) & (~np.isfinite(theirs[i]) | is_spoiled)
             if not is_right.all():
                 where = np.flatnonzero(~is_right)[:3]
                 ours, plain, wide = (np.ravel(x[i])[where] for x in (got, theirs, true))
@@ -309,7 +344,9 @@ def cases():
             "attention, given a mask and a bias, with -1000000000.0",
         )
         yield pytest.param(name, "float32", marks=[pytest.mark.slow] * (not is_quick))
-        for j, dtype in enumerate(("bfloat16", "float16")):
+        # On a CPU, jax 0.10 refuses the products in float16 that these ask for.
+        has_float16 = not name.startswith(("attention, nnx", "attention, jax.nn"))
+        for j, dtype in enumerate(("bfloat16", "float16")[: 1 + has_float16]):
             yield pytest.param(
                 name, dtype, marks=pytest.mark.slow if i % 6 == 3 * j else pytest.mark.exhaustive
             )

@@ -56,6 +56,8 @@ SPELLINGS = {
     "elementwise": [
         jax.nn.softplus,
         jax.vmap(jnp.sinc),
+        lambda x: jnp.arccosh(1.5 + x * x) + jnp.arcsinh(x) + jnp.arcsin(x / 4) * jnp.arccos(x / 4),
+        lambda x: jax.nn.mish(x) + jnp.i0(x) + jax.nn.soft_sign(x) + jnp.logaddexp2(x, -x),
         jax.vmap(jax.nn.log_sigmoid, 1),
         lambda x: jnp.logaddexp(x, x[:1]) + jnp.arctan2(x, 2.0) + jax.nn.squareplus(x, 0.5),
     ],

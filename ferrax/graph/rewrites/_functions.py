@@ -19,9 +19,15 @@ from ferrax.graph.rewrites._patterns import Call, call, match, nearest_sum
 from ferrax.graph.rewrites._views import is_float
 from ferrax.kernels.portable.numerics import exponent, power_of_two
 
+
+def _arccosh(x: Array) -> Array:
+    """Below -1 the value is NaN, but JAX's slope is finite, and so is harmless if it is dropped."""
+    return ops.arccosh(jnp.where(x < -1, jax.lax.stop_gradient(x), x))
+
+
 _PRIMITIVES: dict[str, Callable[..., Array]] = {
     **{"asin": ops.arcsin, "acos": ops.arccos, "atan2": ops.arctan2},
-    **{"asinh": ops.arcsinh, "acosh": ops.arccosh},
+    **{"asinh": ops.arcsinh, "acosh": _arccosh},
 }
 _CUSTOM_RULES = {"logaddexp": ops.logaddexp, "logaddexp2": ops.logaddexp2}
 _CALLS = {

@@ -232,8 +232,11 @@ def variance(node: Node) -> Call | None:
             return jax.lax.pmean(local, names, axis_index_groups=groups)
 
         x = widen(x).astype(jnp.promote_types(x.dtype, node.type.dtype))
-        deviation = x - jax.lax.stop_gradient(average(x))
-        result = average(jnp.square(deviation)) - jnp.square(average(deviation))
+        # Any center gives the same variance. This one cannot make a finite x overflow.
+        center, limits = jax.lax.stop_gradient(average(x)), jnp.finfo(x.dtype)
+        deviation = x - jnp.where(jnp.abs(center) < limits.max * limits.eps / 8, center, 0)
+        offset = average(deviation)
+        result = average(deviation * deviation) - offset * offset
         return _as_node(result, mean, node)
 
     return call(stable, mean.x.node, mean.where and mean.where.node)

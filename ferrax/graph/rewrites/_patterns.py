@@ -187,7 +187,7 @@ def with_conventions_of(node: Node, fn: Callable[..., Any]) -> Callable[..., Any
 
     In place of plain JAX they give NaN where JAX does. See `in_rewritten_code`.
     """
-    is_own = builtin_op(node.equation) and REWRITE_SCOPE not in scope(node.equation)
+    is_own = called_op(node) and REWRITE_SCOPE not in scope(node.equation)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with in_rewritten_code(not is_own):

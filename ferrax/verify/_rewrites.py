@@ -7,6 +7,7 @@ largest error over those runs is the measure for Ferrax's, and the other way rou
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from ferrax._util.equinox import for_jit, from_jit
 from ferrax._util.nodes import by_name, dotted, is_array, is_node, take
 from ferrax.graph import value_and_grad
 from ferrax.graph.argnums import Argnums, differentiated, positions_of
+from ferrax.graph.ir.jaxprs import equations
 from ferrax.graph.ir.splicing import rewrites_in
 from ferrax.graph.rewrites.rewriter import Rewrites
 from ferrax.verify.numerics._float64 import (
@@ -26,6 +28,7 @@ from ferrax.verify.numerics._float64 import (
     BoundedInterpreter,
     Float64Interpreter,
     Program,
+    is_inexact,
     opaque_epsilon,
 )
 from ferrax.verify.numerics._rounding import PerturbedInterpreter
@@ -81,16 +84,23 @@ def check_rewrites(
     runs = [list(map(run, inputs)) for run in (_runner(traced), _runner(plain), exact)]
     perturbed = _runner(plain, PerturbedInterpreter(np.random.default_rng(0), False))(call.arrays)
 
+    dtypes = {getattr(v.aval, "dtype", bool) for e in equations(plain) for v in e.outvars}
+    coarsest = max((float(jnp.finfo(t).eps) for t in dtypes if is_inexact(t)), default=0.0)
     results = []
     for i, aval in enumerate(plain.out_avals):
         ours, theirs, true = ([run[i] for run in each] for each in runs)
-        results.append(_Result(ours, theirs, true, perturbed[i], aval.dtype))
+        results.append(_Result(ours, theirs, true, perturbed[i], aval.dtype, coarsest))
     largest = max((_size(result.true[0]) for result in results[1:]), default=0)
     found = []
     for i, result in enumerate(results):
         for where, outcome, verdict in result.differences(largest if i else 0):
             if outcome == "unjudged" and i:
                 outcome, verdict = _by_differences(call, exact, i, result, where)
+            elif outcome == "lost" and i and "softplus_kink" in fired:
+                # At that kink JAX's slope is wrong in float64 too.
+                if _by_differences(call, exact, i, result, where, sides=2)[0] == "gained":
+                    outcome, verdict = "gained", "pass"
+                    result.true[0] = np.where(where, np.nan, result.true[0])
             elif outcome == "lost" and opaque_epsilon(plain) > FLOAT64_EPSILON:
                 outcome, verdict = "unjudged", "inconclusive"  # part of it cannot run in float64
             found.append((i, where, outcome, verdict))
@@ -187,6 +197,7 @@ class _Result:
 
     Attributes:
         perturbed: The true result again with other roundings, which shows float64's own error.
+        coarsest: The epsilon of the narrowest dtype that the function computes in.
     """
 
     ours: list[np.ndarray]
@@ -194,11 +205,12 @@ class _Result:
     true: list[np.ndarray]
     perturbed: np.ndarray
     dtype: Any
+    coarsest: float
 
     def differences(self, largest: float) -> Iterator[tuple[np.ndarray, Any, Any]]:
         """Where it differs, the outcome and the verdict. `largest` is that of all gradients."""
         (x, y, true), info = (self.ours[0], self.plain[0], self.true[0]), jnp.finfo(self.dtype)
-        differs, known = _distance(x, y) > 0, ~np.isnan(true)
+        differs, known = _distance(x, y) > 0, np.isfinite(true)
         if (where := differs & ~known & np.isfinite(x)).any():
             yield where, "unjudged", "inconclusive"
         differs &= known & (np.isfinite(x) | np.isfinite(y))
@@ -227,12 +239,19 @@ class _Result:
         elif alone.any():
             yield alone, "lost", "fragile"
         overall, alone = worse(plain, ours)
-        if (where := overall[0] | alone).any():
-            yield where, "gained", "pass"
+        gained = overall[0] | alone
+        # Where JAX has no number to measure by, a gain needs half of the digits.
+        if (where := differs & ~np.isfinite(y)).any():
+            error = np.max((ours[0] - _BEYOND_CHANCE * floors)[where]) / (_size(true) or 1)
+            if error > self.coarsest**0.5:
+                gained &= ~where
+                yield where, *(("lost", "wrong") if error > 1 / 4 else ("unjudged", "inconclusive"))
+        if gained.any():
+            yield gained, "gained", "pass"
 
     def errors(self, where: np.ndarray) -> tuple[float, float]:
         true = self.true[0][where]
-        if np.isnan(true).any():
+        if not np.isfinite(true).all():
             return math.nan, math.nan
         gaps = (_distance(x[0][where], true).max() for x in (self.ours, self.plain))
         ours, plain = (float(gap) / (_size(true) or 1) for gap in gaps)
@@ -240,8 +259,9 @@ class _Result:
 
     def shows(self, x: np.ndarray, where: np.ndarray, outcome: str) -> bool:
         """Whether `x`, the result under one rewrite alone, has much of a difference."""
-        if np.isnan(true := self.true[0][where]).any():
-            return bool(np.isfinite(x[where]).any())
+        if not np.isfinite(true := self.true[0][where]).all():
+            gaps = (_distance(x[where], y[0][where]).max() for y in (self.ours, self.plain))
+            return bool(operator.lt(*gaps))
         error, ours, plain = (
             _distance(y[where], true).max() for y in (x, self.ours[0], self.plain[0])
         )
@@ -249,11 +269,17 @@ class _Result:
 
 
 def _by_differences(
-    call: _Call, exact: Callable[..., Any], i: int, result: _Result, where: np.ndarray
+    call: _Call,
+    exact: Callable[..., Any],
+    i: int,
+    result: _Result,
+    where: np.ndarray,
+    sides: int = 1,
 ) -> tuple[Any, Any]:
     """Judge a few elements of a gradient by the slopes of the float64 value on each side.
 
-    At the edge of a branch that `where` drops, only one side has the slope.
+    At the edge of a branch that `where` drops, only one side has the slope. So it is enough that
+    so many `sides` agree.
     """
     source, value = call.sources[i - 1], exact(call.arrays)[0]
     x, confirmed = np.asarray(call.arrays[source]), True
@@ -272,7 +298,7 @@ def _by_differences(
             float(jnp.finfo(result.dtype).eps) * abs(got) + FLOAT64_EPSILON * abs(value) / step
         )
         close = functools.partial(math.isclose, rel_tol=_STEP_ERROR, abs_tol=rounding + step)
-        if not any(close(got, slope) for slope in slopes):
+        if sum(close(got, slope) for slope in slopes) < sides:
             if close(*slopes):
                 return "lost", "wrong"
             confirmed = False

@@ -171,6 +171,23 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
         assert_close(got, want, terms=5 * 6)
 
 
+@pytest.mark.slow
+def test_a_broadcast_that_transposes_is_no_reshape(monkeypatch):
+    monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", 0)
+
+    def fn(x):
+        def transposed(y):
+            return jax.lax.broadcast_in_dim(y, (1, 4, 4), (2, 1))
+
+        seen = transposed(jnp.tri(4, dtype=bool))
+        attended = jax.nn.softmax(transposed(x @ x**2)) @ x
+        masked = jax.nn.softmax(jnp.where(seen, (x @ x**2)[None], -1e9)) @ x
+        return attended + masked + CROSS_ENTROPIES["optax"](transposed(x @ x), np.arange(4)[None])
+
+    for got, want in zip(*both_gradients(fn, normal(4, 4)), strict=True):
+        assert_close(got, want, terms=16)
+
+
 def test_explain_says_what_kept_the_logits_in_memory():
     def loss(x, kernel):
         logits = x @ kernel

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from jax.experimental.ode import odeint
 from rewriting import NESTINGS
 from support import eager_and_jit, normal
 
@@ -265,3 +267,44 @@ def test_a_mutable_array_is_written_and_read_in_order():
         return first + ref[...]
 
     np.testing.assert_allclose(jax.jit(fx.grad(fn))(20.0), 3 * math.exp(-20), rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep", [np.asarray, lambda x: x])
+def test_a_value_that_the_function_looks_at_is_the_one_that_it_computes_with(keep):
+    def fn(x):
+        y = nnx.LayerNorm(8, rngs=nnx.Rngs(0))(x + 3000)  # of which a rewrite changes every digit
+        kept = keep(jax.lax.stop_gradient(y))
+        return jnp.abs(jax.jit(lambda y: y - kept)(y)).sum()
+
+    assert fx.value_and_grad(fn)(normal(4, 8))[0] == 0
+
+
+def test_a_pattern_reaches_past_a_value_that_was_looked_at():
+    def fn(x):
+        p = jax.nn.softmax(x)
+        return jnp.log(p[1]) if jnp.argmax(p) == 0 else p[0]
+
+    assert fx.value_and_grad(fn)(jnp.array([200.0, 0.0]))[0] == -200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_solver_may_close_over_what_the_function_computed(run):
+    def fn(rate):
+        half = rate / 2
+        return odeint(lambda y, t: half * y, jnp.ones(()), jnp.array([0.0, 1.0]))[1]
+
+    same_bits(*(run(library.value_and_grad(fn))(1.0) for library in (fx, jax)))
+    np.testing.assert_allclose(run(fx.rewrite(fn))(jnp.ones(())), math.exp(0.5), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_running_averages_of_a_batch_norm_can_be_looked_at():
+    def fn(norm, x):
+        y = norm(x)
+        return y[0, 0] + np.asarray(norm.mean[...]).sum() * (1 if norm.var[0] > 0 else 0)
+
+    x = normal(4, 2)
+    got, want = (m.value_and_grad(fn)(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), x)[0] for m in (fx, nnx))
+    np.testing.assert_allclose(got, want, rtol=1e-6)

@@ -84,6 +84,11 @@ DROPPED = {
     "maximum": (lambda x: jnp.maximum(jnp.log(x), -9), [0, 2], [0, 0.5]),
     "clip": (lambda x: jnp.clip(jnp.log(x), -9, 9), [0, 2], [0, 0.5]),
     "max": (lambda x: jnp.log(x).max(), [0, 2], [0, 0.5]),
+    "a reducing op": (
+        lambda x: ops.max(jnp.sqrt(x), 1),
+        [[1, 4], [9, 16]],
+        [[0, 0.25], [0, 0.125]],
+    ),
     "relu": (lambda x: jax.nn.relu(jnp.log(x)), [0, 2], [0, 0.5]),
     "an op": (lambda x: ops.maximum(jnp.log(x), -9.0), [0, 2], [0, 0.5]),
     "a masked softmax": (

@@ -318,6 +318,26 @@ def test_a_softplus_that_is_written_out_is_smooth_at_zero(fn):
     assert_each_close(quick_jit(jax.value_and_grad(slope))(0.0), (0.5, 0.25))
 
 
+def test_every_kink_of_a_sum_is_taken_from_the_same_side():
+    def tail(x):
+        return jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+    assert fx.grad(lambda x: jax.nn.relu(x) + tail(x) - jax.nn.relu(x) - tail(x))(0.0) == 0
+    assert fx.grad(lambda x: jnp.maximum(x, 0) + tail(x) + jnp.maximum(-x, 0) + tail(x))(0.0) == 0
+
+
+@pytest.mark.slow
+def test_a_long_chain_before_a_softmax_is_searched_only_so_far():
+    @jax.jit
+    def fn(x):
+        constant = jnp.ones(2)
+        for _ in range(400):
+            x, constant = x + 0.01 * x, constant + 1
+        return jax.nn.softmax(x + constant)[0]
+
+    assert fired(fn, X[0, :2]) == {"softmax"}
+
+
 @pytest.mark.parametrize("stage", ["finding", "tracing"])
 def test_a_bug_in_a_rewrite_is_told_and_changes_nothing(stage, monkeypatch):
     def broken(*_, **__):

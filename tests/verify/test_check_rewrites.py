@@ -84,6 +84,27 @@ def test_a_planted_fault_is_found_and_named(fault, monkeypatch):
         report.assert_ok()
 
 
+@pytest.mark.slow
+def test_a_finite_result_where_jax_overflows_is_a_gain_only_if_it_is_right(monkeypatch):
+    def check(x):
+        return summary(fx.check_rewrites(lambda x: jnp.log(jnp.exp(x).sum()), np.float32(x)))
+
+    assert check([100, 101]) == ("pass", {("gained", ("log_of_sum_exp",))})
+    assert check([1000, 1001])[0] == "inconclusive"  # float64 overflows too
+    right = fx.ops.logsumexp
+    monkeypatch.setattr(fx.ops, "logsumexp", lambda *args: 3 * right(*args))
+    assert check([100, 101]) == ("wrong", {("lost", ("log_of_sum_exp",))})
+
+
+@pytest.mark.slow
+def test_the_true_slope_at_a_kink_of_jax_is_a_gain():
+    def fn(w):
+        return jnp.sum(jnp.maximum(w, 0) - 0.2 * w + jnp.log1p(jnp.exp(-jnp.abs(w))))
+
+    report = fx.check_rewrites(fn, np.float32([0, 1, -1]))
+    assert summary(report) == ("pass", {("gained", ("softplus_kink",))})
+
+
 def dropped_root(x):
     return jnp.where(x > 0, jnp.sqrt(x), 2 * x).sum()
 

@@ -10,6 +10,7 @@ import numpy as np
 from ferrax.graph.ir.dataflow import Node, inlined
 
 _MOST_ELEMENTS = 2**28  # a mask of 16,384 tokens
+_MOST_STEPS = 64  # one after another, which keeps the recursion within Python's limit
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
@@ -45,13 +46,15 @@ def constant_scalar(node: Node) -> float | None:
     return float(value.item()) if value is not None and is_real else None
 
 
-def _evaluate(node: Node, known: dict[Node, np.ndarray]) -> np.ndarray:
+def _evaluate(node: Node, known: dict[Node, np.ndarray], depth: int = 0) -> np.ndarray:
+    if depth > _MOST_STEPS:
+        raise _Unknown
     if node not in known:
-        known[node] = np.asarray(_compute(inlined(node), known), node.type.dtype)
+        known[node] = np.asarray(_compute(inlined(node), known, depth), node.type.dtype)
     return known[node]
 
 
-def _compute(node: Node, known: dict[Node, np.ndarray]) -> Any:
+def _compute(node: Node, known: dict[Node, np.ndarray], depth: int) -> Any:
     name, shape = node.primitive, node.type.shape
     is_key = jax.dtypes.issubdtype(node.type.dtype, jax.dtypes.extended)
     if is_key or not all(isinstance(size, int) for size in shape):
@@ -67,7 +70,7 @@ def _compute(node: Node, known: dict[Node, np.ndarray]) -> Any:
     moves = ("broadcast_in_dim", "transpose", "squeeze", "reshape", "slice")
     if name not in (*_ELEMENTWISE, *moves) or (name == "select_n" and len(node.args) > 3):
         raise _Unknown
-    args = [_evaluate(arg, known) for arg in node.args]
+    args = [_evaluate(arg, known, depth + 1) for arg in node.args]
     if name in _ELEMENTWISE:
         if math.prod(np.broadcast_shapes(*(x.shape for x in args))) > _MOST_ELEMENTS:
             raise _Unknown
@@ -77,7 +80,8 @@ def _compute(node: Node, known: dict[Node, np.ndarray]) -> Any:
         return _ELEMENTWISE[name](*args)  # a quotient of integers is truncated by the caller's cast
     x = args[0]
     if name == "broadcast_in_dim":
-        return x.reshape(_placed(x.shape, params["broadcast_dimensions"], len(shape)))
+        axes = params["broadcast_dimensions"]
+        return x.transpose(np.argsort(axes)).reshape(_placed(x.shape, axes, len(shape)))
     if name == "transpose":
         return x.transpose(params["permutation"])
     if name == "squeeze":

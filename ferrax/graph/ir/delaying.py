@@ -8,16 +8,17 @@ It treats an operation in one of three ways:
 - A pure one that no differentiated value reaches runs on the parent at once. It is also recorded,
   so that a rewrite can read a constant mask.
 - A pure one that such a value reaches is recorded, and waits until its result is needed. An output
-  with no gradient, such as `y > 0`, is needed as a real array, so that is computed from primal
-  values. What the function goes on to compute from it waits again.
+  with no gradient, such as `y > 0`, is needed at once: under `jax.grad` it is a real array.
 - Any other, such as a custom rule of the user's, runs on the parent at once, on real values. The
   operations that those wait for are rewritten and run first.
 
-So only pure operations move in time, which nothing can observe. While no rewrite has fired, the
-parent gets the very operations that it would have got, in their order.
+So only pure operations move in time, which nothing can observe, and each value that the function
+can look at is final. While no rewrite has fired, the parent gets the very operations that it would
+have got, in their order.
 """
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,12 +28,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Var, new_jaxpr_eqn, set_current_trace
+from jax.interpreters import ad
 
-from ferrax.graph.ir.jaxprs import may_be_jax_rule, opened
+from ferrax.graph.ir.jaxprs import is_within_a_pattern, may_be_jax_rule, opened
 from ferrax.graph.ir.purity import is_standard
 from ferrax.graph.ir.recording import Recording, Rewrite
-
-_DEBUGGING = ("debug_callback", "debug_print")
 
 
 @contextlib.contextmanager
@@ -48,20 +48,30 @@ def delaying(
 
 
 class _Delayed(jax.core.Tracer):
-    """A value with a gradient that has not been computed yet."""
+    """A value that has not been computed yet.
 
-    __slots__ = ("owner", "variable")
+    `jax.closure_convert` makes an argument of a tracer only if it holds a `JVPTracer`, as `marker`.
+    """
+
+    __slots__ = ("marker", "owner", "variable")
 
     def __init__(self, owner: "_Delaying", variable: Var) -> None:
         super().__init__(owner, variable.aval)
-        self.owner, self.variable = owner, variable
+        self.marker, self.owner, self.variable = owner.marker, owner, variable
 
     def to_concrete_value(self) -> Any:
         """JAX calls this for `if x:`, which `jax.grad` allows outside `jit`."""
-        if not self.owner.is_valid():
+        recording = self.owner.recording
+        if recording.is_staged or not self.owner.is_valid():
             return None
-        (x,) = self.owner.recording.primals([self.variable])
+        recording.compute([self.variable])
+        x = recording.values[self.variable]
         return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        has_gradient = self.variable in self.owner.recording.active
+        value = None if has_gradient else self.to_concrete_value()
+        return (super() if value is None else value).__array__(*args, **kwargs)
 
 
 class _Delaying(jax.core.Trace):
@@ -79,6 +89,7 @@ class _Delaying(jax.core.Trace):
         super().__init__()
         self.requires_low = False  # or JAX would strip the rules from its newer primitives
         self.recording = Recording(rewrite)
+        self.marker = ad.JVPTracer(self, np.float32(0), np.float32(0))
         self._is_differentiated, self._rewrite = is_differentiated, rewrite
         self._enclosing = enclosing
         # The real arrays that the function holds, by id. Holding them too keeps the ids unique.
@@ -97,25 +108,20 @@ class _Delaying(jax.core.Trace):
 
     def results(self, xs: Sequence[Any]) -> list[Any]:
         """The values that the parent gets for what the function returns."""
-        return self._real_values(xs, self.recording.finish)
+        return self._real_values(xs, functools.partial(self.recording.compute, is_last=True))
 
     # JAX calls these.
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         if "donated_invars" in params:  # a waiting operation may still need the array
             params = {**params, "donated_invars": (False,) * len(args)}
-        is_debugging = primitive.name in _DEBUGGING
-        is_as_before = jax.enable_x64.value == self.recording.x64
-        if not ((is_standard(primitive) or is_debugging) and is_as_before):
+        if not is_standard(primitive) or jax.enable_x64.value != self.recording.x64:
             return self._at_once(lambda xs: primitive.bind(*xs, **params), args)
         with set_current_trace(self.recording.parent):
             types, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
             outputs = list(map(Var, types if primitive.multiple_results else [types]))
             inputs, source = list(map(self._variable, args)), source_info_util.current()
             equation = new_jaxpr_eqn(inputs, outputs, primitive, params, effects, source)
-            if is_debugging:
-                self.recording.show(equation)
-                return []
             results = self._record(equation)
         return results if primitive.multiple_results else results[0]
 
@@ -234,16 +240,23 @@ class _Delaying(jax.core.Trace):
 
     def _record(self, equation: Any) -> list[Any]:
         """The results of an operation, as the function gets them."""
-        self.recording.add(equation)
+        recording = self.recording
+        recording.add(equation)
+        waiting = [v for v in equation.outvars if v not in recording.values]
+        # Computing a batch norm's running averages now would compute its statistics twice. So they
+        # wait although they have no gradient, and so does what is made of them.
+        has_waited = any(
+            v not in recording.values and v not in recording.active for v in equation.invars
+        )
+        if not (
+            recording.active.issuperset(waiting) or has_waited or is_within_a_pattern(equation)
+        ):
+            recording.compute(waiting)
         results = []
         for v in equation.outvars:
-            if v in self.recording.values:
-                x = self.recording.values[v]
-            elif v in self.recording.active:
-                results.append(_Delayed(self, v))
-                continue
+            if v in recording.values:
+                results.append(x := recording.values[v])
+                self._variables.setdefault(id(x), (x, v))
             else:
-                (x,) = self.recording.primals([v])
-            self._variables.setdefault(id(x), (x, v))
-            results.append(x)
+                results.append(_Delayed(self, v))
         return results

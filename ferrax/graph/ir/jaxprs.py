@@ -28,6 +28,13 @@ _RULE_FILES = (
     os.path.join(optax.__path__[0], "losses", ""),
 )
 _DEFJVPS_FILE = os.path.join(_JAX, "_src", "custom_derivatives.py")
+# The softmaxes and batch norms in these files stop gradients halfway, and return no such value.
+_PATTERN_FILES = (
+    os.path.join(_JAX, "_src", "nn", "functions.py"),
+    os.path.join(_JAX, "_src", "ops", "special.py"),
+    os.path.join(flax.__path__[0], "nnx", "nn", "normalization.py"),
+    os.path.join(_FERRAX, "nn", "normalization.py"),
+)
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
 # Primitives that compute exactly what their body does, with the parameter that holds the body.
@@ -221,6 +228,17 @@ def location(equation: JaxprEqn) -> str | None:
         if not frame.file_name.startswith(_LIBRARIES) and "contextlib" not in frame.file_name:
             return f"{frame.file_name}:{frame.line_num}"
     return None
+
+
+def is_within_a_pattern(equation: JaxprEqn) -> bool:
+    """Whether it is a step of a library's softmax or batch norm."""
+    traceback: Any = equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.file_name in _PATTERN_FILES:
+            return True
+        if not frame.file_name.startswith((_JAX, os.path.dirname(__file__))):
+            break
+    return False
 
 
 def literals(equation: JaxprEqn) -> list[Any]:

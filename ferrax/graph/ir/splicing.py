@@ -193,7 +193,7 @@ def _typed_as(x: jax.Array, like: Any) -> jax.Array:
 
 def spliced(node: Node, proposal: Proposal) -> Splice | None:
     """The equations that replace `node`, or None if they cannot stand in its place: they need a
-    value that comes later, or they give a result another sharding."""
+    value that comes later or a constant array, or they give a result another sharding."""
     name, fn, args, extra_outputs, keeps_sources = proposal
     first = min((extra.position for extra in extra_outputs), default=node.position)
     if any(arg.position >= first or arg.is_inlined for arg in args):
@@ -211,8 +211,10 @@ def spliced(node: Node, proposal: Proposal) -> Splice | None:
         if (v.aval.shape, v.aval.dtype) != (each.type.shape, each.type.dtype):
             raise TypeError(f"It gives {v.aval} in place of {each.type}.")
     made = {id(v) for step in steps for v in step.outvars}
-    if traced.consts or not made.issuperset(map(id, inner.outvars)):
-        raise ValueError("It holds a constant array, or computes nothing.")
+    if not made.issuperset(map(id, inner.outvars)):
+        raise ValueError("It computes nothing.")
+    if traced.consts:  # as within `jax.ensure_compile_time_eval`
+        return None
     if any(v.aval.update(weak_type=False) != n.type.update(weak_type=False) for v, n in pairs):
         return None
     names = {v: each.var for v, each in pairs}

@@ -216,7 +216,8 @@ def _before_repeat(operand: Operand, layout: _Layout) -> tuple[Node, int] | None
     times = node.type.size // spread.args[0].type.size
     before, heads, after = source[:axis], source[axis : axis + 1], source[axis + 1 :]
     is_repeat = spread.type.shape == (*before, *heads, times, *after)
-    is_repeat &= axis + 1 not in spread.equation.params["broadcast_dimensions"]
+    others = [i for i in range(spread.type.ndim) if i != axis + 1]
+    is_repeat &= list(spread.equation.params["broadcast_dimensions"]) == others
     is_repeat &= node.type.shape == (*before, times * math.prod(heads), *after)
     return (spread.args[0], axis) if is_repeat else None
 

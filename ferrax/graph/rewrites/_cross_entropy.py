@@ -27,7 +27,7 @@ from ferrax.graph.rewrites._patterns import (
     operands,
     with_conventions_of,
 )
-from ferrax.graph.rewrites._views import ANNOTATIONS, View, is_cast, is_float
+from ferrax.graph.rewrites._views import ANNOTATIONS, View, is_cast, is_float, is_reshape
 
 # Fewer logits than this fit in the cache, so computing them in chunks would only cost time.
 LARGE_LOGITS = 2**21
@@ -126,9 +126,7 @@ def _keeps_order(node: Node) -> bool:
     if node.primitive == "gather":  # optax drops an axis of size 1 by taking its element 0
         is_whole = tuple(node.equation.params["slice_sizes"]) == node.args[0].type.shape
         return is_whole and constant_scalar(node.args[1]) == 0
-    if node.primitive == "reshape":
-        return node.equation.params["dimensions"] is None
-    return is_cast(node) or node.primitive in ("squeeze", "broadcast_in_dim", "slice", *ANNOTATIONS)
+    return is_cast(node) or is_reshape(node) or node.primitive in ("slice", *ANNOTATIONS)
 
 
 def _same_table(node: Node) -> Node:

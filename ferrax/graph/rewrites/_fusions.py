@@ -34,6 +34,8 @@ from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
 
+_MOST_SUMS = 6  # one within another, that are searched for the two halves of a softplus
+
 
 def _indexing(node: Node) -> Callable[..., Any] | None:
     """`node` as a function of its arguments, if it only indexes or rearranges the first one.
@@ -165,20 +167,20 @@ def sigmoid_into_bce(node: Node) -> Call | None:
 def softplus_kink(node: Node) -> Call | None:
     """`maximum(x, 0) + log1p(exp(-abs(x)))`, in any sum, has its true slope at 0.
 
-    The kinks of the two terms cancel. JAX takes the slope of each from another side, so both are
-    written again with the side of x >= 0. The order of the sum stays, and with it the digits.
+    The kinks of the two terms cancel. JAX takes the slope of each from another side, so all such
+    terms are written again with the side of x >= 0. The order of the sum stays, and so its digits.
     """
-    if node.primitive not in ("add", "sub") or not nearest(node, _is_logarithm, 3):
+    if node.primitive not in ("add", "sub") or not nearest(node, _is_logarithm, _MOST_SUMS):
         return None
-    terms = _terms(node, 1)
-    for tail, tail_sign in terms:
-        x = _argument_of_tail(tail)
-        for hinge, sign in terms if x else ():
-            found = x and _hinge(hinge, x)
-            if found and sign * found[1] == tail_sign:
-                smooth = call(lambda x: ops.softplus(jnp.where(x < 0, x, -x)), x)
-                return _with_terms(node, {tail: smooth, hinge: call(found[0], x)})
-    return None
+    terms, new = _terms(node, 1), dict[Node, Call]()
+    for x in dict.fromkeys(filter(None, (_argument_of_tail(term) for term, _ in terms))):
+        tails = [(term, sign) for term, sign in terms if _argument_of_tail(term) is x]
+        hinges = [(term, sign, found) for term, sign in terms if (found := _hinge(term, x))]
+        if any(sign * rise == other for _, sign, (_, rise) in hinges for _, other in tails):
+            smooth = call(lambda x: ops.softplus(jnp.where(x < 0, x, -x)), x)
+            new |= {term: smooth for term, _ in tails}
+            new |= {term: call(one_sided, x) for term, _, (one_sided, _) in hinges}
+    return _with_terms(node, new) if new else None
 
 
 def _is_logarithm(node: Node) -> bool:
@@ -186,7 +188,7 @@ def _is_logarithm(node: Node) -> bool:
     return is_softplus or node.primitive in ("log", "log1p")
 
 
-def _terms(node: Node, sign: int, depth: int = 3) -> list[tuple[Node, int]]:
+def _terms(node: Node, sign: int, depth: int = _MOST_SUMS) -> list[tuple[Node, int]]:
     """The terms of a sum, each with its sign."""
     signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.primitive or "")
     if signs is None or not depth:
@@ -195,7 +197,7 @@ def _terms(node: Node, sign: int, depth: int = 3) -> list[tuple[Node, int]]:
     return [term for arg, each in pairs for term in _terms(arg, sign * each, depth - 1)]
 
 
-def _with_terms(node: Node, new: dict[Node, Call], depth: int = 3) -> Any:
+def _with_terms(node: Node, new: dict[Node, Call], depth: int = _MOST_SUMS) -> Any:
     """A sum with some of its terms replaced."""
     if node in new or not (depth and any(term in new for term, _ in _terms(node, 1, depth))):
         return new.get(node, node)

@@ -36,11 +36,9 @@ _PRIMITIVES = {
     }.items()
     for name in names.split()
 }
-# Primitives and ops whose results are elements of their arguments, or bounds.
-EXTREMES = (
-    *("max", "min", "clamp", "reduce_max", "reduce_min"),
-    *("relu", "relu6", "maximum", "minimum", "clip"),
-)
+# The results of these are elements of their arguments, or bounds. `ops.max` is a reduction.
+_EXTREME_PRIMITIVES = ("max", "min", "clamp", "reduce_max", "reduce_min")
+_EXTREME_OPS = ("relu", "relu6", "maximum", "minimum", "clip")
 _OPS_WITH_A_MASK = ("softmax", "log_softmax", "logsumexp")
 
 _BODIES: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -61,7 +59,7 @@ def kind_of(node: Node) -> Kind | None:
     if has_side_effects(node.equation):
         return None
     if op := called_op(node):
-        selects = name in EXTREMES or (name in _OPS_WITH_A_MASK and len(node.args) == 2)
+        selects = name in _EXTREME_OPS or (name in _OPS_WITH_A_MASK and len(node.args) == 2)
         if not ((selects or op.rule.elementwise) and _is_aligned(node, op)):
             return None
         return Kind.SELECTING if selects else Kind.NONLINEAR
@@ -75,6 +73,11 @@ def kind_of(node: Node) -> Kind | None:
     if name in ("mul", "div") and any(map(_is_ordinary, node.args[name == "div" :])):
         return Kind.LINEAR
     return _PRIMITIVES.get(name)
+
+
+def is_extreme(node: Node) -> bool:
+    """Whether a selection picks by comparing its arguments."""
+    return node.primitive in _EXTREME_PRIMITIVES or name_of(node) in _EXTREME_OPS
 
 
 def _is_aligned(node: Node, op: Op[...]) -> bool:

@@ -24,9 +24,9 @@ from ferrax.graph.ir.dataflow import Graph, Node
 from ferrax.graph.ir.jaxprs import bind, body, scope
 from ferrax.graph.ir.splicing import REWRITE_SCOPE
 from ferrax.graph.rewrites._kinds import (
-    EXTREMES,
     Kind,
     functions_in,
+    is_extreme,
     is_selection,
     kind_of,
     name_of,
@@ -234,7 +234,7 @@ def _mask_of_argument(step: _Step, i: int, mask: _Mask | None, args: list[Any]) 
     if name == "select_n":
         chosen = jnp.broadcast_to(args[0] == args[0].dtype.type(i - 1), shape)
         return _Mask(used & chosen, step, mask)
-    if name in EXTREMES:
+    if is_extreme(node):
         # A tie and a NaN count as used.
         (y,) = bind(node.equation, args)
         if axes := node.equation.params.get("axes"):

@@ -17,7 +17,7 @@ from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import body, equations
 from ferrax.graph.rewrites import _softmaxes
 from ferrax.graph.rewrites._patterns import NearMiss, called_op
-from ferrax.graph.rewrites._views import ANNOTATIONS, View, is_cast, is_float
+from ferrax.graph.rewrites._views import ANNOTATIONS, View, is_cast, is_float, is_reshape
 
 
 class Part(NamedTuple):
@@ -82,12 +82,8 @@ class Operand(NamedTuple):
             return Operand(node.args[0], tuple(axes[order.index(i)] for i in range(len(order))))
         if name == "select_n" and (which := constant_scalar(node.args[0])) is not None:
             return Operand(node.args[1 + int(which)], axes)
-        is_reshape = name == "reshape" and node.equation.params["dimensions"] is None
-        if is_reshape or name in ("squeeze", "broadcast_in_dim"):
-            is_whole = node.args[0].type.size == node.type.size
-            moved = _reshaped(axes, node.args[0].type.shape) if is_whole else None
-            return None if moved is None else Operand(node.args[0], moved)
-        return None
+        moved = _reshaped(axes, node.args[0].type.shape) if is_reshape(node) else None
+        return None if moved is None else Operand(node.args[0], moved)
 
 
 @dataclasses.dataclass

@@ -82,7 +82,7 @@ def view_of(x: Node | Call) -> View:
     return View.of(source).transposed_from(source, order)
 
 
-def _masks_of(view: View) -> list[tuple[View, Any]]:
+def _masks_of(view: View, depth: int = 4) -> list[tuple[View, Any]]:
     """Where the program itself has put -inf into `view`: each array, where it equals its value.
 
     A row that those hide wholly gives zeros. Any other row of -inf may be of numbers that have
@@ -92,16 +92,18 @@ def _masks_of(view: View) -> list[tuple[View, Any]]:
     if bare.node.is_argument or not bare.node.active:
         known = constant_value(view.source().node)
         return [(view.source(), -math.inf)] if known is None or -math.inf in known else []
+    if not depth:
+        return []
     args = [bare.argument(i) for i in range(len(bare.node.args))]
     if bare.node.primitive == "add":
-        return [*_masks_of(args[0]), *_masks_of(args[1])]
+        return [*_masks_of(args[0], depth - 1), *_masks_of(args[1], depth - 1)]
     if bare.node.primitive == "select_n" and args[0].node.type.dtype == bool:
         for i in (1, 2):
             if constant_scalar(args[i].node) == -math.inf:
-                return [(args[0].source(), i == 2), *_masks_of(args[3 - i])]
+                return [(args[0].source(), i == 2), *_masks_of(args[3 - i], depth - 1)]
     for i in {"mul": (0, 1), "div": (0,)}.get(bare.node.primitive or "", ()):
         if (constant_scalar(args[1 - i].node) or 0) > 0:
-            return _masks_of(args[i])
+            return _masks_of(args[i], depth - 1)
     return []
 
 

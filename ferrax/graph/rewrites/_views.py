@@ -93,9 +93,7 @@ class View(NamedTuple):
             return View(source, tuple(axes[i] for i in params["broadcast_dimensions"]))
         if name == "transpose":
             return self.transposed_from(source, params["permutation"])
-        if name in ("reshape", "squeeze") and _long(source) == _long(node):
-            if name == "reshape" and params["dimensions"] is not None:
-                return None
+        if is_reshape(node) and _long(source) == _long(node):
             spans = iter(self.spans)
             return View(source, tuple(None if n == 1 else next(spans) for n in source.type.shape))
         if name == "select_n" and (which := constant_scalar(source)) is not None:
@@ -118,6 +116,16 @@ def is_cast(node: Node) -> bool:
     if node.primitive != "convert_element_type" or not (is_float(node) and is_float(node.args[0])):
         return False
     return (node.type.dtype.itemsize > 4) == (node.args[0].type.dtype.itemsize > 4)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether a step gives the elements of its argument another shape, in the same order."""
+    if node.primitive not in ("reshape", "squeeze", "broadcast_in_dim"):
+        return False
+    params = node.equation.params
+    order = list(params.get("broadcast_dimensions", ()))
+    is_transposed = order != sorted(order) or (node.primitive == "reshape" and params["dimensions"])
+    return node.args[0].type.size == node.type.size and not is_transposed
 
 
 def arranged(x: Array, axes: Sequence[Any], order: Sequence[Any]) -> Array:

@@ -1,0 +1,349 @@
+"""Deciding whether Ferrax's results for a program are right.
+
+An element of a result is accepted if it is within a bound of JAX's in float64, or of JAX's in the
+program's own dtypes. The bound is measured, for each element, and is the sum of:
+
+- a few roundings of the largest element of its array, and more for long sums;
+- the error that float64 itself has in the slope of a saturated function;
+- twice the largest change of the float64 result when every step is rounded, in many ways;
+- twice the error of JAX in the program's dtypes, here and at inputs a few roundings away.
+
+Each measurement only widens the bound, so measuring stops once everything is accepted. A slope that
+is still not accepted, or that JAX does not give, is compared with finite differences.
+"""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import ferrax as fx
+from generated.running import References, is_inexact, under_ferrax, widened
+
+_ROUNDINGS = 8  # as in `support.assert_close`
+_MARGIN = 2  # two errors, each as large as the largest that was measured, can add up
+_NEARBY_INPUTS, _GRIDS = 8, 48
+# A bound that admits an error of this share of an array's largest element shows nothing.
+_MEANINGLESS = 1 / 8
+# A short sum of products of ordinary inputs reaches the first. Only lone elements pass the second.
+_USUAL_FACTOR, _EXTREME = 16, 1e7
+# Finite differences need a step that is far below the inputs and far above their last digit.
+_STEP, _LARGEST_INPUT, _MOST_SLOPES = 2.0**-17, 2.0**10, 16
+
+IDENTICAL = "identical to JAX"
+CLOSE = "within the bound"
+BY_DIFFERENCES = "finite differences agree"
+BOTH_RAISE = "both raise"
+DIFFERENT = "different"
+NAN_LOSS = "unjudged, as the loss is NaN"
+NO_REFERENCE = "unjudged, as JAX has no number"
+ILL_CONDITIONED = "unjudged, as rounding decides it"
+
+
+class Difference(NamedTuple):
+    case: int
+    kind: str
+    detail: str
+
+
+@dataclasses.dataclass
+class Report:
+    """The verdicts on one program. `verdicts` counts one for each array of each case's result."""
+
+    seed: int
+    fired: set = dataclasses.field(default_factory=set)
+    verdicts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    differences: list = dataclasses.field(default_factory=list)
+
+
+def _largest(x):
+    return np.max(np.abs(x), initial=0, where=np.isfinite(x))
+
+
+def _distance(a, b):
+    """The distance between finite elements, and 0 for the others."""
+    return np.where(np.isfinite(a) & np.isfinite(b), np.abs(a - b), 0)
+
+
+class _Leaf:
+    """One array of Ferrax's result, with what is known so far of its true value.
+
+    Attributes:
+        param: The entry of p that it is the gradient of, if any.
+        narrow: JAX's result in the program's dtypes, or NaN if there is none.
+        wide: JAX's result in float64, or NaN until that is computed.
+        by_rounding: How far rounding has been seen to move `wide`.
+        by_jax: How far `narrow` has been seen to be from `wide`, or to move.
+        may_overflow: Where JAX gives NaN or infinity at inputs a few roundings away.
+        is_fragile: Where rounding can turn `wide` into NaN or infinity.
+        needs_the_range: Where `wide` is finite only because no step overflows in float64.
+        slopes: Finite differences, or NaN.
+    """
+
+    def __init__(self, path, got, narrow, terms, error_of_float64, coarsest_eps):
+        self.name = f"result{jax.tree_util.keystr(path)}"
+        self.param = getattr(path[-1], "key", None)
+        limits = jnp.finfo(got.dtype)
+        eps, self.tiny = float(limits.eps), float(limits.tiny)
+        # Sums accumulate in float32 at least, and their errors add up as a random walk.
+        self.precision = _ROUNDINGS * eps + terms**0.5 * min(eps, 2.0**-23)
+        self.got, self.error_of_float64 = widened(got), error_of_float64
+        self.wide, self.slopes = (np.full(got.shape, np.nan) for _ in range(2))
+        self.narrow = self.wide if narrow is None else widened(narrow)
+        self.by_rounding, self.by_jax, self.slope_errors = (np.zeros(got.shape) for _ in range(3))
+        flags = [np.zeros(got.shape, bool) for _ in range(3)]
+        self.may_overflow, self.is_fragile, self.needs_the_range = flags
+        self.coarsest_eps, self.alternatives = coarsest_eps, []
+
+    def bound(self, reference):
+        floor = self.precision * max(_largest(reference), self.tiny) + self.error_of_float64
+        return floor + _MARGIN * (self.by_rounding + self.by_jax)
+
+    def error(self):
+        """The distance to the nearest reference that accepts each element, or else infinity."""
+        errors = []
+        for reference in (self.narrow, self.wide, *self.alternatives):
+            error = np.abs(self.got - reference)
+            is_near = np.isfinite(error) & (error <= self.bound(reference))
+            errors.append(np.where(is_near, error, np.inf))
+        # NaN and infinity both say that there is no number, but an infinity has a sign.
+        is_alike = ~np.isfinite(self.got) & ~np.isfinite(self.narrow) & (self.got != -self.narrow)
+        return np.where(is_alike, 0, np.min(errors, 0))
+
+    def size(self):
+        return max(_largest(self.wide if np.isfinite(self.wide).any() else self.narrow), self.tiny)
+
+    def is_open(self):
+        return np.isinf(self.error())
+
+    def is_sharp(self):
+        """Whether every element is accepted, and by a bound that means something."""
+        return self.error().max(initial=0) <= _MEANINGLESS * self.size() + self.error_of_float64
+
+    def lacks_a_reference(self):
+        """Where JAX has no right number that Ferrax should have matched."""
+        allowed = _MEANINGLESS * np.abs(self.wide) + _MARGIN * self.by_rounding
+        allowed += self.error_of_float64
+        jax_fails = (_distance(self.narrow, self.wide) > allowed) | self.may_overflow
+        return ~np.isfinite(self.wide) | self.is_fragile | (~np.isfinite(self.got) & jax_fails)
+
+    def matches_the_slope(self):
+        # No rounding can be measured on NaN, so there half of the digits have to be right.
+        size = max(_largest(self.slopes), _largest(self.got), self.tiny)
+        unmeasured = np.where(np.isfinite(self.wide), 0, self.coarsest_eps**0.5 * size)
+        bound = self.bound(self.slopes) + unmeasured + _MARGIN * self.slope_errors
+        return np.abs(self.got - self.slopes) <= bound
+
+    def verdict(self):
+        """The verdict, and where the array is wrong."""
+        is_open, has_slope = self.is_open(), np.isfinite(self.slopes) & np.isfinite(self.got)
+        confirmed = has_slope & self.matches_the_slope()
+        wrong = is_open & ~confirmed & (has_slope | ~self.lacks_a_reference())
+        if wrong.any():
+            return DIFFERENT, wrong
+        if is_open.any():
+            return (BY_DIFFERENCES if confirmed.any() else NO_REFERENCE), wrong
+        return (CLOSE if self.is_sharp() else ILL_CONDITIONED), wrong
+
+    def describe(self, wrong):
+        """The kind of a difference, and the numbers at its worst element."""
+        excess = np.nan_to_num(np.abs(self.got - self.wide) / self.bound(self.wide), nan=np.inf)
+        i = np.unravel_index(np.argmax(np.where(wrong, excess, -1)), wrong.shape)
+        kind = "another number"
+        if not np.isfinite(self.got[i]):
+            kind = "no number where JAX has one"
+        elif self.needs_the_range[i] and not np.isfinite(self.narrow[i]):
+            kind = "a wrong number where JAX overflows"
+        elif not np.isfinite(self.narrow[i]):
+            kind = "a wrong number where JAX has none"
+        numbers = {"Ferrax": self.got, "JAX": self.narrow, "float64": self.wide}
+        numbers |= {"bound": self.bound(self.wide), "finite differences": self.slopes}
+        listed = ", ".join(f"{name} {np.asarray(x)[i]:.6g}" for name, x in numbers.items())
+        place = f"{self.name} at {list(map(int, i))}"
+        return kind, f"{wrong.sum()} of {wrong.size} elements, as {place}: {listed}"
+
+
+def _nearby(arguments, rng):
+    """Inputs that are a few roundings smaller. Ties remain, and nothing overflows."""
+
+    def shrunk(x):
+        if not is_inexact(x):
+            return x
+        factor = 1 - float(jnp.finfo(x.dtype).eps) * rng.uniform(0, 2)
+        return (widened(x) * factor).astype(x.dtype)
+
+    return jax.tree.map(shrunk, arguments)
+
+
+def _inexact_leaves(tree):
+    return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
+
+
+def _paired(leaves, result):
+    return zip(leaves, widened(_inexact_leaves(result)), strict=True)
+
+
+def _measure(leaves, judged, references, arguments, rng):
+    """Widens the bounds until they accept the `judged` leaves. Cheap measurements come first."""
+
+    def is_accepted():
+        return not any((leaf.is_open() & np.isfinite(leaf.wide)).any() for leaf in judged)
+
+    for _ in range(_NEARBY_INPUTS):
+        if all(leaf.is_sharp() for leaf in judged):
+            return
+        if moved := references.narrow(_nearby(arguments, rng)).result:
+            for leaf, x in _paired(leaves, moved):
+                leaf.by_jax = np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
+                leaf.may_overflow |= ~np.isfinite(x) & np.isfinite(leaf.narrow)
+    for leaf, x in _paired(leaves, references.wide(arguments)):
+        leaf.wide, leaf.by_jax = x, np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
+    if references.beside_the_kink and not is_accepted():
+        for leaf, x in _paired(leaves, references.beside_the_kink(arguments)):
+            leaf.alternatives.append(x)
+    for _ in range(_GRIDS):
+        if is_accepted():
+            return
+        for leaf, x in _paired(leaves, references.rounded(arguments, rng.uniform(0.5, 1))):
+            leaf.by_rounding = np.maximum(leaf.by_rounding, _distance(x, leaf.wide))
+            leaf.is_fragile |= ~np.isfinite(x)
+    for leaf, x in _paired(leaves, references.overflowing(arguments)):
+        leaf.needs_the_range = ~np.isfinite(x)
+
+
+def _slope(loss, x):
+    """The slope of a function of one number and its error, or NaN where it is not smooth."""
+    far_left, left, middle, right, far_right = values = [loss(x + i * _STEP) for i in range(-2, 3)]
+    slope = (right - left) / (2 * _STEP)
+    cancelled = _ROUNDINGS * np.finfo(float).eps * max(map(abs, values)) / _STEP
+    truncated = abs(slope - (far_right - far_left) / (4 * _STEP))
+    kink = abs(right - 2 * middle + left) / _STEP
+    error = cancelled + truncated + kink
+    is_smooth = np.isfinite(error) and error <= _STEP**0.5 * max(abs(slope), _STEP**0.5)
+    return (slope, error) if is_smooth else (np.nan, 0)
+
+
+def _take_finite_differences(leaf, references, arguments, rng):
+    def slope_at(arguments, index):
+        p, d = widened(arguments)
+
+        def loss(x):
+            changed = p[leaf.param].copy()
+            changed[index] = x
+            return references.loss((p | {leaf.param: changed}, d))
+
+        return _slope(loss, p[leaf.param][index])
+
+    wanted = rng.permutation(np.argwhere(leaf.is_open() & np.isfinite(leaf.got)))
+    for index in map(tuple, wanted[:_MOST_SLOPES]):
+        leaf.slopes[index], leaf.slope_errors[index] = slope, _ = slope_at(arguments, index)
+        for _ in range(_NEARBY_INPUTS):  # how far rounding the inputs moves the slope
+            if np.isnan(slope) or leaf.matches_the_slope()[index]:
+                break
+            moved = slope_at(_nearby(arguments, rng), index)[0]
+            leaf.slope_errors[index] = np.fmax(leaf.slope_errors[index], abs(moved - slope))
+        if np.isfinite(slope) and not leaf.matches_the_slope()[index]:
+            return
+
+
+def _types(tree):
+    return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
+
+
+def _is_identical(a, b):
+    return np.array_equal(widened(a), widened(b), equal_nan=True)
+
+
+def _error_of_float64(program, arguments):
+    """JAX takes the slope of a saturated function from its value, as in 1 - tanh(x)^2. That leaves
+    an absolute error of some roundings, times the factors before and after the function."""
+    arrays = widened(arguments[0] | arguments[1])
+    kinds = {name: each.kind for group in program.inputs.values() for name, each in group.items()}
+    sizes = [np.abs(x) for name, x in arrays.items() if kinds[name] == "real"]
+    factor = max(np.max(x, initial=_USUAL_FACTOR, where=x < _EXTREME) for x in sizes)
+    return _MARGIN * _ROUNDINGS * np.finfo(float).eps * factor**2
+
+
+def _depends_on_nan(references, arguments):
+    """Whether a NaN reaches JAX's loss, or a comparison on the way to it. Ferrax may have a number
+    for that NaN, and nothing after it is then comparable."""
+    loss = jax.tree.leaves(references.wide(arguments))[0]
+    numbers = (0.0, -0.75, 0.75)
+    others = (jax.tree.leaves(references.without_nan(arguments, x))[0] for x in numbers)
+    return not all(np.allclose(x, loss, rtol=1e-9, atol=0) for x in others)
+
+
+def _compared(program, references, arguments, got, narrow):
+    """Yields a verdict for each array, and the kind and the numbers of a difference."""
+    terms = max(x.size for x in jax.tree.leaves(arguments))
+    rng, floor = np.random.default_rng(program.seed), _error_of_float64(program, arguments)
+    ours = [(path, x) for path, x in jax.tree.leaves_with_path(got) if is_inexact(x)]
+    theirs = _inexact_leaves(narrow) if narrow else [None] * len(ours)
+    sizes = terms, floor, references.coarsest_eps()
+    leaves = [_Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
+    loss = leaves[0]
+    has_nan_loss = narrow and (np.isnan(loss.got) & np.isnan(loss.narrow)).any()
+    judged = [leaf for leaf in leaves if not (has_nan_loss and leaf.param)]
+    yield from [(NAN_LOSS, None)] * (len(leaves) - len(judged))
+    if narrow:
+        _measure(leaves, judged, references, arguments, rng)
+    is_moderate = max(map(_largest, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT
+    for leaf in judged:
+        is_real = not np.iscomplexobj(leaf.got)
+        if leaf.param and is_real and program.is_calculus and is_moderate:
+            _take_finite_differences(leaf, references, arguments, rng)
+        verdict, wrong = leaf.verdict()
+        if verdict == DIFFERENT and narrow and _depends_on_nan(references, arguments):
+            verdict = NO_REFERENCE
+        yield verdict, leaf.describe(wrong) if verdict == DIFFERENT else None
+
+
+def _verdicts(program, ferrax, references, arguments):
+    theirs, ours = references.narrow(arguments), ferrax(arguments)
+    for warning in sorted(ours.warnings - theirs.warnings):
+        yield DIFFERENT, ("a warning", warning)
+    if ours.error:
+        raised = f"{type(ours.error).__name__}: {ours.error}"[:400]
+        yield (BOTH_RAISE, None) if theirs.error else (DIFFERENT, ("only Ferrax raises", raised))
+        return
+    got, narrow = ours.result, theirs.result
+    if narrow and _types(got) != _types(narrow):
+        yield DIFFERENT, ("other types", f"Ferrax {_types(got)}, JAX {_types(narrow)}")
+    elif narrow and all(map(_is_identical, jax.tree.leaves(got), jax.tree.leaves(narrow))):
+        yield from [(IDENTICAL, None)] * len(jax.tree.leaves(got))
+    elif narrow and ferrax.fired(arguments) == set():
+        pairs = zip(jax.tree.leaves(widened(got)), jax.tree.leaves(widened(narrow)), strict=True)
+        largest = max(_distance(a, b).max() for a, b in pairs)
+        yield DIFFERENT, ("not JAX's bits, with no rewrite", f"by up to {largest:.6g}")
+    else:
+        for verdict, found in _compared(program, references, arguments, got, narrow):
+            if found and theirs.error:
+                found = "a wrong number where JAX raises", found[1]
+            yield verdict, found
+
+
+def _judged(program, value_and_grad):
+    ferrax, references = under_ferrax(program, value_and_grad), References(program)
+    report = Report(program.seed)
+    with np.errstate(all="ignore"):
+        for case in range(len(program.hazards)):
+            verdicts = list(_verdicts(program, ferrax, references, program.arguments(case)))
+            report.verdicts.update(verdict for verdict, _ in verdicts)
+            report.differences += [Difference(case, *found) for _, found in verdicts if found]
+    report.fired = ferrax.fired(program.arguments(0)) or set()
+    return report
+
+
+def judge(program, value_and_grad=fx.value_and_grad):
+    """The report on a program. A difference counts only if it remains with XLA's optimizations.
+
+    XLA computes a * b + c again in each kernel that reads it. Without optimizations only some of
+    them fuse the multiply-add, so that even in JAX no element may be equal to the maximum.
+    """
+    report = _judged(program, value_and_grad)
+    if report.differences and not program.eager:
+        return _judged(dataclasses.replace(program, optimized=True), value_and_grad)
+    return report

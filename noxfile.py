@@ -48,6 +48,13 @@ def exhaustive(session: nox.Session) -> None:
 
 
 @nox.session
+def generated(session: nox.Session) -> None:
+    """Compare gradients with JAX's on generated programs, as in `-- --seeds 3000 --first 0`."""
+    session.install(".[test]")
+    session.run("python", "-m", "generated", *session.posargs, env={"PYTHONPATH": "tests"})
+
+
+@nox.session
 def torch(session: nox.Session) -> None:
     """Compare layers, losses and weight files with PyTorch's."""
     session.install(".[test]", TORCH, "transformers", "datasets", "torch_geometric", "captum")

@@ -38,7 +38,7 @@ CLOSE = "within the bound"
 BY_DIFFERENCES = "finite differences agree"
 BOTH_RAISE = "both raise"
 DIFFERENT = "different"
-NAN_LOSS = "unjudged, as the loss is NaN"
+FAILED_STEP = "unjudged, as the loss is not finite and JAX gives NaN"
 NO_REFERENCE = "unjudged, as JAX has no number"
 ILL_CONDITIONED = "unjudged, as rounding decides it"
 
@@ -210,6 +210,8 @@ def _measure(leaves, judged, references, arguments, rng):
         for leaf, x in _paired(leaves, references.rounded(arguments, rng.uniform(0.5, 1))):
             leaf.by_rounding = np.maximum(leaf.by_rounding, _distance(x, leaf.wide))
             leaf.is_fragile |= ~np.isfinite(x)
+    for leaf, x in _paired(leaves, references.underflowing(arguments)):
+        leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):
         leaf.needs_the_range = ~np.isfinite(x)
 
@@ -284,10 +286,10 @@ def _compared(program, references, arguments, got, narrow):
     theirs = _inexact_leaves(narrow) if narrow else [None] * len(ours)
     sizes = terms, floor, references.coarsest_eps()
     leaves = [_Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
-    loss = leaves[0]
-    has_nan_loss = narrow and (np.isnan(loss.got) & np.isnan(loss.narrow)).any()
-    judged = [leaf for leaf in leaves if not (has_nan_loss and leaf.param)]
-    yield from [(NAN_LOSS, None)] * (len(leaves) - len(judged))
+    has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()
+    has_failed = narrow and has_no_loss and any(np.isnan(leaf.narrow).any() for leaf in leaves)
+    judged = [leaf for leaf in leaves if not (has_failed and leaf.param)]
+    yield from [(FAILED_STEP, None)] * (len(leaves) - len(judged))
     if narrow:
         _measure(leaves, judged, references, arguments, rng)
     is_moderate = max(map(_largest, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT

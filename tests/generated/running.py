@@ -17,7 +17,7 @@ from support import quick_jit
 
 import ferrax as fx
 from ferrax.graph.ir.jaxprs import equations
-from ferrax.graph.rewrites import _fusions, _recomputation
+from ferrax.graph.rewrites import _cross_entropy, _recomputation
 from generated.programs import generate
 
 # Simulated rounding drops this many more bits than the dtype does. A comparison that real rounding
@@ -51,7 +51,7 @@ def _at_any_size():
     """Rewrites that pay only for large arrays apply to small ones too."""
     with (
         mock.patch.object(_recomputation, "_MIN_BYTES", 0),
-        mock.patch.object(_fusions, "LARGE_LOGITS", 0),
+        mock.patch.object(_cross_entropy, "LARGE_LOGITS", 0),
     ):
         yield
 
@@ -229,6 +229,13 @@ def _overflowing(x, step):
     return jnp.where(jnp.abs(x) > float(step.limits.max), jnp.where(x < 0, -jnp.inf, jnp.inf), x)
 
 
+def _underflowing(x, step):
+    """A CPU has no subnormal numbers, except of float16, which it computes in float32."""
+    limits = step.limits
+    smallest = limits.smallest_subnormal if limits.dtype == jnp.float16 else limits.tiny
+    return x - jax.lax.stop_gradient(jnp.where(jnp.abs(x) < float(smallest), x, 0))
+
+
 def _without_nan(x, step, number):
     return jnp.where(jnp.isnan(x), number, x)
 
@@ -259,6 +266,7 @@ class References:
         rounded: The same, with each step rounded much as in its own dtype. Each `grid` from 0.5 to
             1 gives other errors.
         overflowing: The same as `wide`, but a step that is too large for its dtype is infinite.
+        underflowing: The same as `wide`, but a step that is too small for its dtype is 0.
         without_nan: The same as `wide`, with a given `number` for each NaN that a step gives.
         beside_the_kink: The same as `wide`, with the true slope of a spelled-out softplus at 0. It
             is `None` if the program has none.
@@ -271,6 +279,7 @@ class References:
         self.wide = self._in_float64(text)
         self.rounded = self._in_float64(text, _rounded)
         self.overflowing = self._in_float64(text, _overflowing)
+        self.underflowing = self._in_float64(text, _underflowing)
         self.without_nan = self._in_float64(text, _without_nan)
         beside, count = _SOFTPLUS.subn(r"= \1 + 1e-100\g<2>1e-100 + ", text)
         self.beside_the_kink = self._in_float64(beside) if count else None

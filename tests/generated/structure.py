@@ -198,7 +198,7 @@ def inner_derivative(w, x, region):
 
 def python_state(w, x, region):
     """A Python object that changes while the function runs."""
-    if w.chance(0.5):
+    if w.chance(0.5) or not w.eager:  # under `jit`, JAX reads a NumPy array after tracing ends
         w.setup.append(f"{(steps := w.name('steps'))} = itertools.count(2)")
         x = w.let("x", f"{x} / next({steps})")
         return python_branch(w, x, region) if w.eager and w.chance(0.6) else region(w, x)
@@ -208,8 +208,7 @@ def python_state(w, x, region):
     for value in (0.5, -2):
         w.line(f"{buffer}[:] = {value}")
         x = w.let("x", use.format(x, buffer))
-        if w.eager:  # or the array could be refilled before the sum has read it
-            w.line(f"jax.block_until_ready({x})")
+        w.line(f"jax.block_until_ready({x})")  # or it could be refilled before it has been read
     return region(w, x)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +15,9 @@ from harness import hardware, markdown, take_turns
 from workloads import WORKLOADS, flax_gradient, step_with, with_optimizer
 
 import ferrax as fx
+
+# Two compilations of one program can differ by several percent, so each step is compiled often.
+_COPIES = 5
 
 
 def step_of(name: str, library: Any) -> Callable[[], Any]:
@@ -32,10 +36,17 @@ def first_step_seconds(name: str, library: str) -> float:
     return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
+def step_milliseconds(name: str, rounds: int) -> list[float]:
+    """Ferrax's and Flax's. Each is the median over the copies."""
+    steps = {f"{m.__name__} {i}": step_of(name, m) for i in range(_COPIES) for m in (fx, nnx)}
+    times = [1e3 * timing.median for timing in take_turns(steps, rounds, warmup=2).values()]
+    return [statistics.median(times[0::2]), statistics.median(times[1::2])]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--first-step", choices=["ferrax", "flax"], help=argparse.SUPPRESS)
     args, rows = parser.parse_args(), []
     if args.first_step:
@@ -46,8 +57,7 @@ def main() -> None:
         return
     for name in args.names:
         first = [first_step_seconds(name, library) for library in ("ferrax", "flax")]
-        timings = take_turns({"ours": step_of(name, fx), "flax": step_of(name, nnx)}, args.rounds)
-        later = [1e3 * timing.median for timing in timings.values()]
+        later = step_milliseconds(name, args.rounds)
         rows.append([name, *(f"**{a / b:.2f}** ({a:.3g} / {b:.3g})" for a, b in (later, first))])
     print(f"Ferrax / Flax, {hardware()}\n")
     print(markdown(["", "A step, ms", "The first step, s"], rows))

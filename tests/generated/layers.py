@@ -215,3 +215,17 @@ def perceptron(w, x):
         y = w.step("y", f"{y} * ({x} @ {w.kernel(features, features)})")
     y = w.step("y", f"{y} @ {w.kernel(features, features)}")
     return w.let("y", f"{x} + {y}") if w.chance(0.3) else y
+
+
+def recurrent(w, x):
+    """A gated cell, scanned along the length."""
+    features = w.shape[-1]
+    cell, h, step = w.name("cell"), w.name("h"), w.name("x")
+    with w.indented(f"def {cell}({h}, {step}):"):
+        mixed = w.step("x", f"{step} + {h} @ {w.kernel(features, features)}")
+        gate = w.step("gate", f"{w.pick('jax.nn.sigmoid', 'jnp.tanh')}({mixed})")
+        new = w.step("new", w.pick(f"jnp.tanh({step})", step, gate))
+        y = w.step("y", w.pick(f"{gate} * {new}", f"(1 - {gate}) * {h} + {new} * {gate}"))
+        w.line(f"return {y}, {y}")
+    scanned = w.let("y", f"lax.scan({cell}, {x}[:, 0], {x}.swapaxes(0, 1))[1]")
+    return w.let("y", f"{scanned}.swapaxes(0, 1)")

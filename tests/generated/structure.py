@@ -21,6 +21,7 @@ BLOCKS = {
     layers.pooling: 0.7,
     layers.convolution: 0.5,
     layers.perceptron: 2,
+    layers.recurrent: 0.8,
 }
 LOSSES = {losses.cross_entropy: 5, losses.binary_cross_entropy: 2, elementwise.selected_total: 3}
 

@@ -71,7 +71,7 @@ def test_a_cast_to_eight_bits_is_kept():
 
 def test_every_rewrite_has_a_spelling():
     gpu_only = {"batch_norm_into_relu", "recompute_activations"}  # see test_gpu_rewrites.py
-    elsewhere = {"linear_into_cross_entropy", "sqrt", "log"}
+    elsewhere = {"linear_into_cross_entropy", "sqrt", "log", "recompute_gates"}
     assert {*SPELLINGS, *gpu_only, *elsewhere} == set(REWRITES)
 
 
@@ -362,3 +362,21 @@ def test_choosing_rewrites():
     assert fired(fn, 1.0, rewrites=False) == set()
     with pytest.raises(ValueError, match=r"no rewrite named 'tan'.*tanh"):
         fx.grad(fn, rewrites={"tan": False})
+
+
+def test_an_lstm_of_flax_saves_no_output_of_a_gate():
+    graphdef, state = nnx.split(nnx.RNN(nnx.OptimizedLSTMCell(3, 4, rngs=nnx.Rngs(0))))
+    x = normal(2, 7, 3)
+
+    def outputs(x):
+        return nnx.merge(graphdef, state, copy=True)(x)
+
+    def saved(**options):
+        pullback = jax.eval_shape(lambda x: jax.vjp(fx.rewrite(outputs, options), x)[1], x)
+        return [each.shape for each in jax.tree.leaves(pullback)].count((7, 2, 4))
+
+    # The inputs of the four gates, and the cell before and after the step. Then five activations.
+    assert (saved(), saved(recompute_gates=False)) == (6, 11)
+    got, want = (quick_jit(m.grad(lambda x: outputs(x).sum()))(x) for m in (fx, jax))
+    assert_close(got, want, terms=x.size)
+    assert "recompute_gates" not in fired(lambda x: (jnp.tanh(x) * x).sum(), x)

@@ -71,6 +71,7 @@ PROGRAMS = {
     "sqrt": (lambda x, mask: jnp.where(mask, jnp.sqrt(x), 0), (X,), (X > 0,)),
     "log": (lambda x: jnp.maximum(jnp.log(x), -1).max(1), (X,), ()),
     "a masked softmax": (lambda x, mask: jax.nn.softmax(x, where=mask), (X,), (X > 0,)),
+    "gates": (lambda x: jax.lax.map(lambda x: jnp.tanh(x) * jax.nn.sigmoid(-x), x), (X,), ()),
     "gpu, relu": (lambda x: jax.nn.relu(fx.ops.batch_norm(x)), (X,), ()),
     "gpu, recomputed": (lambda x, w: fx.ops.gelu(x) @ w, (X, X.T), ()),
 }

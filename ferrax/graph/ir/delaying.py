@@ -71,7 +71,9 @@ class _Delayed(jax.core.Tracer):
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         has_gradient = self.variable in self.owner.recording.active
         value = None if has_gradient else self.to_concrete_value()
-        return (super() if value is None else value).__array__(*args, **kwargs)
+        if value is None:
+            return super().__array__(*args, **kwargs)  # which raises JAX's error
+        return value.__array__(*args, **kwargs)
 
 
 class _Delaying(jax.core.Trace):

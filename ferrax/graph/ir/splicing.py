@@ -64,8 +64,8 @@ class Proposals(Protocol):
     def needs_a_cotangent(self) -> bool:
         """Whether to skip a node whose users pass no gradient back, as a comparison does."""
 
-    def enters(self, equation: JaxprEqn) -> bool:
-        """Whether to rewrite the bodies of an equation."""
+    def within(self, equation: JaxprEqn) -> "Proposals | None":
+        """Those for the bodies of an equation, or None to leave them as they are."""
 
     def __call__(self, node: Node) -> Iterable[Splice | Miss]:
         """The possible replacements for a node, the best first."""
@@ -149,11 +149,9 @@ def _positions(proposal: Proposal) -> list[int]:
     return [node.position for node in proposal.extra_outputs]
 
 
-def _with_bodies_rewritten(
-    equation: JaxprEqn, args: Sequence[Node], propose: Proposals
-) -> JaxprEqn:
+def _with_bodies_rewritten(equation: JaxprEqn, args: Sequence[Node], outer: Proposals) -> JaxprEqn:
     name = ENTERED.get(equation.primitive.name)
-    if name is None or not propose.enters(equation):
+    if name is None or not (propose := outer.within(equation)):
         return equation
     old, active = equation.params[name], activity(equation, [arg.active for arg in args])[0]
     if name == "branches":

@@ -1,7 +1,7 @@
-"""The rewrite that saves memory by computing activations again in the backward pass.
+"""The rewrites that save memory by computing activations again in the backward pass.
 
 In `gelu(x) @ w`, gelu saves x and the product saves gelu(x). Putting both in a `jax.checkpoint`
-leaves only x. This runs after the other rewrites, so it also finds the ops that they put in.
+leaves only x. These run after the other rewrites, so they also find the ops that they put in.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from ferrax.graph.rewrites._patterns import (
     with_conventions_of,
 )
 from ferrax.rules.contexts import ALWAYS_SAVED
+from ferrax.rules.selection import current
 
 # On an H100, a smaller array takes less time to write than a kernel takes to launch, about 3 us.
 _MIN_BYTES = 2**23
@@ -32,6 +33,7 @@ _SAVE_THEIR_INPUT = (
     *("gelu", "swish", "mish", "softplus", "sigmoid", "tanh", "elu", "selu", "celu", "hard_swish"),
     *("group_norm", "batch_norm", "_rectified_batch_norm"),
 )
+_GATES = ("sigmoid", "tanh")
 _CONVERSIONS = ("convert_element_type", "reshape")
 # These are cheap, but do not save their input. They are recomputed only after one of the above.
 _SAVE_NO_INPUT = (*_CONVERSIONS, "relu", "relu6", "dropout")
@@ -93,7 +95,7 @@ def _apply_step(step: Node, args: Sequence[Any], as_matrix: bool) -> list[Any]:
 
 def recompute_activations(node: Node) -> Call | None:
     """On a GPU, a large activation or norm that feeds one product is computed again, not saved."""
-    if _name(node) not in _PRODUCTS:
+    if _name(node) not in _PRODUCTS or current.value.device.platform != "cuda":
         return None
     data, weight = node.args[:-3:-1] if _name(node) == "conv" else node.args
     if not weight.active or data.type.size * data.type.dtype.itemsize < _MIN_BYTES:
@@ -135,3 +137,21 @@ def recompute_activations(node: Node) -> Call | None:
         arguments,
         extra_outputs=statistics,
     )
+
+
+def recompute_gates(node: Node) -> Call | None:
+    """In a `scan`, a sigmoid or tanh that multiplies a value is computed again, not saved."""
+    if _name(node) != "mul" or not all(factor.active for factor in node.args):
+        return None
+    gates = [x for x in dict.fromkeys(node.args) if _name(x) in _GATES and feeds_only(x, node)]
+    steps = [*gates, node]
+    inputs = list(dict.fromkeys(x for step in steps for x in step.args if x not in steps))
+
+    def run(*values: Any) -> Any:
+        known = dict(zip(inputs, values, strict=True))
+        for step in steps:
+            (known[step],) = bind(step.equation, [known[x] for x in step.args])
+        return known[node]
+
+    # The backward pass is a loop of its own, so XLA cannot merge the two computations.
+    return Call(jax.checkpoint(run, prevent_cse=False), inputs) if gates else None

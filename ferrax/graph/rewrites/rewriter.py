@@ -27,10 +27,9 @@ from ferrax.graph.rewrites import (
     _substitutions,
 )
 from ferrax.graph.rewrites._patterns import Call, NearMiss
-from ferrax.graph.rewrites._recomputation import recompute_activations
+from ferrax.graph.rewrites._recomputation import recompute_activations, recompute_gates
 from ferrax.graph.rewrites._views import is_float
 from ferrax.rules.contexts import as_calls
-from ferrax.rules.selection import current
 
 Rewrites = bool | Collection[str] | Mapping[str, bool]
 
@@ -68,7 +67,8 @@ _MAIN_PASS = (
     _functions.prod,
 )
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
-_PASSES = (_MAIN_PASS, _MASK_PASS, (recompute_activations,))
+_MEMORY_PASS = (recompute_activations, recompute_gates)
+_PASSES = (_MAIN_PASS, _MASK_PASS, _MEMORY_PASS)
 _LARGE_PATTERNS = (_attention.attention, _cross_entropy.linear_into_cross_entropy)
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder for finders in _PASSES for finder in finders
@@ -90,10 +90,12 @@ class Rewriter:
 
     Attributes:
         notes_misses: Whether to name near misses in the jaxpr, for `explain` to find.
+        is_in_a_loop: Whether the nodes are in the body of a `scan`.
     """
 
     names: tuple[str, ...]
     notes_misses: bool = True
+    is_in_a_loop: bool = False
 
     @classmethod
     def of(cls, rewrites: Rewrites) -> "Rewriter":
@@ -112,6 +114,8 @@ class Rewriter:
         if not all(_has_elements(each) for each in (node, *node.args)):
             return
         for name in self.names:
+            if _FINDERS[name] is recompute_gates and not self.is_in_a_loop:
+                continue
             # The ops take real numbers of 16 bits or more. A mask only selects.
             if _FINDERS[name] in _MASK_PASS or is_float(node):
                 found = _attempt(name, node)
@@ -122,15 +126,15 @@ class Rewriter:
     def needs_a_cotangent(self) -> bool:
         return _FINDERS[self.names[0]] in _MASK_PASS
 
-    def enters(self, equation: JaxprEqn) -> bool:
-        if recompute_activations.__name__ in self.names:
+    def within(self, equation: JaxprEqn) -> "Rewriter | None":
+        name = equation.primitive.name
+        if _FINDERS[self.names[0]] in _MEMORY_PASS:
             # A checkpoint already recomputes its activations, so this would be a third time.
-            return equation.primitive.name != "remat2"
-        if declared_op(equation):
-            return False
-        if self.needs_a_cotangent:  # JAX's functions guard their own branches
-            return equation.primitive.name != "jit" or not jax_function(equation)
-        return True
+            inner = dataclasses.replace(self, is_in_a_loop=self.is_in_a_loop or name == "scan")
+            return None if name == "remat2" else inner
+        # JAX's functions guard their own branches.
+        is_guarded = self.needs_a_cotangent and name == "jit" and jax_function(equation)
+        return None if is_guarded or declared_op(equation) else self
 
     def apply(
         self,
@@ -141,8 +145,7 @@ class Rewriter:
     ) -> Any:
         """A jaxpr, rewritten wherever it depends on its `active` inputs. `arguments` says which
         inputs the user's function was given."""
-        on_cuda = current.value.device.platform == "cuda"
-        for finders in _PASSES if on_cuda else _PASSES[:-1]:
+        for finders in _PASSES:
             if names := tuple(f.__name__ for f in finders if f.__name__ in self.names):
                 traced = rewritten(traced, active, arguments, Rewriter(names, notes_misses))
         return traced

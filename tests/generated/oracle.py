@@ -6,7 +6,8 @@ program's own dtypes. The bound is measured, for each element, and is the sum of
 - a few roundings of the largest element of its array, and more for long sums;
 - the error that float64 itself has in the slope of a saturated function;
 - twice the largest change of the float64 result when every step is rounded, in many ways;
-- twice the error of JAX in the program's dtypes, here and at inputs a few roundings away.
+- twice the error of JAX in the program's dtypes, here and at inputs a few roundings away;
+- for a gradient of which JAX has no digit right, what underflow can lose.
 
 Each measurement only widens the bound, so measuring stops once everything is accepted. A slope that
 is still not accepted, or that JAX does not give, is compared with finite differences.
@@ -21,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import ferrax as fx
-from generated.running import References, is_inexact, under_ferrax, widened
+from generated.running import References, is_inexact, smallest_on_a_cpu, under_ferrax, widened
 
 _ROUNDINGS = 8  # as in `support.assert_close`
 _MARGIN = 2  # two errors, each as large as the largest that was measured, can add up
@@ -88,6 +89,7 @@ class _Leaf:
         self.param = getattr(path[-1], "key", None)
         limits = jnp.finfo(got.dtype)
         eps, self.tiny = float(limits.eps), float(limits.tiny)
+        self.smallest = smallest_on_a_cpu(limits)
         # Sums accumulate in float32 at least, and their errors add up as a random walk.
         self.precision = _ROUNDINGS * eps + terms**0.5 * min(eps, 2.0**-23)
         self.got, self.error_of_float64 = widened(got), error_of_float64
@@ -214,6 +216,11 @@ def _measure(leaves, judged, references, arguments, rng):
         leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):
         leaf.needs_the_range = ~np.isfinite(x)
+    # Where JAX overflows, the cotangent of a huge value underflows. A huge input then scales it up.
+    largest = max(map(_largest, widened(_inexact_leaves(arguments))))
+    for leaf in leaves:
+        if leaf.param and _distance(np.nan_to_num(leaf.narrow), leaf.wide).max() > leaf.size() / 2:
+            leaf.by_rounding = leaf.by_rounding + leaf.smallest * largest * leaf.got.size**0.5
 
 
 def _slope(loss, x):

@@ -229,11 +229,13 @@ def _overflowing(x, step):
     return jnp.where(jnp.abs(x) > float(step.limits.max), jnp.where(x < 0, -jnp.inf, jnp.inf), x)
 
 
-def _underflowing(x, step):
+def smallest_on_a_cpu(limits):
     """A CPU has no subnormal numbers, except of float16, which it computes in float32."""
-    limits = step.limits
-    smallest = limits.smallest_subnormal if limits.dtype == jnp.float16 else limits.tiny
-    return x - jax.lax.stop_gradient(jnp.where(jnp.abs(x) < float(smallest), x, 0))
+    return float(limits.smallest_subnormal if limits.dtype == jnp.float16 else limits.tiny)
+
+
+def _underflowing(x, step):
+    return x - jax.lax.stop_gradient(jnp.where(jnp.abs(x) < smallest_on_a_cpu(step.limits), x, 0))
 
 
 def _without_nan(x, step, number):

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 from jax.experimental.ode import odeint
 from rewriting import NESTINGS
-from support import eager_and_jit, normal
+from support import assert_close, eager_and_jit, normal
 
 import ferrax as fx
 
@@ -308,3 +308,15 @@ def test_the_running_averages_of_a_batch_norm_can_be_looked_at():
     x = normal(4, 2)
     got, want = (m.value_and_grad(fn)(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), x)[0] for m in (fx, nnx))
     np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+def test_a_product_with_a_mask_drops_the_loss_of_a_padding_label_as_in_jax():
+    labels = jnp.array([1, -100, 0])
+
+    def loss(logits):
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return (losses * (labels >= 0)).sum()
+
+    logits = jnp.asarray(normal(3, 4))
+    assert_close(fx.value_and_grad(loss)(logits), jax.value_and_grad(loss)(logits), terms=12)
+    assert np.isfinite(fx.value_and_grad(loss)(logits)[0])

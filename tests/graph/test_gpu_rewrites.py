@@ -269,3 +269,18 @@ def test_a_fused_cross_entropy_keeps_its_products_in_half_precision(loss, logits
     logits, *gradients = re.findall(rf"stablehlo\.dot_general.*{types}", text)
     assert logits == ("bf16", "bf16", "bf16" if logits_dtype == jnp.bfloat16 else "f32")
     assert gradients == [("bf16", "bf16", "f32")] * 2
+
+
+@pytest.mark.parametrize("name", [FUSE, "batch_norm_into_pool"])
+def test_a_fused_norm_returns_statistics_with_their_axes(name):
+    def loss(x):
+        mean = x.mean((0, 1), keepdims=True)
+        variance = jnp.square(x - mean).mean((0, 1), keepdims=True)
+        y = jax.nn.relu((x - mean) * jax.lax.rsqrt(variance + 1e-3))
+        y = y if name == FUSE else nnx.max_pool(y, (2,), (2,))
+        return jnp.sin(y).sum(), (mean, variance)
+
+    x = normal(4, 4, 3)
+    assert name in fired(loss, x, has_aux=True)
+    got, want = (quick_jit(m.value_and_grad(loss, has_aux=True))(x) for m in (fx, jax))
+    assert_close(got, want, terms=x.size)

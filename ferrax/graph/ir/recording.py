@@ -1,5 +1,6 @@
 """Equations that wait to be run, and running those that are needed, with or without rewrites."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ Rewrite = Callable[[Any, Sequence[bool], Sequence[bool], bool], Any]
 # How many steps a pattern may reach back into what has been computed, as to read a constant mask.
 # A limit keeps the work linear in the length of the function.
 _REACH = 32
+
+
+def _is_product_with_a_mask(equation: Any) -> bool:
+    """XLA makes `x * mask` a selection, which drops a NaN, if it compiles the product together with
+    the cast of the mask. So this call must stay whole when operations are run one by one."""
+    is_product = equation.primitive.name == "jit" and equation.params["name"] == "multiply"
+    return is_product and any(v.aval.dtype == bool for v in equation.invars)
+
+
+@functools.cache
+def _not_inlined() -> Any:
+    """The `inline` parameter of a plain `jit`, whose type depends on the version of JAX."""
+    return jax.make_jaxpr(jax.jit(jax.lax.neg))(0.0).eqns[0].params["inline"]
 
 
 class Recording:
@@ -60,6 +74,8 @@ class Recording:
     def add(self, equation: Any) -> None:
         """Record an equation. It waits if it is pure, unless its inputs are known constants."""
         inputs, outputs = equation.invars, equation.outvars
+        if not self.is_staged and _is_product_with_a_mask(equation):
+            equation = equation.replace(params=equation.params | {"inline": _not_inlined()})
         active = activity(equation, [v in self.active for v in inputs])[1]
         self.active.update(v for v, flag in zip(outputs, active, strict=True) if flag)
         if is_pure(equation):

@@ -25,6 +25,7 @@ from ferrax.graph.rewrites._patterns import (
     match,
     nearest,
     operands,
+    typed_as,
     with_conventions_of,
 )
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
@@ -283,7 +284,7 @@ def batch_norm_into_pool(node: Node) -> Call | None:
             raise NearMiss
         maxima, *statistics = pooled_batch_norm(**arguments)
         maxima = maxima.astype(y.type.dtype)
-        return [maxima if y is pooled else ops.relu(maxima), *statistics[: len(returned)]]
+        return [maxima if y is pooled else ops.relu(maxima), *typed_as(statistics, returned)]
 
     return Call(with_conventions_of(y, fused), kwargs=norm | pool, extra_outputs=returned)
 
@@ -296,7 +297,6 @@ def batch_norm_into_relu(node: Node) -> Call | None:
     norm, returned = found
 
     def fused(**arguments: Any) -> Any:
-        outputs: Any = rectified_batch_norm(**arguments)
-        return [outputs[0].astype(node.type.dtype), *outputs[1 : 1 + len(returned)]]
+        return typed_as(rectified_batch_norm(**arguments), [node, *returned])
 
     return Call(with_conventions_of(y, fused), kwargs=norm, extra_outputs=returned)

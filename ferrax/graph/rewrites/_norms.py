@@ -14,7 +14,7 @@ from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import jax_function
 from ferrax.graph.rewrites._functions import rescaled
-from ferrax.graph.rewrites._patterns import Call, NearMiss, call, feeds_only, nearest
+from ferrax.graph.rewrites._patterns import Call, NearMiss, call, feeds_only, nearest, typed_as
 from ferrax.graph.rewrites._views import View, arranged, is_float
 from ferrax.rules.arrays import vary_with, widen
 
@@ -392,9 +392,6 @@ def _as_op(
     returned = statistics if is_read and can_return else ()
 
     def run(**arguments: Any) -> list[Array]:
-        pairs = zip(
-            ops.batch_norm(**arguments, return_statistics=True), [node, *returned], strict=False
-        )
-        return [x.reshape(like.type.shape).astype(like.type.dtype) for x, like in pairs]
+        return typed_as(ops.batch_norm(**arguments, return_statistics=True), [node, *returned])
 
     return Call(run, kwargs=arguments | {"feature_axis": feature}, extra_outputs=returned)

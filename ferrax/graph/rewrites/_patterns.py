@@ -5,7 +5,7 @@ compared, so no rewrite depends on which primitives one version of JAX uses for 
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -260,3 +260,9 @@ def feeds_only(source: Node, node: Node, kept: Collection[Node] = ()) -> bool:
             seen.add(each)
             pending += each.users
     return True
+
+
+def typed_as(arrays: Iterable[Any], nodes: Sequence[Node]) -> list[Any]:
+    """As many of the arrays as there are nodes, each in the shape and the dtype of its node."""
+    pairs = zip(arrays, nodes, strict=False)
+    return [x.reshape(node.type.shape).astype(node.type.dtype) for x, node in pairs]

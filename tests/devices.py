@@ -37,8 +37,8 @@ def strict_attention(
 ):
     """Attention with cuDNN's faults, and with the saved values that JAX's rule for it has.
 
-    It refuses odd lengths, masks with a large negative number, multiplies masked values by 0, and
-    returns NaN at padding, where cuDNN leaves its results unwritten.
+    It refuses odd lengths, adds a mask as a large negative number, multiplies masked values by 0,
+    and returns NaN at padding, where cuDNN leaves its results unwritten.
     """
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
     assert queries % 2 == keys % 2 == 0
@@ -48,9 +48,10 @@ def strict_attention(
     seen = (column <= row) | (not is_causal)
     if local_window_size is not None:
         seen &= row - column <= local_window_size[0]
+    bias = jnp.zeros((1, 1, 1, 1))
     if mask is not None:
         assert mask.shape in {(b, n, queries, keys) for b in (1, batch) for n in (1, heads)}
-        seen &= mask
+        bias = jnp.where(mask, 0, -(2.0**15 if q.dtype == jnp.float16 else 2.0**41))
     real = [jnp.ones((batch, n), bool) for n in (queries, keys)]
     if query_seq_lengths is not None:
         lengths = (query_seq_lengths, key_value_seq_lengths)
@@ -58,31 +59,33 @@ def strict_attention(
             jnp.arange(x.shape[1])[None] < n[:, None] for x, n in zip(real, lengths, strict=True)
         ]
         seen &= real[1][:, None, None]
-    return _strict(scale, q, k, v, seen, *(x[..., None, None] for x in real))
+    bias = jnp.where(seen, bias, -jnp.inf).astype(jnp.float32)
+    return _strict(scale, q, k, v, bias, *(x[..., None, None] for x in real))
 
 
-def _scores(scale, q, k, seen):
+def _scores(scale, q, k, bias):
     k = jnp.repeat(k, q.shape[2] // k.shape[2], 2)
-    return scale * jnp.einsum("btnd,bsnd->bnts", q, k) + jnp.where(seen, 0, -(2.0**40))
+    scores = scale * jnp.einsum("btnd,bsnd->bnts", q, k) + bias
+    return jnp.where(jnp.isneginf(bias), jnp.finfo(scores.dtype).min, scores)
 
 
 def _weighted(weights, v):
     return jnp.einsum("bnts,bsnd->btnd", weights, jnp.repeat(v, weights.shape[1] // v.shape[2], 2))
 
 
-def _strict_forward(scale, q, k, v, seen, rows, columns):
-    scores = _scores(scale, q.astype(jnp.float32), k.astype(jnp.float32), seen)
+def _strict_forward(scale, q, k, v, bias, rows, columns):
+    scores = _scores(scale, q.astype(jnp.float32), k.astype(jnp.float32), bias)
     y = _weighted(jax.nn.softmax(scores), v.astype(jnp.float32))
     y = jnp.where(rows, y, jnp.nan).astype(q.dtype)
-    return y, (q, k, v, seen, rows, columns, y, jax.nn.logsumexp(scores, -1))
+    return y, (q, k, v, bias, rows, columns, y, jax.nn.logsumexp(scores, -1))
 
 
 def _strict_backward(scale, saved, g):
-    q, k, v, seen, rows, columns, y, log_total = saved
+    q, k, v, bias, rows, columns, y, log_total = saved
     dtype = q.dtype
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     g, y = (jnp.where(rows, x, 0).astype(jnp.float32) for x in (g, y))
-    scores, to_inputs = jax.vjp(lambda q, k: _scores(scale, q, k, seen), q, k)
+    scores, to_inputs = jax.vjp(lambda q, k: _scores(scale, q, k, bias), q, k)
     weights = jnp.exp(scores - log_total[..., None])
     dweights, dv = jax.vjp(_weighted, weights, v)[1](g)
     dq, dk = to_inputs(weights * (dweights - jnp.sum(g * y, -1).swapaxes(1, 2)[..., None]))

@@ -237,7 +237,9 @@ def _from_a_library(w, q, k, v, sizes):
     if w.chance(0.5):
         options += f", bias={w.pick(scores.padding, scores.learned_bias)()}"
         options += f" * jnp.ones((1, 1, 1, 1), {w.dtype})" * ("[" not in options)
-    if w.chance(0.6):
+    # The library's fill is the lowest number of the dtype. In float64 that is another program, in
+    # which it no longer competes with float16's lowest bias.
+    if w.chance(0.6) and not (w.dtype == "f16" and "padding" in options):
         options += f", mask=jnp.broadcast_to({scores.mask()}, {scores.shape()})"
     if w.chance(0.5):
         k, v = _repeated(w, k, sizes), _repeated(w, v, sizes)

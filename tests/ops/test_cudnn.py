@@ -71,8 +71,10 @@ ALWAYS = ("odd", "window", "lengths", "mask for each head")
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [strict_attention, pytest.param(xla_attention, marks=slow)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n not in ALWAYS)) for n in CALLS])
-def test_agrees_with_the_declared_body(name, kernel):
+def test_agrees_with_the_declared_body(name, kernel, monkeypatch):
     sizes, options = CALLS[name]
+    if kernel is xla_attention:  # it does not give the divisor, by which a mask is guarded
+        monkeypatch.setattr("ferrax.kernels.gpu.attention._highest_masked_score", lambda *_: None)
     assert_matches(draw(**sizes), kernel, **options)
 
 
@@ -94,6 +96,17 @@ def test_a_query_whose_scores_are_as_low_as_the_mask_value_gets_nan():
     with as_on_a_gpu():
         assert chosen(functools.partial(attention, mask_value=-9.0), q, k, v) == {"portable"}
         assert chosen(functools.partial(attention, mask_value=-6e4), q, k, v) == {"cudnn"}
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "size"), [(np.float16, 200), (jnp.bfloat16, 2e6)])
+def test_a_query_that_would_see_through_a_mask_gets_nan(dtype, size):
+    g, q, k, v = draw(batch=(), dtype=dtype)
+    q[0, 0], k[1, 0] = size, size
+    options = {"mask": np.tri(6, dtype=bool)}
+    y, dq, _, _ = wide(with_cudnn(both_passes(attention, **options), g, q, k, v))
+    assert np.isnan([y[0, 0], dq[0, 0]]).all()
+    assert np.isfinite(y[1:]).all()
 
 
 @slow

@@ -24,6 +24,7 @@ _MOST_EXAMPLES = 2**16 - 1  # CUDA's limit on the second and third axis of a gri
 # cuDNN cannot give masked keys a weight. It takes a `mask_value` only so low that a query would
 # have to be out of all range to leave them one, and such a query gets NaN.
 _HIGHEST_FILL = {"bfloat16": -5e8, "float16": -3e4}
+_MASK_LOWERS_BY = {"bfloat16": 2.0**41, "float16": 2.0**15}  # JAX gives cuDNN a mask as a bias
 _NO_WEIGHT = 128  # exp(-104) is 0 in float32, and the rest is for a sum over 2^32 keys
 
 
@@ -100,11 +101,12 @@ def forward(
 
     def run(operands: Arrays) -> Arrays:
         q, call = operands["q"], _prepare(operands, settings)
-        needs_total = settings.mask_value is not None
+        masked = _highest_masked_score(call.arrays, settings)
+        needs_total = masked is not None
         found = cudnn.forward(functools.partial(kernel, **call.options), call.arrays, needs_total)
         y = found["y"][:, : q.shape[-3]]
-        if settings.mask_value is not None:
-            is_clear = found["log_total"] - settings.mask_value > _NO_WEIGHT
+        if masked is not None:
+            is_clear = found["log_total"] - masked > _NO_WEIGHT
             found["log_total"] = jnp.where(is_clear, found["log_total"], jnp.nan)
             y = jnp.where(is_clear.swapaxes(1, 2)[:, : q.shape[-3], :, None], y, jnp.nan)
         if call.finite is not None:
@@ -116,6 +118,16 @@ def forward(
 
     found = on_auto_axes(run, operands, functools.partial(_forward_shardings, operands["q"]))
     return found.pop("y"), operands | found
+
+
+def _highest_masked_score(arrays: Arrays, settings: Settings) -> Array | float | None:
+    """A bound on a masked key's score, in the program or in cuDNN, for each head and query."""
+    if "mask" not in arrays:
+        return settings.mask_value
+    q, k = (jnp.linalg.norm(widen(arrays[name]), axis=-1).swapaxes(1, 2) for name in "qk")
+    longest_key = jnp.repeat(k.max(-1, keepdims=True), q.shape[1] // k.shape[1], 1)
+    lowered = settings.scale * q * longest_key - _MASK_LOWERS_BY[arrays["q"].dtype.name]
+    return lowered if settings.mask_value is None else jnp.maximum(lowered, settings.mask_value)
 
 
 def _forward_shardings(q: Array) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What `check` returns."""
 
+import abc
 import dataclasses
 import json
 import math
@@ -19,6 +20,24 @@ _MAX_JSON_ELEMENTS = 4096  # `to_dict` gives only the shape of a larger array
 
 
 NOT_RUN = "not run"
+
+
+class HasVerdict(abc.ABC):
+    """What every report can be asked in a test."""
+
+    @property
+    @abc.abstractmethod
+    def verdict(self) -> Verdict: ...
+
+    def ok(self, *, strict: bool = False) -> bool:
+        """Whether the verdict is `"pass"` or, unless `strict`, `"fragile"`."""
+        return self.verdict == "pass" or (self.verdict == "fragile" and not strict)
+
+    def assert_ok(self, *, strict: bool = False) -> None:
+        """Raise `AssertionError`, with the report as its message, unless it is `ok`."""
+        __tracebackhide__ = True
+        if not self.ok(strict=strict):
+            raise AssertionError(str(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +60,7 @@ class KernelError:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Report:
+class Report(HasVerdict):
     """The result of `check`. It prints as text, and shows as HTML in a notebook.
 
     Attributes:
@@ -74,16 +93,6 @@ class Report:
     def verdict(self) -> Verdict:
         """`"pass"`, `"fragile"`, `"wrong"` or `"inconclusive"`: that of the worst finding."""
         return self.findings[0].verdict if self.findings else "pass"
-
-    def ok(self, *, strict: bool = False) -> bool:
-        """Whether the verdict is `"pass"` or, unless `strict`, `"fragile"`."""
-        return self.verdict == "pass" or (self.verdict == "fragile" and not strict)
-
-    def assert_ok(self, *, strict: bool = False) -> None:
-        """Raise `AssertionError`, with the report as its message, unless it is `ok`."""
-        __tracebackhide__ = True
-        if not self.ok(strict=strict):
-            raise AssertionError(str(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data. NaN and infinities become strings, and a large array becomes its shape."""

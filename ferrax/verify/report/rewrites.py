@@ -7,7 +7,7 @@ from typing import Literal
 from ferrax._util.tables import Table
 from ferrax._util.text import escaped, printable
 from ferrax.verify.report._finding import Verdict
-from ferrax.verify.report.results import SEVERITY
+from ferrax.verify.report.results import SEVERITY, HasVerdict
 
 Outcome = Literal["gained", "lost", "unjudged"]
 
@@ -38,7 +38,7 @@ class Difference:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RewriteReport:
+class RewriteReport(HasVerdict):
     """The result of `check_rewrites`. It prints as text, and shows as HTML in a notebook.
 
     Attributes:
@@ -59,16 +59,6 @@ class RewriteReport:
         negligible beside the other elements, or that is gone at inputs nearby, as at a tie.
         """
         return min((each.verdict for each in self.differences), key=SEVERITY.index, default="pass")
-
-    def ok(self, *, strict: bool = False) -> bool:
-        """Whether the verdict is `"pass"` or, unless `strict`, `"fragile"`."""
-        return self.verdict == "pass" or (self.verdict == "fragile" and not strict)
-
-    def assert_ok(self, *, strict: bool = False) -> None:
-        """Raise `AssertionError`, with the report as its message, unless it is `ok`."""
-        __tracebackhide__ = True
-        if not self.ok(strict=strict):
-            raise AssertionError(str(self))
 
     def _table(self) -> Table:
         rows = [

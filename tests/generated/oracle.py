@@ -41,7 +41,7 @@ CLOSE = "within the bound"
 BY_DIFFERENCES = "finite differences agree"
 BOTH_RAISE = "both raise"
 DIFFERENT = "different"
-FAILED_STEP = "unjudged, as the loss is not finite and JAX gives NaN"
+FAILED_STEP = "unjudged, as neither has a finite loss"
 NO_REFERENCE = "unjudged, as JAX has no number"
 ILL_CONDITIONED = "unjudged, as rounding decides it"
 BEYOND_CUDNN = "programs in which cuDNN gave NaN for huge scores"
@@ -139,7 +139,8 @@ class _Leaf:
 
     def matches_the_slope(self):
         # No rounding can be measured on NaN, so there half of the digits have to be right.
-        size = max(_largest(self.slopes), _largest(self.got), self.tiny)
+        # A tiny slope may be what is left of terms near 1, so it is allowed their rounding.
+        size = max(_largest(self.slopes), _largest(self.got), self.coarsest_eps**0.5)
         unmeasured = np.where(np.isfinite(self.wide), 0, self.coarsest_eps**0.5 * size)
         bound = self.bound(self.slopes) + unmeasured + _MARGIN * self.slope_errors
         return np.abs(self.got - self.slopes) <= bound
@@ -299,7 +300,8 @@ def _compared(program, references, arguments, got, narrow):
     sizes = terms, floor, references.coarsest_eps()
     leaves = [_Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
     has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()
-    has_failed = narrow and has_no_loss and any(np.isnan(leaf.narrow).any() for leaf in leaves)
+    has_nan = any(np.isnan(x).any() for x in (leaves[0].got, *(leaf.narrow for leaf in leaves)))
+    has_failed = narrow and has_no_loss and has_nan
     judged = [leaf for leaf in leaves if not (has_failed and leaf.param)]
     yield from [(FAILED_STEP, None)] * (len(leaves) - len(judged))
     if narrow:

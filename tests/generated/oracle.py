@@ -84,7 +84,7 @@ class _Leaf:
         by_jax: How far `narrow` has been seen to be from `wide`, or to move.
         may_overflow: Where JAX gives NaN or infinity at inputs a few roundings away.
         is_fragile: Where rounding can turn `wide` into NaN or infinity.
-        needs_the_range: Where `wide` is finite only because no step overflows in float64.
+        needs_the_range: Where `wide` is what it is only because no step overflows in float64.
         slopes: Finite differences, or NaN.
     """
 
@@ -221,7 +221,7 @@ def _measure(leaves, judged, references, arguments, rng):
     for leaf, x in _paired(leaves, references.underflowing(arguments)):
         leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):
-        leaf.needs_the_range = ~np.isfinite(x)
+        leaf.needs_the_range = ~np.isclose(x, leaf.wide)
     # Where JAX overflows, the cotangent of a huge value underflows. A huge input then scales it up.
     largest = max(map(_largest, widened(_inexact_leaves(arguments))))
     for leaf in leaves:

@@ -14,7 +14,7 @@ from support import assert_close, in_float64, normal, quick_jit
 import ferrax as fx
 from ferrax import losses, nn, ops
 from ferrax.graph.ir.splicing import rewrites_in
-from ferrax.graph.rewrites import _recomputation, rewriter
+from ferrax.graph.rewrites import _recomputation
 from ferrax.ops.fused_norms import rectified_batch_norm
 from ferrax.rules.selection import Device, selecting
 
@@ -242,7 +242,7 @@ def test_find_nan_does_not_recompute_for_a_cpu():
 
     calls = []
     with selecting(target=Device("cpu")), pytest.MonkeyPatch.context() as patch:
-        patch.setitem(rewriter._FINDERS, RECOMPUTE, calls.append)
+        patch.setattr(_recomputation, "_steps_to", lambda *args: calls.append(args))
         assert fx.find_nan(loss, (X, W), rewrites=True).op == "log"
     assert not calls
 

@@ -23,7 +23,9 @@ def _logits(w, x, classes):
     if w.chance(0.4):
         logits = w.step("logits", f"{logits}.astype(f32)")
     if w.mutates():
-        hidden = f"jnp.where({w.mask((classes,))}, {logits}, {w.fill(w.dtype)[0]})"
+        # If all were hidden, float64 too would lose the log of their count beside the fill.
+        seen = f"{w.mask((classes,))}.at[0].set(True)"
+        hidden = f"jnp.where({seen}, {logits}, {w.fill(w.dtype)[0]})"
         logits = w.let("logits", w.pick(f"{logits} / 0.5", f"5 * jnp.tanh({logits} / 5)", hidden))
     if len(rows) == 1 and not flattens_first:
         logits = w.step("logits", f"{logits}.reshape(-1, {classes})")

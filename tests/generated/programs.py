@@ -127,6 +127,10 @@ def generate(seed):
     lines = [*w.setup, "def loss(p, d):", *(f"    {line}" for line in body)]
     lines += [f"both = value_and_grad(loss{', has_aux=True' * has_aux})", outer]
     source = "def program(value_and_grad, p, d):\n" + textwrap.indent("\n".join(lines), "    ")
+    # The reference for the true slope at a softplus's kink is of one derivative, and not rounded.
+    is_plain = "huge" in w.hazards and w.dtype == "f32" and "f16" not in source
+    if "jnp.exp(-jnp.abs(" in source and not is_plain:
+        w.hazards -= {"zeros", "ties"}
     others = sorted(w.hazards - {"masks"})
     hazards = [None, "masks", *w.random.sample(others, min(4, len(others)))]
     return Program(

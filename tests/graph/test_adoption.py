@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from rewriting import MESH, fired
@@ -296,3 +297,20 @@ def test_a_batch_norm_of_flax_joins_its_pool_and_keeps_its_running_statistics():
     assert fired(lambda x: fn(x).sum(), X) == {"batch_norm_into_pool"}
     for got, want in zip(*both_gradients(fn, X), strict=True):
         assert_close(got, want, terms=X.size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("large", [0, 2**21])
+def test_a_masked_padding_label_has_a_second_derivative(large, monkeypatch):
+    monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", large)
+    labels = jnp.array([1, -100, 0])
+
+    def penalty(library, x):
+        def loss(x):
+            losses = optax.softmax_cross_entropy_with_integer_labels(x @ normal(4, 5), labels)
+            return jnp.where(labels >= 0, losses, 0).sum()
+
+        return jnp.sum(library.grad(loss)(x) ** 2)
+
+    got, want = (jax.grad(penalty, 1)(m, jnp.asarray(normal(3, 4))) for m in (fx, jax))
+    assert_close(got, want, terms=20)

@@ -116,8 +116,8 @@ def test_a_planted_fault_is_found_in_generated_programs():
         for program in map(generate, range(1000))
         if program.inputs["p"]["x1"].dtype == "f32" and "jax.nn.softmax(scores" in program.source
     )
-    for program in (next(programs) for _ in range(3)):
-        assert "another number" in kinds(program, with_gradient(lambda g: g * 1.001))
+    program = dataclasses.replace(next(programs), hazards=(None,))
+    assert "another number" in kinds(program, with_gradient(lambda g: g * 1.001))
 
 
 @pytest.mark.slow

@@ -361,3 +361,19 @@ def test_at_zeros_ties_and_extremes_the_gradient_is_true_or_that_of_jax(inner, o
         ) & ~np.isfinite(plain).all(1, keepdims=True)
     wrong = ~(is_true | is_plain | np.isnan(true))
     assert not wrong.any(), (ROWS[wrong.any(1)], ours[wrong], plain[wrong], true[wrong])
+
+
+@pytest.mark.slow
+def test_a_step_that_is_computed_twice_is_equal_to_itself():
+    """The derivative of `maximum` compares its result with its argument."""
+
+    def inner(x):
+        return jnp.maximum((x**2).T.reshape(x.shape), 1e-3).sum()
+
+    def loss(x):
+        value, slopes = jax.value_and_grad(inner)(x / (1 + jnp.abs(x).max()))
+        return value + slopes.sum(), slopes
+
+    x = normal(16, 8, 2)
+    got, want = (jax.vmap(m.grad(loss, has_aux=True), -1)(x)[1] for m in (fx, jax))
+    assert_close(got, want)

@@ -324,6 +324,8 @@ def faults(node, proposal, stable=None):
             is_right |= distance(got[i], theirs[i]) <= bound
             # Where 0 times infinity makes a NaN in a product depends on how that is padded.
             is_spoiled = bool(factors) and i >= count and np.isnan(theirs[i]).any()
+            # exp(x) / sum(exp(x)) is NaN at an entry of +inf, and the op is in all of that row.
+            is_spoiled |= proposal.name == "softmax" and name.startswith("inf")
             is_right |= ~np.isfinite(got[i]) & (~np.isfinite(theirs[i]) | is_spoiled)
             if not is_right.all():
                 where = np.flatnonzero(~is_right)[:3]

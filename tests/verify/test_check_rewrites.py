@@ -61,7 +61,8 @@ def test_rounding_is_no_difference_and_the_model_does_not_change(dtype):
 def test_among_several_rewrites_the_one_that_gains_is_named():
     report = fx.check_rewrites(loss_fn, Model(), X + 4096, Y)
     assert summary(report) == ("pass", {("gained", ("normalization",))})
-    assert "gradient of model.top.kernel" in str(report)
+    assert "gradient of model.top.kernel" in {each.name for each in report.differences}
+    assert "model.top.kernel" in str(report)
 
 
 FAULTS = {

@@ -52,12 +52,17 @@ class _Loss:
         reduction = "sum" if self.is_summed else "none"
         options = {"ignore_index": self.labels.ignore_index, "reduction": reduction}
 
-        def run(labels: Array, in_range: Array | None, **arguments: Any) -> Array:
-            y = op(labels=labels, **options, **arguments)
+        def run(labels: Array, in_range: Any, is_class: Any, **arguments: Any) -> Array:
+            if is_class is None or self.is_summed:
+                y = op(labels=labels, **options, **arguments)
+            else:  # the op's own NaN would reach the second derivative of a row that is masked
+                y = op(labels=jnp.where(is_class, labels, 0), **options, **arguments)
+                y = jnp.where(is_class, y, jnp.nan)
             y = y if in_range is None else jnp.where(in_range, y, jax.lax.stop_gradient(y))
             return (y if self.sign > 0 else -y).reshape(node.type.shape).astype(node.type.dtype)
 
-        return Call(run, (self.labels.values, self.labels.in_range), arguments)
+        labels = self.labels
+        return Call(run, (labels.values, labels.in_range, labels.is_class), arguments)
 
 
 def cross_entropy(node: Node) -> Call | None:

@@ -26,11 +26,13 @@ class Labels:
         values: A class for each row, or a weight for each row and class.
         ignore_index: The label of the rows that give 0.
         in_range: For an index that JAX clamps, and then gives no gradient: where it does neither.
+        is_class: For an index that JAX takes NaN for: where it does not.
     """
 
     values: Call
     ignore_index: int | None = None
     in_range: Call | None = None
+    is_class: Call | None = None
 
 
 def gathered(node: Node) -> Labels | None:
@@ -58,9 +60,10 @@ def gathered(node: Node) -> Labels | None:
     flat, fill = call(jnp.ravel, labels), params["fill_value"]
     if known is not None and np.all((known >= 0) & (known <= last)):
         return Labels(flat)
-    if params["mode"] == GatherScatterMode.FILL_OR_DROP:  # the op gives NaN for such a label too
-        return Labels(flat) if fill is None or math.isnan(fill) else None
     clamped = call(jnp.clip, flat, 0, last)
+    if params["mode"] == GatherScatterMode.FILL_OR_DROP:  # the op gives NaN for such a label too
+        is_nan = fill is None or math.isnan(fill)
+        return Labels(flat, is_class=call(jnp.equal, flat, clamped)) if is_nan else None
     is_dropped = params["mode"] != GatherScatterMode.CLIP
     return Labels(clamped, in_range=call(jnp.equal, flat, clamped) if is_dropped else None)
 

@@ -69,12 +69,31 @@ def _masking(root: Node, rewrite: str, needed: str | None) -> Call | None:
         return None
     inputs = list(dict.fromkeys(x for node in region for x in node.args if x not in region))
     steps, result = _inlined(region)
+    # XLA may round a quotient otherwise once its divisor is broadcast. A step that is computed
+    # twice could then be unequal to itself, as in the derivative of `maximum`.
+    is_repeated = any(user not in region for node in region[:-1] for user in node.users)
+    keeps_bits = is_repeated and any(map(_broadcasts, steps))
 
     def run(*values: Any) -> Array:
         known = dict(zip(inputs, values, strict=True))
-        return _Masked(steps, result, known, REWRITE_SCOPE + rewrite).result()
+        masked, as_written = _Masked(steps, result, known, REWRITE_SCOPE + rewrite).results()
+        return _with_value(masked, as_written) if keeps_bits else masked
 
     return Call(run, inputs, keeps_sources=True)
+
+
+def _broadcasts(step: "_Step") -> bool:
+    is_smaller = (arg.active and arg.type.shape != step.node.type.shape for arg in step.args)
+    return kind_of(step.node) is Kind.NONLINEAR and any(is_smaller)
+
+
+@jax.custom_jvp
+def _with_value(x: Array, value: Array) -> Array:
+    """`value`, with the derivatives of `x`."""
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
 
 
 def _region(root: Node) -> list[Node]:
@@ -174,8 +193,11 @@ class _Masked:
     ) -> None:
         self._steps, self._result, self._inputs, self._name = steps, result, inputs, name
 
-    def result(self) -> Array:
-        masks = self._masks()
+    def results(self) -> tuple[Array, Array]:
+        """The result with the masks, and as it was written, with no gradient."""
+        fixed = {node: jax.lax.stop_gradient(x) for node, x in self._inputs.items()}
+        values = self._run(fixed, lambda step, args: bind(step.node.equation, args))
+        masks = self._masks(values)
         nonlinear = [step for step in self._steps if kind_of(step.node) is Kind.NONLINEAR]
         masked = {step.node: mask for step in nonlinear if (mask := masks.get(step.node))}
         if not masked:  # every element of each nonlinear function is used
@@ -186,7 +208,7 @@ class _Masked:
                 return bind(step.node.equation, args)
             return _apply_masked(step, args, masked, self._name)
 
-        return self._run(self._inputs, apply)[self._result]
+        return self._run(self._inputs, apply)[self._result], values[self._result]
 
     def _run(
         self, inputs: dict[Node, Any], apply: Callable[[_Step, list[Any]], list[Any]]
@@ -200,9 +222,7 @@ class _Masked:
             values.update(zip(step.node.outputs, results, strict=True))
         return values
 
-    def _masks(self) -> dict[Node, _Mask | None]:
-        fixed = {node: jax.lax.stop_gradient(x) for node, x in self._inputs.items()}
-        values = self._run(fixed, lambda step, args: bind(step.node.equation, args))
+    def _masks(self, values: dict[Node, Any]) -> dict[Node, _Mask | None]:
         made = {step.node for step in self._steps}
         parts: dict[Node, list[_Mask | None]] = {self._result: [None]}
         masks = {}

@@ -214,7 +214,7 @@ def _rounded(x, step, grid):
     if jnp.iscomplexobj(x):
         return jax.lax.complex(_rounded(x.real, step, grid), _rounded(x.imag, step, grid))
     # Slopes that cancel exactly in JAX's formulas need not in others, so each has its own error.
-    noise = jnp.sin(1e4 * step.place * grid)
+    noise = jnp.sin(1e4 * step.place * grid * (1 + np.arange(x.size).reshape(x.shape)))
     x += noise * float(step.limits.eps) * _tangent_of(x)
     # JAX takes the slope of a saturated function from its value, as in 1 - tanh(x)^2.
     if isinstance(step.argument, jax.Array) and jax.typeof(step.argument) == jax.typeof(x):

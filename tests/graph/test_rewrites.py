@@ -1,5 +1,7 @@
 """Plain JAX code gets better gradients under `fx.grad`, and nothing else about it changes."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -380,3 +382,12 @@ def test_an_lstm_of_flax_saves_no_output_of_a_gate():
     got, want = (quick_jit(m.grad(lambda x: outputs(x).sum()))(x) for m in (fx, jax))
     assert_close(got, want, terms=x.size)
     assert "recompute_gates" not in fired(lambda x: (jnp.tanh(x) * x).sum(), x)
+
+
+def test_the_root_of_a_masked_variance_raises_no_warning():
+    def fn(x):
+        mean = x.mean(1, keepdims=True, where=X > 0)
+        return jnp.sqrt(jnp.square(x - mean).mean(1, keepdims=True, where=X > 0)).sum()
+
+    with warnings.catch_warnings(action="error"):
+        assert "norm" not in fired(fn, X)

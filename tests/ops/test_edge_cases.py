@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from exact import FUNCTIONS
 from jax import grad
-from support import OPS, assert_each_close, eager_and_jit
+from support import OPS, assert_close, assert_each_close, eager_and_jit, in_float64
 
 import ferrax as fx
 from ferrax import ops
@@ -255,3 +255,23 @@ def test_a_long_product_keeps_its_range():
     want = (0.75 * float(x[-1])) ** 2000 / np.asarray(x, float)
     got = jax.jit(grad(ops.prod))(x)
     np.testing.assert_allclose(got, want, rtol=x.size * np.finfo(np.float32).eps)
+
+
+SMOOTH = {
+    "sigmoid": (ops.sigmoid, lambda x: 1 / (1 + jnp.exp(-x))),
+    "softplus": (ops.softplus, lambda x: jnp.log(1 + jnp.exp(x))),
+    "log_sigmoid": (ops.log_sigmoid, lambda x: -jnp.log(1 + jnp.exp(-x))),
+    "squareplus": (ops.squareplus, lambda x: (x + jnp.sqrt(x * x + 4)) / 2),
+    "logaddexp": (lambda x: ops.logaddexp(x, 0.0), lambda x: jnp.log(1 + jnp.exp(x))),
+    "logaddexp2": (lambda x: ops.logaddexp2(x, 0.0), lambda x: jnp.log2(1 + 2**x)),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", SMOOTH)
+def test_a_second_derivative_through_a_scan_has_no_kink_at_0(name):
+    def second_derivative(fn):
+        return jax.grad(jax.grad(lambda x: jax.lax.fori_loop(0, 2, lambda _, x: fn(x), x)))
+
+    op, plain = map(second_derivative, SMOOTH[name])
+    assert_close(op(np.float32(0)), in_float64(plain, np.float32(0)), terms=16)

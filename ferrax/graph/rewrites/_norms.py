@@ -264,7 +264,7 @@ def norm(node: Node) -> Call | None:
     if (summed := _sum_of(under)) and (x := _root_of_square(View.of(summed[0]).bare())):
         mean = _Mean(x, summed[0].type.shape, summed[1], None, 0, under.spans)
         op, options = ops.norm, {}
-    elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof.is_integer():
+    elif (spread := _spread_of(under)) and spread.center and spread.mean.ddof % 1 == 0:
         mean, op, options = spread.mean, ops.std, {"ddof": int(spread.mean.ddof)}
     else:
         return None

@@ -174,8 +174,9 @@ def softplus_kink(node: Node) -> Call | None:
     if node.primitive not in ("add", "sub") or not nearest(node, _is_logarithm, _MOST_SUMS):
         return None
     terms, new = _terms(node, 1), dict[Node, Call]()
-    for x in dict.fromkeys(filter(None, (_argument_of_tail(term) for term, _ in terms))):
-        tails = [(term, sign) for term, sign in terms if _argument_of_tail(term) is x]
+    arguments = {term: _argument_of_tail(term) for term, _ in terms}
+    for x in dict.fromkeys(filter(None, arguments.values())):
+        tails = [(term, sign) for term, sign in terms if arguments[term] is x]
         hinges = [(term, sign, found) for term, sign in terms if (found := _hinge(term, x))]
         if any(sign * rise == other for _, sign, (_, rise) in hinges for _, other in tails):
             smooth = call(lambda x: ops.softplus(jnp.where(x < 0, x, -x)), x)

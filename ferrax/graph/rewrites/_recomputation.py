@@ -144,6 +144,8 @@ def recompute_gates(node: Node) -> Call | None:
     if _name(node) != "mul" or not all(factor.active for factor in node.args):
         return None
     gates = [x for x in dict.fromkeys(node.args) if _name(x) in _GATES and feeds_only(x, node)]
+    if not gates:
+        return None
     steps = [*gates, node]
     inputs = list(dict.fromkeys(x for step in steps for x in step.args if x not in steps))
 
@@ -154,4 +156,4 @@ def recompute_gates(node: Node) -> Call | None:
         return known[node]
 
     # The backward pass is a loop of its own, so XLA cannot merge the two computations.
-    return Call(jax.checkpoint(run, prevent_cse=False), inputs) if gates else None
+    return Call(jax.checkpoint(run, prevent_cse=False), inputs)

@@ -5,6 +5,7 @@ import time
 
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of the time
+os.environ["COLUMNS"] = "120"  # tables wrap at the terminal's width
 
 import jax
 import pytest

@@ -19,7 +19,7 @@ def rows(report):
     """The cells of the HTML table by module, whose names the printed table has too."""
     found = re.findall(r"<tr>(<td.*?)</tr>", report._repr_html_())
     cells = [[html.unescape(c) for c in re.findall(r"<td.*?>(.*?)</td>", row)] for row in found]
-    assert all(word in str(report) for name, *_ in cells for word in name.split())  # it may wrap
+    assert all(name in str(report) for name, *_ in cells)
     return {name: rest for name, *rest in cells}
 
 

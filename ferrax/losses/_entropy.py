@@ -31,6 +31,7 @@ from ferrax.losses._labels import (
 from ferrax.losses._weighting import Reduction, Weighting, plainly_reduced
 from ferrax.ops.softmaxes import log_softmax
 from ferrax.rules.arrays import is_float, spread, widen
+from ferrax.rules.tangents import with_jvp
 
 
 class Summary(NamedTuple):
@@ -108,8 +109,7 @@ def _label_losses(chosen: Array, summary: Summary) -> Array:
     return jnp.where(on_top, jnp.log1p(odds), _gap(chosen, summary.peak) + _log_total(summary))
 
 
-@jax.custom_jvp
-def _probabilities(
+def _plain_probabilities(
     logits: Array, labels: Array, summary: Summary, dead: Array
 ) -> tuple[Array, Array, Array]:
     """softmax(logits), p[label] and 1 - p[label]. All three are 0 in the rows marked `dead`.
@@ -123,13 +123,15 @@ def _probabilities(
     return jnp.where(spread(dead[..., None], jax.typeof(p)), 0, p), hit, missed
 
 
-@_probabilities.defjvp
 def _probabilities_jvp(primals: Any, tangents: Any) -> Any:
     # The quotient rule would cancel wherever one class has nearly all the probability.
     p, _, _ = result = _probabilities(*primals)
     change = softmax_grad(tangents[0], p, -1)
     at_label = pick(change, primals[1])
     return result, (change, at_label, -at_label)
+
+
+_probabilities = with_jvp(_plain_probabilities, _probabilities_jvp)
 
 
 def row_grads(

@@ -22,9 +22,6 @@ from ferrax.rules import rule
 # gives the limit, 0.
 _SATURATION = 1e4
 
-# For a second derivative through a `scan`, JAX differentiates a `value=` formula itself. At 0 it
-# takes the slope of |x| from the side of x >= 0, so each branch beside an |x| takes that side too.
-
 
 def _sigmoid_slope_grad(g: Array, x: Array, y: Array) -> Array:
     return -g * y * tanh(x / 2)
@@ -39,7 +36,7 @@ def _sigmoid_slope(x: Array) -> Array:
 
 @rule(
     grads={"x": lambda g, x: g * _sigmoid_slope(x)},
-    value=lambda x: jnp.where(x >= 0, 1, decay(x)) / (1 + decay(x)),
+    value=lambda x: jnp.where(x > 0, 1, decay(x)) / (1 + decay(x)),
     formula="g * e / (1 + e)^2, with e = exp(-|x|)",
     elementwise=True,
 )
@@ -81,7 +78,7 @@ def tanh(x: ArrayLike) -> Array:
 def _swish_slope(x: Array) -> Array:
     """sigmoid(x) + x * sigmoid'(x), over one denominator."""
     e = decay(x)
-    return jnp.where(x >= 0, 1 + e + x * e, e * (1 + x + e)) / jnp.square(1 + e)
+    return jnp.where(x > 0, 1 + e + x * e, e * (1 + x + e)) / jnp.square(1 + e)
 
 
 @rule(
@@ -106,7 +103,7 @@ silu = swish
 
 @rule(
     grads={"x": lambda g, x: g * sigmoid(x)},
-    value=lambda x: jnp.where(x < 0, 0, x) + jnp.log1p(jnp.exp(-jnp.abs(x))),
+    value=lambda x: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))),
     formula="g * sigmoid(x)",
     elementwise=True,
 )
@@ -285,7 +282,7 @@ def _root_and_tail(x: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _squareplus(x: Array, b: Array) -> Array:
-    return jnp.where(x < 0, 0, x) + jnp.where(b == 0, 0, _root_and_tail(x, b)[1])
+    return jnp.maximum(x, 0) + jnp.where(b == 0, 0, _root_and_tail(x, b)[1])
 
 
 def _squareplus_grad(g: Array, x: Array, b: Array) -> Array:

@@ -139,8 +139,6 @@ def _logaddexp_slope(a: Array, b: Array) -> Array:
         "a": lambda g, a, b: g * _logaddexp_slope(a, b),
         "b": lambda g, a, b: g * _logaddexp_slope(b, a),
     },
-    # For a second derivative through a `scan` JAX differentiates this, and its own has a kink.
-    value=lambda a, b: jnp.where(a == b, a / 2 + b / 2 + math.log(2), jnp.logaddexp(a, b)),
     formula="a: g * sigmoid(a - b); b: g * sigmoid(b - a)",
     elementwise=True,
 )
@@ -165,7 +163,6 @@ def _logaddexp2_slope(a: Array, b: Array) -> Array:
         "a": lambda g, a, b: g * _logaddexp2_slope(a, b),
         "b": lambda g, a, b: g * _logaddexp2_slope(b, a),
     },
-    value=lambda a, b: jnp.where(a == b, a / 2 + b / 2 + 1, jnp.logaddexp2(a, b)),
     formula="a: g * sigmoid(log(2) * (a - b)); b: g * sigmoid(log(2) * (b - a))",
     elementwise=True,
 )

@@ -24,6 +24,7 @@ from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Implementation
 from ferrax.rules.signatures import supply
+from ferrax.rules.tangents import with_jvp
 
 
 class Call:
@@ -200,7 +201,6 @@ def _guarded(formula: Callable[..., Array]) -> Callable[..., Array]:
     if in_rewritten_code.value:
         return unmasked
 
-    @jax.custom_jvp
     def masked(g: Array, *arrays: Array) -> Array:
         grad = unmasked(g, *arrays)
         return jnp.where((g == 0) & jnp.isnan(grad), 0, grad)
@@ -214,7 +214,7 @@ def _guarded(formula: Callable[..., Array]) -> Callable[..., Array]:
 
         given = moving(tangents)
         chosen = {i: primals[i] for i in given}
-        return masked(*primals), jax.jvp(with_some(alive, primals), [chosen], [given])[1]
+        return guarded(*primals), jax.jvp(with_some(alive, primals), [chosen], [given])[1]
 
-    masked.defjvp(jvp, symbolic_zeros=True)
-    return masked
+    guarded = with_jvp(masked, jvp, symbolic_zeros=True)
+    return guarded

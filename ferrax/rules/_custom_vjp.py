@@ -27,6 +27,7 @@ from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Choice, choose
 from ferrax.rules.selection import PORTABLE, current
+from ferrax.rules.tangents import with_jvp
 
 
 def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
@@ -87,8 +88,7 @@ class _Differentiable:
         # JAX may trace a pass later, when the context that the op was called in has ended.
         self._selection = dataclasses.replace(current.value, **changes)
         self._rewritten = in_rewritten_code.value
-        self.with_tangents = jax.custom_jvp(self.primal)
-        self.with_tangents.defjvp(self._jvp, symbolic_zeros=True)
+        self.with_tangents = with_jvp(self.primal, self._jvp, symbolic_zeros=True)
 
     @contextlib.contextmanager
     def _within(self, name: str) -> Iterator[None]:
@@ -122,15 +122,11 @@ class _Differentiable:
     def _given_tangent(self, y: Any, saved: Any, xs: Sequence[Array]) -> Any:
         """`y`, with the tangent that the backward pass implies."""
 
-        @jax.custom_jvp
-        def same(y: Any, saved: Any, xs: Sequence[Array]) -> Any:
-            return y
-
         def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
             y = same(*primals)
             return y, push_forward(functools.partial(self.backward, primals[1]), y, tangents[2])
 
-        same.defjvp(jvp, symbolic_zeros=True)
+        same = with_jvp(lambda y, saved, xs: y, jvp, symbolic_zeros=True)
         return same(y, saved, xs)
 
 

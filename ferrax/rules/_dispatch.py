@@ -18,6 +18,7 @@ from ferrax.rules.contexts import inside_a_rule
 from ferrax.rules.implementations import Implementation
 from ferrax.rules.kernel_call import kernel_call
 from ferrax.rules.selection import PORTABLE, selecting_for
+from ferrax.rules.tangents import with_jvp
 
 
 class Passes(Protocol):
@@ -128,7 +129,6 @@ class Dispatch:
             g = jax.tree.unflatten(structure, arrays[len(xs) :])
             return self._portable.backward_from_arguments(arrays[: len(xs)], g)
 
-        @jax.custom_jvp
         def backward(new: Sequence[Array], *arrays: Array) -> Any:
             g = jax.tree.unflatten(structure, arrays[len(xs) :])
             return self._backward(arrays[: len(xs)], new, g)
@@ -140,8 +140,7 @@ class Dispatch:
                     with_some(portable, arrays), [{i: arrays[i] for i in given}], [given]
                 )
 
-        backward.defjvp(jvp, symbolic_zeros=True)
-        return backward(new, *xs, *gs)
+        return with_jvp(backward, jvp, symbolic_zeros=True)(new, *xs, *gs)
 
     def _branch(self, chosen: Callable[..., Any], portable: Callable[..., Any], *args: Any) -> Any:
         platform = self._implementation.platform

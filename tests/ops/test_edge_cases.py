@@ -275,3 +275,38 @@ def test_a_second_derivative_through_a_scan_has_no_kink_at_0(name):
 
     op, plain = map(second_derivative, SMOOTH[name])
     assert_close(op(np.float32(0)), in_float64(plain, np.float32(0)), terms=16)
+
+
+@fx.rule(
+    grads={"x": lambda g, x: g * jnp.cos(x)},
+    value=lambda x: jax.lax.stop_gradient(jnp.sin(x)),  # as a table or a foreign kernel would be
+    elementwise=True,
+)
+def users_sine(x):
+    return jnp.sin(x)
+
+
+WITH_A_VALUE_OF_THEIR_OWN = {
+    "user's": (users_sine, jnp.sin),
+    "max_pool": (
+        lambda x: ops.max_pool(x.reshape(1, 4, 1), (2,), (2,)),
+        lambda x: x.reshape(2, 2).max(1),
+    ),
+    "scale_gradient": (
+        lambda x: ops.scale_gradient(x, 3.0),
+        lambda x: 3 * x - jax.lax.stop_gradient(2 * x),
+    ),
+    "celu": (ops.celu, lambda x: jnp.where(x > 0, x, jnp.expm1(x))),
+    "pow": (lambda x: ops.pow(x, 2.0), jnp.square),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", WITH_A_VALUE_OF_THEIR_OWN)
+def test_a_second_derivative_through_a_scan_comes_from_the_rule(name):
+    def hessian(fn):
+        return jax.jit(jax.hessian(lambda xs: jax.lax.map(lambda x: jnp.sin(fn(x)), xs).sum()))
+
+    op, plain = map(hessian, WITH_A_VALUE_OF_THEIR_OWN[name])
+    xs = np.float32([[0, 1, -0.5, 2], [1.5, 0.25, -1, 0]])
+    assert_close(op(xs), in_float64(plain, xs), terms=16)

@@ -192,8 +192,8 @@ def test_hessian_inside_scan_and_forward_mode(case):
 
     def derivatives(call, forward_mode, xs):
         def loss(xs):  # not linear in the output, so that the forward pass is differentiated too
-            step = lambda total, _: (total + jnp.sum(jnp.sin(case.g * call(*xs))), None)  # noqa: E731
-            return jax.lax.scan(step, 0.0, length=1)[0]
+            step = lambda xs: jnp.sum(jnp.sin(case.g * call(*xs)))  # noqa: E731
+            return jax.lax.map(step, [x[None] for x in xs])[0]  # constants would be hoisted out
 
         return jax.hessian(loss)(xs), jax.jacfwd(forward_mode(lambda xs: call(*xs)))(xs)
 

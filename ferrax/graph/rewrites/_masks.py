@@ -33,6 +33,7 @@ from ferrax.graph.rewrites._kinds import (
 )
 from ferrax.graph.rewrites._patterns import Call, NearMiss, called_op, declared, with_conventions_of
 from ferrax.rules.arrays import vary_with
+from ferrax.rules.tangents import with_jvp
 
 # A step that something else also uses is computed twice. This bounds the growth of a long chain.
 _MOST_REPEATED = 64
@@ -87,13 +88,10 @@ def _broadcasts(step: "_Step") -> bool:
     return kind_of(step.node) is Kind.NONLINEAR and any(is_smaller)
 
 
-@jax.custom_jvp
-def _with_value(x: Array, value: Array) -> Array:
-    """`value`, with the derivatives of `x`."""
-    return value
-
-
-_with_value.defjvp(lambda primals, tangents: (_with_value(*primals), tangents[0]))
+# `_with_value(x, value)` is `value`, with the derivatives of `x`.
+_with_value: Callable[[Array, Array], Array] = with_jvp(
+    lambda x, value: value, lambda primals, tangents: (_with_value(*primals), tangents[0])
+)
 
 
 def _region(root: Node) -> list[Node]:

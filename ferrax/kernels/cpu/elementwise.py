@@ -43,4 +43,4 @@ def normal_cdf(x: Array) -> Array:
     t = 1 / (4 + jnp.abs(x))
     u = jnp.minimum(jnp.abs(x), _LAST) * t  # a polynomial in t would magnify its rounding near 0
     tail = exp_of_negative(-jnp.abs(x * x / 2)) * (4 * t * polynomial(_TAIL_POLYNOMIAL, u))
-    return jnp.where(x >= 0, 1 - tail, tail)
+    return jnp.where(x > 0, 1 - tail, tail)

@@ -4,6 +4,7 @@ import jax
 from jax import Array
 
 from ferrax.rules.selection import current, on_cpu
+from ferrax.rules.tangents import with_jvp
 
 # Below this many elements, the plain form of a pass is as fast and compiles sooner.
 _LARGE = 2**15
@@ -38,8 +39,7 @@ def after(first: Array, x: Array) -> Array:
     return on_cpu(lambda *both: jax.lax.optimization_barrier(both)[1], lambda _, x: x, first, x)
 
 
-@jax.custom_jvp
-def _fence(x: Array) -> Array:
+def _barrier(x: Array) -> Array:
     if not OLD_XLA or not jax.typeof(x).sharding.mesh.empty:
         return jax.lax.optimization_barrier(x)
     # JAX 0.10 drops barriers before it fuses. Nothing fuses through a loop, though it never runs.
@@ -48,4 +48,4 @@ def _fence(x: Array) -> Array:
     return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, x))[1]
 
 
-_fence.defjvp(lambda xs, tangents: (_fence(*xs), tangents[0]))
+_fence = with_jvp(_barrier, lambda xs, tangents: (_fence(*xs), tangents[0]))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.rules.contexts import inside_a_rule
+from ferrax.rules.tangents import with_jvp
 
 T = TypeVar("T")
 
@@ -57,6 +58,4 @@ def with_tangents_of(plain: Callable[..., T], fast: Callable[..., T]) -> Callabl
         with inside_a_rule(True):  # JAX may trace this after the pass has returned
             return jax.jvp(plain, primals, tangents)
 
-    fn = jax.custom_jvp(fast)
-    fn.defjvp(jvp)
-    return fn
+    return with_jvp(fast, jvp)

@@ -20,7 +20,7 @@ def with_jvp(
     ruled.defjvp(jvp, symbolic_zeros=symbolic_zeros)
     if not _SCAN_DROPS_RULES:
         return ruled
-    # A checkpoint keeps its equations whole. This one computes nothing twice, and XLA never sees it.
+    # A checkpoint keeps its equations whole. This one computes nothing twice, and leaves no HLO.
     kept = jax.checkpoint(
         ruled, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable
     )

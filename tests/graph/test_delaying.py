@@ -320,3 +320,12 @@ def test_a_product_with_a_mask_drops_the_loss_of_a_padding_label_as_in_jax():
     logits = jnp.asarray(normal(3, 4))
     assert_close(fx.value_and_grad(loss)(logits), jax.value_and_grad(loss)(logits), terms=12)
     assert np.isfinite(fx.value_and_grad(loss)(logits)[0])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("outer", ["jit", "checkpoint", "cond"])
+def test_a_rule_of_jax_in_a_shard_map_that_was_traced_earlier(outer):
+    inner = NESTINGS[outer](NESTINGS["shard_map"](lambda x: jax.nn.relu(x) * jax.nn.sigmoid(x)))
+    loss, x = lambda x: inner(x).sum(), jnp.array([1.0, -2.0])
+    assert "sigmoid" in fx.explain(fx.grad(loss), x).rewrites
+    assert_close(jax.jit(fx.grad(loss))(x), jax.jit(jax.grad(loss))(x))

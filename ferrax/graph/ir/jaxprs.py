@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 import ferrax
+from ferrax.graph.ir import meshes
 from ferrax.rules import Op
 from ferrax.rules.decorator import lookup
 from ferrax.rules.kernel_call import KERNEL_CALL
@@ -107,7 +108,8 @@ def jax_function(equation: JaxprEqn) -> str | None:
     if not _source(rule)[1].startswith(_DEFJVPS_FILE):
         return name
     # `defjvps` hides whose formulas it was given, but the tracebacks of their equations show it.
-    tangents = rule.call_wrapped(*[False] * (len(equation.invars) - equation.params["num_consts"]))
+    are_zero = [False] * (len(equation.invars) - equation.params["num_consts"])
+    tangents = meshes.beside(equation, lambda: rule.call_wrapped(*are_zero))
     for step in opened(tangents[0]).eqns:
         frames = step.source_info.traceback.frames if step.source_info.traceback else ()
         for inside, outside in itertools.pairwise(frame.file_name for frame in frames):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
+from ferrax.graph.ir import meshes
 from ferrax.graph.ir.dataflow import ENTERED, Graph, Node, activity
 from ferrax.graph.ir.jaxprs import equations, has_side_effects, needed, scope, with_equations
 from ferrax.rules.arrays import with_weak_type
@@ -157,27 +158,10 @@ def _with_bodies_rewritten(equation: JaxprEqn, args: Sequence[Node], outer: Prop
     if name == "branches":
         new = tuple(_rewrite_cached(branch, active, propose) for branch in old)
     elif equation.primitive.name == "shard_map" and any(active):
-        new = _within_shard_map(equation, lambda: _rewrite_cached(old, active, propose))
+        new = meshes.inside(equation, lambda: _rewrite_cached(old, active, propose))
     else:
         new = _rewrite_cached(old, active, propose)
     return equation if new == old else equation.replace(params={**equation.params, name: new})
-
-
-def _within_shard_map(equation: JaxprEqn, fn: Callable[[], Any]) -> Any:
-    """Call `fn` within a `shard_map` like this one. Types that vary over mesh axes can be traced
-    only there."""
-    params, results = equation.params, []
-    mapped = jax.shard_map(
-        lambda: results.append(fn()),
-        mesh=params["mesh"],
-        in_specs=(),
-        out_specs=None,
-        axis_names=params.get("newly_manual_axes") or params["manual_axes"],
-        check_vma=params["check_vma"],
-    )
-    with equation.ctx.manager:
-        jax.make_jaxpr(mapped)()
-    return results[0]
 
 
 def _typed_as(x: jax.Array, like: Any) -> jax.Array:

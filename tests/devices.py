@@ -34,11 +34,13 @@ def strict_attention(
     query_seq_lengths=None,
     key_value_seq_lengths=None,
     local_window_size=None,
+    reads_its_output=True,
 ):
     """Attention with cuDNN's faults, and with the saved values that JAX's rule for it has.
 
     It refuses odd lengths, adds a mask as a large negative number, multiplies masked values by 0,
-    and returns NaN at padding, where cuDNN leaves its results unwritten.
+    and returns NaN at padding, where cuDNN leaves its results unwritten. Its backward
+    pass takes each row's mean from the rounded output, unless `reads_its_output` is false.
     """
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
     assert queries % 2 == keys % 2 == 0
@@ -60,7 +62,11 @@ def strict_attention(
         ]
         seen &= real[1][:, None, None]
     bias = jnp.where(seen, bias, -jnp.inf).astype(jnp.float32)
-    return _strict(scale, q, k, v, bias, *(x[..., None, None] for x in real))
+    return _strict(scale, reads_its_output, q, k, v, bias, *(x[..., None, None] for x in real))
+
+
+def unrounded_attention(*args, **options):
+    return strict_attention(*args, **options, reads_its_output=False)
 
 
 def _scores(scale, q, k, bias):
@@ -73,27 +79,28 @@ def _weighted(weights, v):
     return jnp.einsum("bnts,bsnd->btnd", weights, jnp.repeat(v, weights.shape[1] // v.shape[2], 2))
 
 
-def _strict_forward(scale, q, k, v, bias, rows, columns):
+def _strict_forward(scale, _, q, k, v, bias, rows, columns):
     scores = _scores(scale, q.astype(jnp.float32), k.astype(jnp.float32), bias)
     y = _weighted(jax.nn.softmax(scores), v.astype(jnp.float32))
     y = jnp.where(rows, y, jnp.nan).astype(q.dtype)
     return y, (q, k, v, bias, rows, columns, y, jax.nn.logsumexp(scores, -1))
 
 
-def _strict_backward(scale, saved, g):
+def _strict_backward(scale, reads_its_output, saved, g):
     q, k, v, bias, rows, columns, y, log_total = saved
     dtype = q.dtype
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     g, y = (jnp.where(rows, x, 0).astype(jnp.float32) for x in (g, y))
     scores, to_inputs = jax.vjp(lambda q, k: _scores(scale, q, k, bias), q, k)
-    weights = jnp.exp(scores - log_total[..., None])
+    weights = jnp.exp(scores - log_total[..., None]) if reads_its_output else jax.nn.softmax(scores)
     dweights, dv = jax.vjp(_weighted, weights, v)[1](g)
-    dq, dk = to_inputs(weights * (dweights - jnp.sum(g * y, -1).swapaxes(1, 2)[..., None]))
+    mean = jnp.sum(g * y, -1).swapaxes(1, 2) if reads_its_output else (weights * dweights).sum(-1)
+    dq, dk = to_inputs(weights * (dweights - mean[..., None]))
     grads = zip((rows, columns, columns), (dq, dk, dv), strict=True)
     return *(jnp.where(real, x, jnp.nan).astype(dtype) for real, x in grads), None, None, None
 
 
-_strict = jax.custom_vjp(lambda *args: _strict_forward(*args)[0], nondiff_argnums=(0,))
+_strict = jax.custom_vjp(lambda *args: _strict_forward(*args)[0], nondiff_argnums=(0, 1))
 _strict.defvjp(_strict_forward, _strict_backward)
 
 

@@ -21,6 +21,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from devices import unrounded_attention
 
 import ferrax as fx
 from ferrax.kernels.gpu import attention as gpu_attention
@@ -45,6 +46,7 @@ FAILED_STEP = "unjudged, as neither has a finite loss"
 NO_REFERENCE = "unjudged, as JAX has no number"
 ILL_CONDITIONED = "unjudged, as rounding decides it"
 BEYOND_CUDNN = "programs in which cuDNN gave NaN for huge scores"
+BY_CUDNN = "programs that differ only by cuDNN's own rounding"
 _NO_NUMBER = "no number where JAX has one"
 
 
@@ -364,8 +366,14 @@ def judge(program, value_and_grad=fx.value_and_grad):
 
     XLA computes a * b + c again in each kernel that reads it. Without optimizations only some of
     them fuse the multiply-add, so that even in JAX no element may be equal to the maximum.
+    cuDNN's backward pass reads its rounded output, which leaves an error as large as a rounding of
+    the terms that cancel. So a difference must also remain with a stand-in that does not.
     """
     report = _judged(program, value_and_grad)
+    if report.differences and program.on_gpu and "attention" in report.fired:
+        program, first = dataclasses.replace(program, cudnn=unrounded_attention), report
+        report = _judged(program, value_and_grad)
+        report.verdicts[BY_CUDNN] += len(report.differences) < len(first.differences)
     if report.differences and not program.eager:
         program = dataclasses.replace(program, optimized=True)
         report = _judged(program, value_and_grad)

@@ -4,6 +4,7 @@ import dataclasses
 import textwrap
 
 import numpy as np
+from devices import strict_attention
 
 from generated import attention, losses
 from generated.inputs import DTYPES, WIDE_DTYPES
@@ -57,6 +58,7 @@ class Program:
         turned_off: The rewrites that are not applied.
         is_calculus: Its gradient is the slope of its value.
         optimized: It is compiled as a user's program is, which takes longer.
+        cudnn: What stands in for cuDNN.
     """
 
     seed: int
@@ -69,6 +71,7 @@ class Program:
     turned_off: tuple
     is_calculus: bool
     optimized: bool = False
+    cudnn: object = strict_attention
 
     def text(self, wide):
         """A module that defines the function, with its own dtypes or with the wide ones."""

@@ -57,11 +57,11 @@ def _at_any_size():
 
 
 @contextlib.contextmanager
-def _settings(wide, on_gpu=False):
+def _settings(wide, cudnn=None):
     with (
         jax.enable_x64(wide),
         jax.numpy_rank_promotion("allow"),
-        as_on_a_gpu() if on_gpu else contextlib.nullcontext(),
+        as_on_a_gpu(cudnn) if cudnn else contextlib.nullcontext(),
         _at_any_size(),
     ):
         yield
@@ -147,7 +147,7 @@ class Runner:
     def _given(self, arguments):
         program = self._program
         with (
-            _settings(program.in_float64, program.on_gpu),
+            _settings(program.in_float64, program.on_gpu and program.cudnn),
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always")

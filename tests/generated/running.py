@@ -42,8 +42,8 @@ def _quickest_options():
     return quick | _OLDER_EMITTERS
 
 
-def _jit(fn, program):
-    return jax.jit(fn, compiler_options=_OPTIMIZED if program.optimized else _quickest_options())
+def _jit(fn, optimized):
+    return jax.jit(fn, compiler_options=_OPTIMIZED if optimized else _quickest_options())
 
 
 @contextlib.contextmanager
@@ -141,7 +141,7 @@ class Runner:
 
     def __init__(self, program, value_and_grad, function):
         self._program, self._function = program, functools.partial(function, value_and_grad)
-        self._jitted = _jit(self._function, program)
+        self._jitted = _jit(self._function, program.optimized)
 
     @contextlib.contextmanager
     def _given(self, arguments):
@@ -308,7 +308,8 @@ class References:
 
             return _defined(text, observe, self._program.eager)(value_and_grad, *arguments)
 
-        compiled = _jit(run, self._program)
+        # A change after each step leaves no multiply-add to fuse, and takes minutes to optimize.
+        compiled = _jit(run, self._program.optimized and not change)
 
         def call(arguments, *options):
             with (

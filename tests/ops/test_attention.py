@@ -267,6 +267,16 @@ def test_a_nearly_one_hot_softmax_keeps_its_small_gradients():
         assert_each_close(grad.reshape(4, 2), np.outer(slope, [1, -1]))
 
 
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "mask_value": -1e9}])
+def test_offsets_of_the_keys_and_of_the_values_do_not_multiply_in_the_error(options):
+    g, q, k, v = (normal(16, 1, 4, seed=seed) for seed in range(4))
+    q, k, v = 0 * q, k + 1024, v + 1024
+    dq = jax.jit(both_passes(functools.partial(attention, **options)))(g, q, k, v)[1]
+    want = in_float64(both_passes(functools.partial(plain, **options)), g, q, k, v)[1]
+    # Each offset costs its own 10 bits. Their product would cost 20.
+    np.testing.assert_allclose(dq, want, atol=8 * 1024 * np.finfo(np.float32).eps)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [pytest.param(jnp.bfloat16, marks=slow), jnp.float16])
 def test_half_precision_sums_in_float32(dtype):

@@ -13,7 +13,7 @@ from jax import Array
 from ferrax.kernels.gpu.sums import peak_and_sum
 from ferrax.kernels.portable import tiles
 from ferrax.kernels.portable.numerics import with_tangents_of
-from ferrax.kernels.portable.softmax import exp_below, mended, peak, shift, softmax_grad
+from ferrax.kernels.portable.softmax import exp_below, masked, peak, shift
 from ferrax.kernels.portable.tiles import Arrays, Plan, Stage
 from ferrax.rules.arrays import accumulator, vary_with, widen
 from ferrax.rules.selection import on_platform
@@ -192,11 +192,19 @@ def _scores_gradient(settings: Settings, dp: Array, p: Array, tile: Arrays, dtyp
     return jnp.put_along_axis(ds, tile["top"], entry, -1, inplace=False)
 
 
-def _filled_gradient(dp: Array, p: Array, outside: Any, outside_dp: Any) -> Array:
-    """`softmax_grad` where keys outside the tile have the weight `outside` together."""
+def _balanced_gradient(
+    dp: Array, p: Array, total: Array, outside: Any = 0, outside_dp: Any = 0
+) -> Array:
+    """`softmax_grad` where keys outside the tile have the weight `outside` together.
+
+    Rounding the mean leaves a row with a sum that is not 0, which a common part of the keys would
+    magnify. That sum is taken from the entry with nearly all the weight, or else from all.
+    """
     mean = jnp.sum(p * dp, -1, keepdims=True) + outside * outside_dp
-    beyond = outside * (outside_dp - mean)
-    return mended(p * (dp - mean), p, lambda x: jnp.sum(x, -1, keepdims=True) + beyond)
+    top, has_no_top = jnp.floor(1.5 * p), jnp.floor(1.5 * (1 / total)) == 0
+    others = p * (dp - mean) * (1 - top)
+    excess = jnp.sum(others, -1, keepdims=True) + outside * (outside_dp - mean)
+    return others - (top + has_no_top.astype(p.dtype) * p) * excess
 
 
 def _dropped(settings: Settings, tile: Arrays, x: Array) -> Array:
@@ -305,10 +313,12 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
             ds = _scores_gradient(settings, dp, p, tile, p.dtype if "bias" in tile else g.dtype)
             early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile
         elif settings.mask_value is None:
-            ds = softmax_grad(dp, p, -1, where=p != 0 if _is_masked(tile) else None)
+            has_weight = p != 0 if _is_masked(tile) else None
+            ds = masked(_balanced_gradient(masked(dp, has_weight, 0), p, total), has_weight, 0)
         else:
             their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True) if skipped else 0
-            ds = jnp.where(_seen(settings, tile), _filled_gradient(dp, p, outside, their_dp), 0)
+            ds = _balanced_gradient(dp, p, total, outside, their_dp)
+            ds = jnp.where(_seen(settings, tile), ds, 0)
         grads = {
             "q": settings.over_keys(ds * early, _finite(tile["k"])) * late,
             "k": settings.over_queries(ds * early, _finite(tile["q"])) * late,

@@ -92,7 +92,9 @@ def _strict_backward(scale, reads_its_output, saved, g):
     q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
     g, y = (jnp.where(rows, x, 0).astype(jnp.float32) for x in (g, y))
     scores, to_inputs = jax.vjp(lambda q, k: _scores(scale, q, k, bias), q, k)
-    weights = jnp.exp(scores - log_total[..., None]) if reads_its_output else jax.nn.softmax(scores)
+    weights = jnp.exp(scores - log_total[..., None])
+    if not reads_its_output:
+        weights = jnp.where(jnp.isnan(weights), jnp.nan, jax.nn.softmax(scores))
     dweights, dv = jax.vjp(_weighted, weights, v)[1](g)
     mean = jnp.sum(g * y, -1).swapaxes(1, 2) if reads_its_output else (weights * dweights).sum(-1)
     dq, dk = to_inputs(weights * (dweights - mean[..., None]))

@@ -176,16 +176,16 @@ class _Leaf:
         return kind, f"{wrong.sum()} of {wrong.size} elements, as {place}: {listed}"
 
 
-def _nearby(arguments, rng):
-    """Inputs that are a few roundings smaller. Ties remain, and nothing overflows."""
+def _nearby(arguments, rng, may_grow=False):
+    """Inputs that are a few roundings smaller, so that nothing overflows. Ties remain."""
 
-    def shrunk(x):
+    def scaled(x):
         if not is_inexact(x):
             return x
-        factor = 1 - float(jnp.finfo(x.dtype).eps) * rng.uniform(0, 2)
+        factor = 1 - float(jnp.finfo(x.dtype).eps) * rng.uniform(-2 * may_grow, 2)
         return (widened(x) * factor).astype(x.dtype)
 
-    return jax.tree.map(shrunk, arguments)
+    return jax.tree.map(scaled, arguments)
 
 
 def _inexact_leaves(tree):
@@ -211,9 +211,10 @@ def _measure(leaves, judged, references, arguments, rng):
                 leaf.may_overflow |= ~np.isfinite(x) & np.isfinite(leaf.narrow)
     for leaf, x in _paired(leaves, references.wide(arguments)):
         leaf.wide, leaf.by_jax = x, np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
-    if references.beside_the_kink and not is_accepted():
-        for leaf, x in _paired(leaves, references.beside_the_kink(arguments)):
-            leaf.alternatives.append(x)
+    for variant in references.corrected:
+        if not is_accepted():
+            for leaf, x in _paired(leaves, variant(arguments)):
+                leaf.alternatives.append(x)
     for _ in range(_GRIDS):
         if is_accepted():
             return
@@ -257,10 +258,10 @@ def _take_finite_differences(leaf, references, arguments, rng):
     wanted = rng.permutation(np.argwhere(leaf.is_open() & np.isfinite(leaf.got)))
     for index in map(tuple, wanted[:_MOST_SLOPES]):
         leaf.slopes[index], leaf.slope_errors[index] = slope, _ = slope_at(arguments, index)
-        for _ in range(_NEARBY_INPUTS):  # how far rounding the inputs moves the slope
+        for _ in range(_GRIDS):  # how far rounding the inputs moves the slope
             if np.isnan(slope) or leaf.matches_the_slope()[index]:
                 break
-            moved = slope_at(_nearby(arguments, rng), index)[0]
+            moved = slope_at(_nearby(arguments, rng, may_grow=True), index)[0]
             leaf.slope_errors[index] = np.fmax(leaf.slope_errors[index], abs(moved - slope))
         if np.isfinite(slope) and not leaf.matches_the_slope()[index]:
             return
@@ -355,10 +356,12 @@ def _judged(program, value_and_grad):
     return report
 
 
-def _may_be_beyond_cudnn(program, difference):
+def _may_be_beyond_cudnn(program, differences):
     """cuDNN gives NaN for scores as low as a mask's fill. Such a program is judged without it."""
-    is_large = program.hazards[difference.case] in ("huge", "extremes", "tails", "offset")
-    return program.on_gpu and is_large and difference.kind == _NO_NUMBER
+    cases = {each.case for each in differences}
+    is_large = {program.hazards[i] for i in cases} <= {"huge", "extremes", "tails", "offset"}
+    with_nan = {each.case for each in differences if each.kind == _NO_NUMBER}
+    return program.on_gpu and is_large and cases == with_nan
 
 
 def judge(program, value_and_grad=fx.value_and_grad):
@@ -377,7 +380,7 @@ def judge(program, value_and_grad=fx.value_and_grad):
     if report.differences and not program.eager:
         program = dataclasses.replace(program, optimized=True)
         report = _judged(program, value_and_grad)
-    if report.differences and all(_may_be_beyond_cudnn(program, d) for d in report.differences):
+    if report.differences and _may_be_beyond_cudnn(program, report.differences):
         with mock.patch.dict(gpu_attention._HIGHEST_FILL, bfloat16=-np.inf, float16=-np.inf):
             jax.clear_caches()
             report = _judged(program, value_and_grad)

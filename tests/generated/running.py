@@ -270,8 +270,9 @@ class References:
         overflowing: The same as `wide`, but a step that is too large for its dtype is infinite.
         underflowing: The same as `wide`, but a step that is too small for its dtype is 0.
         without_nan: The same as `wide`, with a given `number` for each NaN that a step gives.
-        beside_the_kink: The same as `wide`, with the true slope of a spelled-out softplus at 0. It
-            is `None` if the program has none.
+        corrected: Variants of `wide` without a fault of JAX's that the program may meet. One has
+            the true slope of a spelled-out softplus at 0. One has its loops unrolled, as a second
+            derivative through a `scan` loses its custom rules before jax 0.12.
     """
 
     def __init__(self, program):
@@ -284,7 +285,9 @@ class References:
         self.underflowing = self._in_float64(text, _underflowing)
         self.without_nan = self._in_float64(text, _without_nan)
         beside, count = _SOFTPLUS.subn(r"= \1 + 1e-100\g<2>1e-100 + ", text)
-        self.beside_the_kink = self._in_float64(beside) if count else None
+        self.corrected = [self._in_float64(beside)] if count else []
+        if re.search(r"lax\.(scan|map|fori_loop)", text):
+            self.corrected.append(self._in_float64(text, unrolls=True))
         self._value = self._in_float64(text, value_and_grad=_without_the_gradient)
 
     def loss(self, arguments):
@@ -299,14 +302,15 @@ class References:
             self._limits[place] = min(seen, key=lambda limits: limits.nmant)
         return x
 
-    def _in_float64(self, text, change=None, value_and_grad=jax.value_and_grad):
+    def _in_float64(self, text, change=None, value_and_grad=jax.value_and_grad, unrolls=False):
         def run(arguments, *options):
             def observe(place, x, argument=None):
                 if not (change and place in self._limits and isinstance(x, jax.Array)):
                     return x
                 return change(x, _Step(place, self._limits[place], argument), *options)
 
-            return _defined(text, observe, self._program.eager)(value_and_grad, *arguments)
+            with jax.disable_jit(unrolls):
+                return _defined(text, observe, self._program.eager)(value_and_grad, *arguments)
 
         # A change after each step leaves no multiply-add to fuse, and takes minutes to optimize.
         compiled = _jit(run, self._program.optimized and not change)

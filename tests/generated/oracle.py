@@ -15,6 +15,7 @@ is still not accepted, or that JAX does not give, is compared with finite differ
 
 import collections
 import dataclasses
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -244,14 +245,14 @@ def _slope(loss, x):
     return (slope, error) if is_smooth else (np.nan, 0)
 
 
-def _take_finite_differences(leaf, references, arguments, rng):
+def _take_finite_differences(leaf, whole_loss, arguments, rng):
     def slope_at(arguments, index):
         p, d = widened(arguments)
 
         def loss(x):
             changed = p[leaf.param].copy()
             changed[index] = x
-            return references.loss((p | {leaf.param: changed}, d))
+            return whole_loss((p | {leaf.param: changed}, d))
 
         return _slope(loss, p[leaf.param][index])
 
@@ -294,6 +295,15 @@ def _depends_on_nan(references, arguments):
     return not all(np.allclose(x, loss, rtol=1e-9, atol=0) for x in others)
 
 
+def _depends_on_overflow(references, arguments, loss):
+    """Whether a comparison drops a step that overflows in its own dtype, in JAX and in Ferrax. In
+    float64 the program is then another function."""
+    if loss.got.size > 1 or not np.isfinite(loss.narrow):
+        return False
+    wide, overflowing = (references.loss(arguments, overflows) for overflows in (False, True))
+    return all(abs(x - overflowing) < abs(x - wide) / 8 for x in (loss.got, loss.narrow))
+
+
 def _compared(program, references, arguments, got, narrow):
     """Yields a verdict for each array, and the kind and the numbers of a difference."""
     terms = max(x.size for x in jax.tree.leaves(arguments))
@@ -310,10 +320,14 @@ def _compared(program, references, arguments, got, narrow):
     if narrow:
         _measure(leaves, judged, references, arguments, rng)
     is_moderate = max(map(_largest, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT
+    is_open = any(leaf.is_open().any() for leaf in judged)
+    overflows = is_open and _depends_on_overflow(references, arguments, leaves[0])
+    loss = functools.partial(references.loss, overflows=overflows)
     for leaf in judged:
-        is_real = not np.iscomplexobj(leaf.got)
-        if leaf.param and is_real and program.is_calculus and is_moderate:
-            _take_finite_differences(leaf, references, arguments, rng)
+        if overflows:
+            leaf.wide = np.full_like(leaf.wide, np.nan)
+        if leaf.param and not np.iscomplexobj(leaf.got) and program.is_calculus and is_moderate:
+            _take_finite_differences(leaf, loss, arguments, rng)
         verdict, wrong = leaf.verdict()
         if verdict == DIFFERENT and narrow and _depends_on_nan(references, arguments):
             verdict = NO_REFERENCE

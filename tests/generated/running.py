@@ -288,10 +288,14 @@ class References:
         self.corrected = [self._in_float64(beside)] if count else []
         if re.search(r"lax\.(scan|map|fori_loop)", text):
             self.corrected.append(self._in_float64(text, unrolls=True))
-        self._value = self._in_float64(text, value_and_grad=_without_the_gradient)
+        self._values = {
+            overflows: self._in_float64(text, change, _without_the_gradient)
+            for overflows, change in {False: None, True: _overflowing}.items()
+        }
 
-    def loss(self, arguments):
-        return float(jax.tree.leaves(self._value(arguments))[0])
+    def loss(self, arguments, overflows):
+        """The loss of `wide`, or of `overflowing`."""
+        return float(jax.tree.leaves(self._values[overflows](arguments))[0])
 
     def coarsest_eps(self):
         return max(float(limits.eps) for limits in self._limits.values())

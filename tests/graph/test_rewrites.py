@@ -391,3 +391,19 @@ def test_the_root_of_a_masked_variance_raises_no_warning():
 
     with warnings.catch_warnings(action="error"):
         assert "norm" not in fired(fn, X)
+
+
+def test_the_tangent_of_a_batch_norm_keeps_the_part_from_its_variance():
+    @jax.jit
+    def norm(x):
+        variance = jnp.maximum(0.0, jnp.square(x).mean(0) - jnp.square(x.mean(0)))
+        return (x - x.mean(0)[None]) * jax.lax.rsqrt(variance + 1e-5)[None]
+
+    def loss(x):
+        y, tangent = jax.jvp(norm, (x,), (jnp.cos(x),))
+        return jnp.sum(jnp.sin(y) * tangent)
+
+    x = normal(8, 16) + 1
+    assert "normalization" in fired(loss, x)
+    got, want = jax.jit(fx.value_and_grad(loss))(x), in_float64(jax.value_and_grad(loss), x)
+    assert_close(got, want, terms=x.size)

@@ -14,7 +14,15 @@ from ferrax.graph.ir.constants import constant_scalar
 from ferrax.graph.ir.dataflow import Node, inlined
 from ferrax.graph.ir.jaxprs import jax_function
 from ferrax.graph.rewrites._functions import rescaled
-from ferrax.graph.rewrites._patterns import Call, NearMiss, call, feeds_only, nearest, typed_as
+from ferrax.graph.rewrites._patterns import (
+    Call,
+    NearMiss,
+    call,
+    feeds_only,
+    is_replaceable,
+    nearest,
+    typed_as,
+)
 from ferrax.graph.rewrites._views import View, arranged, is_float
 from ferrax.rules.arrays import vary_with, widen
 
@@ -386,8 +394,7 @@ def _as_op(
     is_in_time = all(view.node.position < first for view in given.values())
     is_read = not all(feeds_only(each, node) for each in statistics)
     can_return = is_in_time and all(
-        not each.is_inlined and len(each.outputs) == 1 and each.type.size * count == node.type.size
-        for each in statistics
+        is_replaceable(each) and each.type.size * count == node.type.size for each in statistics
     )
     returned = statistics if is_read and can_return else ()
 

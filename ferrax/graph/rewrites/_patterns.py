@@ -262,6 +262,17 @@ def feeds_only(source: Node, node: Node, kept: Collection[Node] = ()) -> bool:
     return True
 
 
+def is_replaceable(node: Node) -> bool:
+    """Whether a value that is rounded in another way may take the place of `node`.
+
+    A maximum has the very bits of an argument, and its derivative tests which.
+    """
+    if node.is_inlined or len(node.outputs) != 1:
+        return False
+    picks = node.primitive in ("max", "min")
+    return not picks or all(feeds_only(arg, node) for arg in node.args if arg.active)
+
+
 def typed_as(arrays: Iterable[Any], nodes: Sequence[Node]) -> list[Any]:
     """As many of the arrays as there are nodes, each in the shape and the dtype of its node."""
     pairs = zip(arrays, nodes, strict=False)

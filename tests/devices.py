@@ -69,6 +69,10 @@ def unrounded_attention(*args, **options):
     return strict_attention(*args, **options, reads_its_output=False)
 
 
+def refused_attention(*args, **options):
+    raise NotImplementedError("No call is supported.")
+
+
 def _scores(scale, q, k, bias):
     k = jnp.repeat(k, q.shape[2] // k.shape[2], 2)
     scores = scale * jnp.einsum("btnd,bsnd->bnts", q, k) + bias

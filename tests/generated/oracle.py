@@ -17,15 +17,13 @@ import collections
 import dataclasses
 import functools
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from devices import unrounded_attention
+from devices import refused_attention, unrounded_attention
 
 import ferrax as fx
-from ferrax.kernels.gpu import attention as gpu_attention
 from generated.running import References, is_inexact, smallest_on_a_cpu, under_ferrax, widened
 
 _ROUNDINGS = 8  # as in `support.assert_close`
@@ -95,7 +93,7 @@ class _Leaf:
         self.name = f"result{jax.tree_util.keystr(path)}"
         self.param = getattr(path[-1], "key", None)
         limits = jnp.finfo(got.dtype)
-        eps, self.tiny = float(limits.eps), float(limits.tiny)
+        eps, self.tiny, self.largest = map(float, (limits.eps, limits.tiny, limits.max))
         self.smallest = smallest_on_a_cpu(limits)
         # Sums accumulate in float32 at least, and their errors add up as a random walk.
         self.precision = _ROUNDINGS * eps + terms**0.5 * min(eps, 2.0**-23)
@@ -120,6 +118,7 @@ class _Leaf:
             errors.append(np.where(is_near, error, np.inf))
         # NaN and infinity both say that there is no number, but an infinity has a sign.
         is_alike = ~np.isfinite(self.got) & ~np.isfinite(self.narrow) & (self.got != -self.narrow)
+        is_alike |= (np.abs(self.wide) > self.largest) & (self.got == np.sign(self.wide) * np.inf)
         return np.where(is_alike, 0, np.min(errors, 0))
 
     def size(self):
@@ -203,13 +202,16 @@ def _measure(leaves, judged, references, arguments, rng):
     def is_accepted():
         return not any((leaf.is_open() & np.isfinite(leaf.wide)).any() for leaf in judged)
 
-    for _ in range(_NEARBY_INPUTS):
-        if all(leaf.is_sharp() for leaf in judged):
-            return
+    def run_jax_nearby():
         if moved := references.narrow(_nearby(arguments, rng)).result:
             for leaf, x in _paired(leaves, moved):
                 leaf.by_jax = np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
                 leaf.may_overflow |= ~np.isfinite(x) & np.isfinite(leaf.narrow)
+
+    for _ in range(_NEARBY_INPUTS):
+        if all(leaf.is_sharp() for leaf in judged):
+            return
+        run_jax_nearby()
     for leaf, x in _paired(leaves, references.wide(arguments)):
         leaf.wide, leaf.by_jax = x, np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
     for variant in references.corrected:
@@ -219,6 +221,7 @@ def _measure(leaves, judged, references, arguments, rng):
     for _ in range(_GRIDS):
         if is_accepted():
             return
+        run_jax_nearby()  # only this shows the rounding within a library's layer
         for leaf, x in _paired(leaves, references.rounded(arguments, rng.uniform(0.5, 1))):
             leaf.by_rounding = np.maximum(leaf.by_rounding, _distance(x, leaf.wide))
             leaf.is_fragile |= ~np.isfinite(x)
@@ -395,9 +398,6 @@ def judge(program, value_and_grad=fx.value_and_grad):
         program = dataclasses.replace(program, optimized=True)
         report = _judged(program, value_and_grad)
     if report.differences and _may_be_beyond_cudnn(program, report.differences):
-        with mock.patch.dict(gpu_attention._HIGHEST_FILL, bfloat16=-np.inf, float16=-np.inf):
-            jax.clear_caches()
-            report = _judged(program, value_and_grad)
-        jax.clear_caches()
+        report = _judged(dataclasses.replace(program, cudnn=refused_attention), value_and_grad)
         report.verdicts[BEYOND_CUDNN] += 1
     return report

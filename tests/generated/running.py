@@ -96,7 +96,8 @@ class _Observed(ast.NodeTransformer):
             return node
         self.places += 1
         first = [x for x in getattr(node, "args", [])[:1] if isinstance(x, ast.Name)]
-        arguments = [ast.Constant(self.places), node, *first]
+        is_stopped = ast.unparse(node).startswith("lax.stop_gradient(")
+        arguments = [ast.Constant(self.places), node, *first * (not is_stopped)]
         return ast.Call(ast.Name("observe", ast.Load()), arguments, [])
 
     visit_BinOp = visit_Call = visit_Subscript = _observed

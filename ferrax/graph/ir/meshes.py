@@ -20,8 +20,8 @@ def inside(equation: JaxprEqn, fn: Callable[[], T]) -> T:
 
 def beside(equation: JaxprEqn, fn: Callable[[], T]) -> T:
     """Call `fn` as if next to this equation, which may come from the body of a `shard_map`."""
-    types, here = [v.aval for v in equation.outvars], jax.sharding.get_abstract_mesh()
-    mesh = types[0].sharding.mesh
+    types: list[Any] = [v.aval for v in equation.outvars]
+    mesh, here = types[0].sharding.mesh, jax.sharding.get_abstract_mesh()
     if not (axes := set(mesh.manual_axes) - set(here.manual_axes)):
         return fn()
     if here.empty:

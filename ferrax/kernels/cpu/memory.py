@@ -1,5 +1,7 @@
 """Telling XLA's CPU back end when to compute a large array, and how much of it at a time."""
 
+from collections.abc import Callable
+
 import jax
 from jax import Array
 
@@ -48,4 +50,4 @@ def _barrier(x: Array) -> Array:
     return jax.lax.while_loop(lambda s: s[0], lambda s: (~s[0], -s[1]), (never, x))[1]
 
 
-_fence = with_jvp(_barrier, lambda xs, tangents: (_fence(*xs), tangents[0]))
+_fence: Callable[[Array], Array] = with_jvp(_barrier, lambda xs, ts: (_fence(*xs), ts[0]))

@@ -24,29 +24,28 @@ import numpy as np
 from devices import refused_attention, unrounded_attention
 
 import ferrax as fx
-from generated.running import References, is_inexact, smallest_on_a_cpu, under_ferrax, widened
+from generated.bounds import (
+    BEYOND_CUDNN,
+    BOTH_RAISE,
+    BY_CUDNN,
+    DIFFERENT,
+    FAILED_STEP,
+    IDENTICAL,
+    MARGIN,
+    NO_NUMBER,
+    NO_REFERENCE,
+    ROUNDINGS,
+    Leaf,
+    distance,
+    largest_finite,
+)
+from generated.running import References, is_inexact, under_ferrax, widened
 
-_ROUNDINGS = 8  # as in `support.assert_close`
-_MARGIN = 2  # two errors, each as large as the largest that was measured, can add up
 _NEARBY_INPUTS, _GRIDS = 8, 48
-# A bound that admits an error of this share of an array's largest element shows nothing.
-_MEANINGLESS = 1 / 8
 # A short sum of products of ordinary inputs reaches the first. Only lone elements pass the second.
 _USUAL_FACTOR, _EXTREME = 16, 1e7
 # Finite differences need a step that is far below the inputs and far above their last digit.
 _STEP, _LARGEST_INPUT, _MOST_SLOPES = 2.0**-17, 2.0**10, 16
-
-IDENTICAL = "identical to JAX"
-CLOSE = "within the bound"
-BY_DIFFERENCES = "finite differences agree"
-BOTH_RAISE = "both raise"
-DIFFERENT = "different"
-FAILED_STEP = "unjudged, as neither has a finite loss"
-NO_REFERENCE = "unjudged, as JAX has no number"
-ILL_CONDITIONED = "unjudged, as rounding decides it"
-BEYOND_CUDNN = "programs in which cuDNN gave NaN for huge scores"
-BY_CUDNN = "programs that differ only by cuDNN's own rounding"
-_NO_NUMBER = "no number where JAX has one"
 
 
 class Difference(NamedTuple):
@@ -63,117 +62,6 @@ class Report:
     fired: set = dataclasses.field(default_factory=set)
     verdicts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     differences: list = dataclasses.field(default_factory=list)
-
-
-def _largest(x):
-    return np.max(np.abs(x), initial=0, where=np.isfinite(x))
-
-
-def _distance(a, b):
-    """The distance between finite elements, and 0 for the others."""
-    return np.where(np.isfinite(a) & np.isfinite(b), np.abs(a - b), 0)
-
-
-class _Leaf:
-    """One array of Ferrax's result, with what is known so far of its true value.
-
-    Attributes:
-        param: The entry of p that it is the gradient of, if any.
-        narrow: JAX's result in the program's dtypes, or NaN if there is none.
-        wide: JAX's result in float64, or NaN until that is computed.
-        by_rounding: How far rounding has been seen to move `wide`.
-        by_jax: How far `narrow` has been seen to be from `wide`, or to move.
-        may_overflow: Where JAX gives NaN or infinity at inputs a few roundings away.
-        is_fragile: Where rounding can turn `wide` into NaN or infinity.
-        needs_the_range: Where `wide` is what it is only because no step overflows in float64.
-        slopes: Finite differences, or NaN.
-    """
-
-    def __init__(self, path, got, narrow, terms, error_of_float64, coarsest_eps):
-        self.name = f"result{jax.tree_util.keystr(path)}"
-        self.param = getattr(path[-1], "key", None)
-        limits = jnp.finfo(got.dtype)
-        eps, self.tiny, self.largest = map(float, (limits.eps, limits.tiny, limits.max))
-        self.smallest = smallest_on_a_cpu(limits)
-        # Sums accumulate in float32 at least, and their errors add up as a random walk.
-        self.precision = _ROUNDINGS * eps + terms**0.5 * min(eps, 2.0**-23)
-        self.got, self.error_of_float64 = widened(got), error_of_float64
-        self.wide, self.slopes = (np.full(got.shape, np.nan) for _ in range(2))
-        self.narrow = self.wide if narrow is None else widened(narrow)
-        self.by_rounding, self.by_jax, self.slope_errors = (np.zeros(got.shape) for _ in range(3))
-        flags = [np.zeros(got.shape, bool) for _ in range(3)]
-        self.may_overflow, self.is_fragile, self.needs_the_range = flags
-        self.coarsest_eps, self.alternatives = coarsest_eps, []
-
-    def bound(self, reference):
-        floor = self.precision * max(_largest(reference), self.tiny) + self.error_of_float64
-        return floor + _MARGIN * (self.by_rounding + self.by_jax)
-
-    def error(self):
-        """The distance to the nearest reference that accepts each element, or else infinity."""
-        errors = []
-        for reference in (self.narrow, self.wide, *self.alternatives):
-            error = np.abs(self.got - reference)
-            is_near = np.isfinite(error) & (error <= self.bound(reference))
-            errors.append(np.where(is_near, error, np.inf))
-        # NaN and infinity both say that there is no number, but an infinity has a sign.
-        is_alike = ~np.isfinite(self.got) & ~np.isfinite(self.narrow) & (self.got != -self.narrow)
-        is_alike |= (np.abs(self.wide) > self.largest) & (self.got == np.sign(self.wide) * np.inf)
-        return np.where(is_alike, 0, np.min(errors, 0))
-
-    def size(self):
-        return max(_largest(self.wide if np.isfinite(self.wide).any() else self.narrow), self.tiny)
-
-    def is_open(self):
-        return np.isinf(self.error())
-
-    def is_sharp(self):
-        """Whether every element is accepted, and by a bound that means something."""
-        return self.error().max(initial=0) <= _MEANINGLESS * self.size() + self.error_of_float64
-
-    def lacks_a_reference(self):
-        """Where JAX has no right number that Ferrax should have matched."""
-        allowed = _MEANINGLESS * np.abs(self.wide) + _MARGIN * self.by_rounding
-        allowed += self.error_of_float64
-        jax_fails = (_distance(self.narrow, self.wide) > allowed) | self.may_overflow
-        is_noise = self.is_fragile | (self.by_jax * _MEANINGLESS > self.size())
-        return ~np.isfinite(self.wide) | is_noise | (~np.isfinite(self.got) & jax_fails)
-
-    def matches_the_slope(self):
-        # No rounding can be measured on NaN, so there half of the digits have to be right.
-        # A tiny slope may be what is left of terms near 1, so it is allowed their rounding.
-        size = max(_largest(self.slopes), _largest(self.got), self.coarsest_eps**0.5)
-        unmeasured = np.where(np.isfinite(self.wide), 0, self.coarsest_eps**0.5 * size)
-        bound = self.bound(self.slopes) + unmeasured + _MARGIN * self.slope_errors
-        return np.abs(self.got - self.slopes) <= bound
-
-    def verdict(self):
-        """The verdict, and where the array is wrong."""
-        is_open, has_slope = self.is_open(), np.isfinite(self.slopes) & np.isfinite(self.got)
-        confirmed = has_slope & self.matches_the_slope()
-        wrong = is_open & ~confirmed & (has_slope | ~self.lacks_a_reference())
-        if wrong.any():
-            return DIFFERENT, wrong
-        if is_open.any():
-            return (BY_DIFFERENCES if confirmed.any() else NO_REFERENCE), wrong
-        return (CLOSE if self.is_sharp() else ILL_CONDITIONED), wrong
-
-    def describe(self, wrong):
-        """The kind of a difference, and the numbers at its worst element."""
-        excess = np.nan_to_num(np.abs(self.got - self.wide) / self.bound(self.wide), nan=np.inf)
-        i = np.unravel_index(np.argmax(np.where(wrong, excess, -1)), wrong.shape)
-        kind = "another number"
-        if not np.isfinite(self.got[i]):
-            kind = _NO_NUMBER
-        elif self.needs_the_range[i] and not np.isfinite(self.narrow[i]):
-            kind = "a wrong number where JAX overflows"
-        elif not np.isfinite(self.narrow[i]):
-            kind = "a wrong number where JAX has none"
-        numbers = {"Ferrax": self.got, "JAX": self.narrow, "float64": self.wide}
-        numbers |= {"bound": self.bound(self.wide), "finite differences": self.slopes}
-        listed = ", ".join(f"{name} {np.asarray(x)[i]:.6g}" for name, x in numbers.items())
-        place = f"{self.name} at {list(map(int, i))}"
-        return kind, f"{wrong.sum()} of {wrong.size} elements, as {place}: {listed}"
 
 
 def _nearby(arguments, rng, may_grow=False):
@@ -205,7 +93,7 @@ def _measure(leaves, judged, references, arguments, rng):
     def run_jax_nearby():
         if moved := references.narrow(_nearby(arguments, rng)).result:
             for leaf, x in _paired(leaves, moved):
-                leaf.by_jax = np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
+                leaf.by_jax = np.maximum(leaf.by_jax, distance(x, leaf.narrow))
                 leaf.may_overflow |= ~np.isfinite(x) & np.isfinite(leaf.narrow)
 
     for _ in range(_NEARBY_INPUTS):
@@ -213,7 +101,7 @@ def _measure(leaves, judged, references, arguments, rng):
             return
         run_jax_nearby()
     for leaf, x in _paired(leaves, references.wide(arguments)):
-        leaf.wide, leaf.by_jax = x, np.maximum(leaf.by_jax, _distance(x, leaf.narrow))
+        leaf.wide, leaf.by_jax = x, np.maximum(leaf.by_jax, distance(x, leaf.narrow))
     for variant in references.corrected:
         if not is_accepted():
             for leaf, x in _paired(leaves, variant(arguments)):
@@ -223,16 +111,16 @@ def _measure(leaves, judged, references, arguments, rng):
             return
         run_jax_nearby()  # only this shows the rounding within a library's layer
         for leaf, x in _paired(leaves, references.rounded(arguments, rng.uniform(0.5, 1))):
-            leaf.by_rounding = np.maximum(leaf.by_rounding, _distance(x, leaf.wide))
+            leaf.by_rounding = np.maximum(leaf.by_rounding, distance(x, leaf.wide))
             leaf.is_fragile |= ~np.isfinite(x)
     for leaf, x in _paired(leaves, references.underflowing(arguments)):
         leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):
         leaf.needs_the_range = ~np.isclose(x, leaf.wide)
     # Where JAX overflows, the cotangent of a huge value underflows. A huge input then scales it up.
-    largest = max(map(_largest, widened(_inexact_leaves(arguments))))
+    largest = max(map(largest_finite, widened(_inexact_leaves(arguments))))
     for leaf in leaves:
-        if leaf.param and _distance(np.nan_to_num(leaf.narrow), leaf.wide).max() > leaf.size() / 2:
+        if leaf.param and distance(np.nan_to_num(leaf.narrow), leaf.wide).max() > leaf.size() / 2:
             leaf.by_rounding = leaf.by_rounding + leaf.smallest * largest * leaf.got.size**0.5
 
 
@@ -240,7 +128,7 @@ def _slope(loss, x):
     """The slope of a function of one number and its error, or NaN where it is not smooth."""
     far_left, left, middle, right, far_right = values = [loss(x + i * _STEP) for i in range(-2, 3)]
     slope = (right - left) / (2 * _STEP)
-    cancelled = _ROUNDINGS * np.finfo(float).eps * max(map(abs, values)) / _STEP
+    cancelled = ROUNDINGS * np.finfo(float).eps * max(map(abs, values)) / _STEP
     truncated = abs(slope - (far_right - far_left) / (4 * _STEP))
     kink = abs(right - 2 * middle + left) / _STEP
     error = cancelled + truncated + kink
@@ -286,7 +174,7 @@ def _error_of_float64(program, arguments):
     kinds = {name: each.kind for group in program.inputs.values() for name, each in group.items()}
     sizes = [np.abs(x) for name, x in arrays.items() if kinds[name] == "real"]
     factor = max(np.max(x, initial=_USUAL_FACTOR, where=x < _EXTREME) for x in sizes)
-    return _MARGIN * _ROUNDINGS * np.finfo(float).eps * factor**2
+    return MARGIN * ROUNDINGS * np.finfo(float).eps * factor**2
 
 
 def _depends_on_nan(references, arguments):
@@ -314,7 +202,7 @@ def _compared(program, references, arguments, got, narrow):
     ours = [(path, x) for path, x in jax.tree.leaves_with_path(got) if is_inexact(x)]
     theirs = _inexact_leaves(narrow) if narrow else [None] * len(ours)
     sizes = terms, floor, references.coarsest_eps()
-    leaves = [_Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
+    leaves = [Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
     has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()
     has_nan = any(np.isnan(x).any() for x in (leaves[0].got, *(leaf.narrow for leaf in leaves)))
     has_failed = narrow and has_no_loss and has_nan
@@ -322,7 +210,7 @@ def _compared(program, references, arguments, got, narrow):
     yield from [(FAILED_STEP, None)] * (len(leaves) - len(judged))
     if narrow:
         _measure(leaves, judged, references, arguments, rng)
-    is_moderate = max(map(_largest, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT
+    is_moderate = max(map(largest_finite, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT
     is_open = any(leaf.is_open().any() for leaf in judged)
     overflows = is_open and _depends_on_overflow(references, arguments, leaves[0])
     loss = functools.partial(references.loss, overflows=overflows)
@@ -352,7 +240,7 @@ def _verdicts(program, ferrax, references, arguments):
         yield from [(IDENTICAL, None)] * len(jax.tree.leaves(got))
     elif narrow and ferrax.fired(arguments) == set():
         pairs = zip(jax.tree.leaves(widened(got)), jax.tree.leaves(widened(narrow)), strict=True)
-        largest = max(_distance(a, b).max() for a, b in pairs)
+        largest = max(distance(a, b).max() for a, b in pairs)
         yield DIFFERENT, ("not JAX's bits, with no rewrite", f"by up to {largest:.6g}")
     else:
         for verdict, found in _compared(program, references, arguments, got, narrow):
@@ -377,7 +265,7 @@ def _may_be_beyond_cudnn(program, differences):
     """cuDNN gives NaN for scores as low as a mask's fill. Such a program is judged without it."""
     cases = {each.case for each in differences}
     is_large = {program.hazards[i] for i in cases} <= {"huge", "extremes", "tails", "offset"}
-    with_nan = {each.case for each in differences if each.kind == _NO_NUMBER}
+    with_nan = {each.case for each in differences if each.kind == NO_NUMBER}
     return program.on_gpu and is_large and cases == with_nan
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from generated import oracle
+from generated import bounds, oracle
 from generated.inputs import Input
 from generated.programs import generate
 from generated.reports import described, judge_seeds
@@ -24,7 +24,7 @@ def assert_no_difference(seeds):
     reports = judge_seeds(seeds)
     if found := [described(report) for report in reports if report.differences]:
         pytest.fail("\n".join(found), pytrace=False)
-    assert any(report.verdicts[oracle.CLOSE] for report in reports)
+    assert any(report.verdicts[bounds.CLOSE] for report in reports)
 
 
 def test_ten_programs_agree_with_jax():

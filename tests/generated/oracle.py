@@ -189,7 +189,7 @@ def _depends_on_nan(references, arguments):
 def _depends_on_overflow(references, arguments, loss):
     """Whether a comparison drops a step that overflows in its own dtype, in JAX and in Ferrax. In
     float64 the program is then another function."""
-    if loss.got.size > 1 or not np.isfinite(loss.narrow):
+    if not np.isfinite(loss.narrow):
         return False
     wide, overflowing = (references.loss(arguments, overflows) for overflows in (False, True))
     return all(abs(x - overflowing) < abs(x - wide) / 8 for x in (loss.got, loss.narrow))
@@ -211,7 +211,7 @@ def _compared(program, references, arguments, got, narrow):
     if narrow:
         _measure(leaves, judged, references, arguments, rng)
     is_moderate = max(map(largest_finite, widened(_inexact_leaves(arguments)))) <= _LARGEST_INPUT
-    is_open = any(leaf.is_open().any() for leaf in judged)
+    is_open = program.is_calculus and any(leaf.is_open().any() for leaf in judged)
     overflows = is_open and _depends_on_overflow(references, arguments, leaves[0])
     loss = functools.partial(references.loss, overflows=overflows)
     for leaf in judged:

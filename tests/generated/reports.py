@@ -1,11 +1,12 @@
 """Judging many seeds, and printing what was found."""
 
 import collections
+import traceback
 
 import jax
 
 import ferrax as fx
-from generated.oracle import judge
+from generated.oracle import Difference, Report, judge
 from generated.programs import generate
 
 
@@ -14,9 +15,9 @@ def judge_seeds(seeds):
     for seed in seeds:
         try:
             reports.append(judge(generate(seed)))
-        except Exception as error:
-            error.add_note(f"This was seed {seed}.")
-            raise
+        except Exception:  # it fails the run, but does not end it
+            failure = Difference(0, "the oracle raises", traceback.format_exc())
+            reports.append(Report(seed, differences=[failure]))
     jax.clear_caches()  # thousands of live executables would use up the process's memory maps
     return reports
 

@@ -42,7 +42,8 @@ class Leaf:
         wide: JAX's result in float64, or NaN until that is computed.
         by_rounding: How far rounding has been seen to move `wide`.
         by_jax: How far `narrow` has been seen to be from `wide`, or to move.
-        may_overflow: Where JAX gives NaN or infinity at inputs a few roundings away.
+        may_overflow: Where JAX gives NaN or infinity at inputs a few roundings away, or has no
+            digit right after a step that overflows.
         is_fragile: Where rounding can turn `wide` into NaN or infinity.
         needs_the_range: Where `wide` is what it is only because no step overflows in float64.
         slopes: Finite differences, or NaN.

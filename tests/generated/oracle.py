@@ -117,6 +117,8 @@ def _measure(leaves, judged, references, arguments, rng):
         leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):
         leaf.needs_the_range = ~np.isclose(x, leaf.wide)
+        is_lost = distance(leaf.narrow, leaf.wide) > np.abs(leaf.wide) / 2
+        leaf.may_overflow |= is_lost & ~np.isfinite(x)
     # Where JAX overflows, the cotangent of a huge value underflows. A huge input then scales it up.
     largest = max(map(largest_finite, widened(_inexact_leaves(arguments))))
     for leaf in leaves:

@@ -22,7 +22,7 @@ from ferrax.kernels.portable.segments import (
     sizes,
     total,
 )
-from ferrax.kernels.portable.softmax import exp_below, masked, mended
+from ferrax.kernels.portable.softmax import exp_below, masked, mended, nonzero
 from ferrax.rules import rule
 from ferrax.rules.arrays import spread
 
@@ -172,7 +172,7 @@ def segment_max(
 def _softmax(x: Array, segment_ids: Array, num_segments: int) -> Array:
     peak = largest(jax.lax.stop_gradient(x), segment_ids, num_segments)
     e = exp_below(_kept(x, segment_ids, num_segments, -jnp.inf), rows(peak, segment_ids))
-    return e / rows(jnp.maximum(total(e, segment_ids, num_segments), 1), segment_ids, 1)
+    return e / rows(nonzero(total(e, segment_ids, num_segments)), segment_ids, 1)
 
 
 def _softmax_grad(g: Array, y: Array, segment_ids: Array, num_segments: int) -> Array:

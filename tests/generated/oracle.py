@@ -90,8 +90,8 @@ def _measure(leaves, judged, references, arguments, rng):
     def is_accepted():
         return not any((leaf.is_open() & np.isfinite(leaf.wide)).any() for leaf in judged)
 
-    def run_jax_nearby():
-        if moved := references.narrow(_nearby(arguments, rng)).result:
+    def run_jax_nearby(run=references.narrow):
+        if moved := run(_nearby(arguments, rng)).result:
             for leaf, x in _paired(leaves, moved):
                 leaf.by_jax = np.maximum(leaf.by_jax, distance(x, leaf.narrow))
                 leaf.may_overflow |= ~np.isfinite(x) & np.isfinite(leaf.narrow)
@@ -113,6 +113,8 @@ def _measure(leaves, judged, references, arguments, rng):
         for leaf, x in _paired(leaves, references.rounded(arguments, rng.uniform(0.5, 1))):
             leaf.by_rounding = np.maximum(leaf.by_rounding, distance(x, leaf.wide))
             leaf.is_fragile |= ~np.isfinite(x)
+    for _ in range(_NEARBY_INPUTS):
+        run_jax_nearby(references.step_by_step)
     for leaf, x in _paired(leaves, references.underflowing(arguments)):
         leaf.alternatives.append(x)
     for leaf, x in _paired(leaves, references.overflowing(arguments)):

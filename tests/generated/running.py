@@ -265,6 +265,7 @@ class References:
 
     Attributes:
         narrow: Runs it in its own dtypes. That must come first, as it notes the dtype of each step.
+        step_by_step: The same outside `jit`, where XLA neither merges constants nor reorders.
         wide: Its result in float64.
         rounded: The same, with each step rounded much as in its own dtype. Each `grid` from 0.5 to
             1 gives other errors.
@@ -280,6 +281,8 @@ class References:
         self._program, self._limits, text = program, {}, program.text(wide=True)
         function = _defined(program.text(program.in_float64), self._note_dtype)
         self.narrow = Runner(program, jax.value_and_grad, function)
+        eager = dataclasses.replace(program, eager=True)
+        self.step_by_step = Runner(eager, jax.value_and_grad, function)
         self.wide = self._in_float64(text)
         self.rounded = self._in_float64(text, _rounded)
         self.overflowing = self._in_float64(text, _overflowing)

@@ -19,6 +19,7 @@ from ferrax.graph import REWRITES
 from ferrax.graph.ir.jaxprs import location
 from ferrax.graph.rewrites import rewriter
 from ferrax.graph.rewrites._patterns import Call
+from ferrax.kernels.portable.softmax import log_total
 
 SLOPE_AT_20 = float(mpmath.exp(-20) / (1 + mpmath.exp(-20)) ** 2)
 
@@ -407,3 +408,21 @@ def test_the_tangent_of_a_batch_norm_keeps_the_part_from_its_variance():
     assert "normalization" in fired(loss, x)
     got, want = jax.jit(fx.value_and_grad(loss))(x), in_float64(jax.value_and_grad(loss), x)
     assert_close(got, want, terms=x.size)
+
+
+def test_a_softmax_adds_up_to_1_if_no_entry_is_its_peak():
+    """XLA fuses the product and the shift into one rounding, but not where it takes the peak."""
+
+    def step(scores, _):
+        filled = jnp.where(mask, scores, -1e9) * 0.5**0.5
+        powers = jnp.exp(filled - jax.lax.stop_gradient(filled.max(-2, keepdims=True)))
+        return scores / 2, powers / powers.sum(-2, keepdims=True)
+
+    def loss(scores):
+        weights = jax.lax.scan(step, scores, length=2)[1]
+        return jnp.sin(weights).sum(), weights
+
+    mask = jnp.arange(8).reshape(1, 2, 4, 1) > 5
+    (_, weights), _ = jax.jit(fx.value_and_grad(loss, has_aux=True))(normal(1, 2, 4, 4))
+    assert_close(weights.sum(-2), np.ones((2, 1, 2, 4)), terms=4)
+    assert_close(log_total(jnp.float32([-1e-7, -1]), 0), np.logaddexp([-1e-7], -1), terms=2)

@@ -286,6 +286,14 @@ def users_sine(x):
     return jnp.sin(x)
 
 
+LOOPS = {
+    "plain": jax.lax.map,
+    "in a checkpoint": lambda f, xs: jax.checkpoint(lambda xs: jax.lax.map(f, xs))(xs),
+    "of checkpoints": lambda f, xs: jax.lax.map(jax.checkpoint(f), xs),
+    "nested": lambda f, xs: jax.lax.map(lambda xs: jax.lax.map(f, xs), xs[:, None]),
+    "of a vmap": lambda f, xs: jax.lax.map(jax.vmap(f), xs[:, None]),
+    "in a vmap": lambda f, xs: jax.vmap(lambda xs: jax.lax.map(f, xs))(xs[:, None]),
+}
 WITH_A_VALUE_OF_THEIR_OWN = {
     "user's": (users_sine, jnp.sin),
     "max_pool": (
@@ -303,9 +311,10 @@ WITH_A_VALUE_OF_THEIR_OWN = {
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", WITH_A_VALUE_OF_THEIR_OWN)
-def test_a_second_derivative_through_a_scan_comes_from_the_rule(name):
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_second_derivative_through_a_scan_comes_from_the_rule(name, loop):
     def hessian(fn):
-        return jax.jit(jax.hessian(lambda xs: jax.lax.map(lambda x: jnp.sin(fn(x)), xs).sum()))
+        return jax.jit(jax.hessian(lambda xs: LOOPS[loop](lambda x: jnp.sin(fn(x)), xs).sum()))
 
     op, plain = map(hessian, WITH_A_VALUE_OF_THEIR_OWN[name])
     xs = np.float32([[0, 1, -0.5, 2], [1.5, 0.25, -1, 0]])

@@ -18,6 +18,7 @@ from ferrax.graph.ir import meshes
 from ferrax.rules import Op
 from ferrax.rules.decorator import lookup
 from ferrax.rules.kernel_call import KERNEL_CALL
+from ferrax.rules.tangents import WHOLE_CALL
 
 _FERRAX = ferrax.__path__[0] + os.sep
 _JAX = jax.__path__[0] + os.sep
@@ -39,7 +40,7 @@ _PATTERN_FILES = (
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
 # Primitives that compute exactly what their body does, with the parameter that holds the body.
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", WHOLE_CALL: "jaxpr"}
 RULES = ("custom_vjp_call", "custom_jvp_call")
 
 

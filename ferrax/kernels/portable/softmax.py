@@ -1,6 +1,6 @@
 """The arithmetic that the softmax family and cross-entropy share.
 
-Unless there is a mask, nothing here compares or selects. XLA's CPU back end fuses plain arithmetic
+Unless there is a mask, no entry is compared or selected. XLA's CPU back end fuses plain arithmetic
 into the sums around it, but writes the result of a select to memory first, at four times the cost.
 """
 
@@ -48,17 +48,24 @@ def _sum(x: Array, axis: Axis) -> Array:
     return jnp.sum(x, axis, keepdims=True)
 
 
+def nonzero(total: Array) -> Array:
+    """A row's sum of exponentials, kept above 0 for an empty row. It may be far below 1: XLA
+    computes an entry again for each reader, maybe rounded otherwise, so none need be the peak."""
+    return jnp.maximum(total, jnp.finfo(total.dtype).tiny)
+
+
 def log_total(shifted: Array, axis: Axis) -> Array:
     """log(sum(exp(shifted))), keeping the terms that 1 + term would round away."""
     e = jnp.exp(shifted)
     ones = jnp.floor(e)
-    return jnp.log1p(_sum(e - ones, axis) + jnp.maximum(_sum(ones, axis) - 1, 0))
+    rest, count = _sum(e - ones, axis), _sum(ones, axis)
+    return jnp.where(count > 0, jnp.log1p(rest + (count - 1)), jnp.log(nonzero(rest)))
 
 
 def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
     x = masked(x, where)
     e = jnp.exp(shift(x, axis))
-    total = jnp.maximum(_sum(e, axis), 1)
+    total = nonzero(_sum(e, axis))
     return masked(e / unless_overflowed(total, peak(x, axis)), where, 0)
 
 

@@ -104,7 +104,8 @@ class Leaf:
         # No rounding can be measured on NaN, so there half of the digits have to be right.
         # A tiny slope may be what is left of terms near 1, so it is allowed their rounding.
         size = max(largest_finite(self.slopes), largest_finite(self.got), self.coarsest_eps**0.5)
-        unmeasured = np.where(np.isfinite(self.wide), 0, self.coarsest_eps**0.5 * size)
+        is_measured = np.isfinite(self.wide) & ~self.is_fragile
+        unmeasured = np.where(is_measured, 0, self.coarsest_eps**0.5 * size)
         bound = self.bound(self.slopes) + unmeasured + MARGIN * self.slope_errors
         return np.abs(self.got - self.slopes) <= bound
 

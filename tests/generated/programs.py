@@ -134,6 +134,8 @@ def generate(seed):
     is_plain = "huge" in w.hazards and w.dtype == "f32" and "f16" not in source
     if "jnp.exp(-jnp.abs(" in source and not is_plain:
         w.hazards -= {"zeros", "ties"}
+    if "jnp.i0(" in source and "huge" not in w.hazards:  # JAX's second derivative at 0 is wrong
+        w.hazards -= {"zeros", "ties"}
     others = sorted(w.hazards - {"masks"})
     hazards = [None, "masks", *w.random.sample(others, min(4, len(others)))]
     return Program(

@@ -24,11 +24,13 @@ def maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     winner, span = jnp.zeros(x.shape, index_dtype(windows)), 1
     for stage in _stages(windows):
         taps, inner = stage.taps(x, -np.inf), stage.taps(winner, 0)
-        x = functools.reduce(jnp.maximum, taps)
+        x = taps[-1]
         for i in reversed(range(len(taps))):
             position = inner[i] + i * span if span > 1 else jnp.full_like(inner[i], i)
-            wins = (taps[i] == x) | jnp.isnan(taps[i])
+            # Not `== maximum`: XLA may compute the input again for that, and round it otherwise.
+            wins = (taps[i] >= x) | jnp.isnan(taps[i])
             winner = position if i == len(taps) - 1 else jnp.where(wins, position, winner)
+            x = jnp.maximum(taps[i], x)
         span *= len(taps)
     return x, winner
 

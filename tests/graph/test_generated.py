@@ -39,7 +39,7 @@ def test_more_programs_agree_with_jax(first):
 
 @pytest.mark.slow
 def test_programs_that_once_differed_agree_with_jax():
-    assert_no_difference([400010, 400601, 402856, 600725, 601469, 701819])
+    assert_no_difference([400010, 400601, 402856, 600725, 601469, 701819, 702071])
 
 
 @pytest.mark.exhaustive

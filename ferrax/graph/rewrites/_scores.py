@@ -249,6 +249,9 @@ def _add_bias(found: Scores, bias: Operand, factor: float) -> None:
     is_mask = value is not None and np.all((value == 0) | (value == -math.copysign(np.inf, factor)))
     if is_mask and found.fill == -math.inf:
         found.masks.append((bias, False))
+    elif abs(factor) > (2.0**64 if bias.node.type.dtype == np.float16 else 1):
+        # In float32, a score and the bias could each overflow where their sum does not.
+        raise NearMiss("a bias is scaled up after it is added")
     else:
         found.biases.append((bias, factor))
 

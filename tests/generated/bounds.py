@@ -97,6 +97,7 @@ class Leaf:
         allowed = _MEANINGLESS * np.abs(self.wide) + MARGIN * self.by_rounding
         allowed += self.error_of_float64
         jax_fails = (distance(self.narrow, self.wide) > allowed) | self.may_overflow
+        jax_fails |= np.isinf(self.narrow) & (np.abs(self.wide) <= self.largest)
         is_noise = self.is_fragile | (self.by_jax * _MEANINGLESS > self.size())
         return ~np.isfinite(self.wide) | is_noise | (~np.isfinite(self.got) & jax_fails)
 

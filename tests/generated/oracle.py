@@ -114,6 +114,8 @@ def _measure(leaves, judged, references, arguments, rng):
             leaf.by_rounding = np.maximum(leaf.by_rounding, distance(x, leaf.wide))
             leaf.is_fragile |= ~np.isfinite(x)
     for _ in range(_NEARBY_INPUTS):
+        if is_accepted():
+            return
         run_jax_nearby(references.step_by_step)
     for leaf, x in _paired(leaves, references.underflowing(arguments)):
         leaf.alternatives.append(x)

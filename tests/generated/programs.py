@@ -132,9 +132,9 @@ def generate(seed):
     source = "def program(value_and_grad, p, d):\n" + textwrap.indent("\n".join(lines), "    ")
     # The reference for the true slope at a softplus's kink is of one derivative, and not rounded.
     is_plain = "huge" in w.hazards and w.dtype == "f32" and "f16" not in source
-    if "jnp.exp(-jnp.abs(" in source and not is_plain:
-        w.hazards -= {"zeros", "ties"}
-    if "jnp.i0(" in source and "huge" not in w.hazards:  # JAX's second derivative at 0 is wrong
+    lacks_a_reference = "jnp.exp(-jnp.abs(" in source and not is_plain
+    # JAX's second derivative of i0 is wrong at 0.
+    if lacks_a_reference or ("jnp.i0(" in source and "huge" not in w.hazards):
         w.hazards -= {"zeros", "ties"}
     others = sorted(w.hazards - {"masks"})
     hazards = [None, "masks", *w.random.sample(others, min(4, len(others)))]

@@ -4,7 +4,9 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
+import types
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -13,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from devices import as_on_a_gpu
+from flax import linen
 from support import quick_jit
 
 import ferrax as fx
@@ -194,9 +197,9 @@ def _without_the_gradient(fn, **options):
 
 
 class _Step(NamedTuple):
-    """Where a value is computed, the `finfo` of its own dtype, and what it is a function of."""
+    """How many steps ran before a value, the `finfo` of its own dtype, and its argument."""
 
-    place: int
+    time: int
     limits: object
     argument: object
 
@@ -215,7 +218,7 @@ def _rounded(x, step, grid):
     if jnp.iscomplexobj(x):
         return jax.lax.complex(_rounded(x.real, step, grid), _rounded(x.imag, step, grid))
     # Slopes that cancel exactly in JAX's formulas need not in others, so each has its own error.
-    noise = jnp.sin(1e4 * step.place * grid * (1 + np.arange(x.size).reshape(x.shape)))
+    noise = jnp.sin(1e4 * step.time * grid * (1 + np.arange(x.size).reshape(x.shape)))
     x += noise * float(step.limits.eps) * _tangent_of(x)
     # JAX takes the slope of a saturated function from its value, as in 1 - tanh(x)^2.
     if isinstance(step.argument, jax.Array) and jax.typeof(step.argument) == jax.typeof(x):
@@ -256,6 +259,12 @@ def _attention(q, k, v, bias=0, mask=True, is_causal=False, local_window_size=No
     return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), v)
 
 
+def _with_finfo(function, finfo):
+    """Flax's attention fills a mask with `finfo.min`, so in float64 it would be another function."""
+    replaced = types.SimpleNamespace(**vars(jnp) | {"finfo": finfo})
+    return mock.patch.object(linen.attention, "jnp", replaced)(function)
+
+
 # The kinks of maximum(x, 0) + log1p(exp(-abs(x))) cancel, but JAX's slopes at them do not.
 _SOFTPLUS = re.compile(r"= ((?:jnp\.maximum|jax\.nn\.relu)\(\w+)(.*jnp\.exp\(-jnp\.abs\()")
 
@@ -268,7 +277,7 @@ class References:
         step_by_step: The same outside `jit`, where XLA neither merges constants nor reorders.
         wide: Its result in float64.
         rounded: The same, with each step rounded much as in its own dtype. Each `grid` from 0.5 to
-            1 gives other errors.
+            1 gives other errors, and so does each pass through a loop.
         overflowing: The same as `wide`, but a step that is too large for its dtype is infinite.
         underflowing: The same as `wide`, but a step that is too small for its dtype is 0.
         without_nan: The same as `wide`, with a given `number` for each NaN that a step gives.
@@ -280,11 +289,12 @@ class References:
     def __init__(self, program):
         self._program, self._limits, text = program, {}, program.text(wide=True)
         function = _defined(program.text(program.in_float64), self._note_dtype)
-        self.narrow = Runner(program, jax.value_and_grad, function)
+        self._flax_limits = jnp.finfo(float)
+        self.narrow = Runner(program, jax.value_and_grad, _with_finfo(function, self._note_fill))
         eager = dataclasses.replace(program, eager=True)
         self.step_by_step = Runner(eager, jax.value_and_grad, function)
         self.wide = self._in_float64(text)
-        self.rounded = self._in_float64(text, _rounded)
+        self.rounded = self._in_float64(text, _rounded, unrolls=True)
         self.overflowing = self._in_float64(text, _overflowing)
         self.underflowing = self._in_float64(text, _underflowing)
         self.without_nan = self._in_float64(text, _without_nan)
@@ -310,15 +320,25 @@ class References:
             self._limits[place] = min(seen, key=lambda limits: limits.nmant)
         return x
 
+    def _note_fill(self, dtype):
+        self._flax_limits = min(self._flax_limits, jnp.finfo(dtype), key=lambda x: float(x.max))
+        return jnp.finfo(dtype)
+
+    def _narrow_fill(self, dtype):
+        return types.SimpleNamespace(min=float(self._flax_limits.min))
+
     def _in_float64(self, text, change=None, value_and_grad=jax.value_and_grad, unrolls=False):
         def run(arguments, *options):
+            times = itertools.count(1)
+
             def observe(place, x, argument=None):
                 if not (change and place in self._limits and isinstance(x, jax.Array)):
                     return x
-                return change(x, _Step(place, self._limits[place], argument), *options)
+                return change(x, _Step(next(times), self._limits[place], argument), *options)
 
+            function = _defined(text, observe, self._program.eager)
             with jax.disable_jit(unrolls):
-                return _defined(text, observe, self._program.eager)(value_and_grad, *arguments)
+                return _with_finfo(function, self._narrow_fill)(value_and_grad, *arguments)
 
         # A change after each step leaves no multiply-add to fuse, and takes minutes to optimize.
         compiled = _jit(run, self._program.optimized and not change)

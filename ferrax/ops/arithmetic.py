@@ -1,5 +1,7 @@
 """Arithmetic. Each gradient is summed back to the shape of its operand by `rule`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -60,10 +62,21 @@ def mul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.multiply(a, b)
 
 
+def _quotient(a: Any, b: Any) -> Array:
+    """Before jax 0.12, XLA divides by a broadcast array through its reciprocal, which a CPU flushes
+    to 0 if it is subnormal. So a divisor that large is scaled down first."""
+    limit = 1 / float(jnp.finfo(jnp.result_type(a, b, float)).tiny)
+    scale = jnp.where(jnp.abs(b) > limit, 0.25, 1)
+    return (a * scale) / (b * scale)
+
+
 @rule(
     # b * b overflows or underflows long before the gradient does. (a / b) / b would not help,
     # because XLA rewrites it as a / (b * b).
-    grads={"a": lambda g, b: g / b, "b": lambda g, a, b: -(g / b) * (a / b)},
+    grads={
+        "a": lambda g, b: _quotient(g, b),
+        "b": lambda g, a, b: -_quotient(g, b) * _quotient(a, b),
+    },
     formula="a: g / b; b: -(g / b) * (a / b)",
     elementwise=True,
     samples=[{"a": [1e-25, 1e25, 0.0], "b": [1e-25, 1e25, 1e-25]}],
@@ -76,7 +89,7 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(div(jnp.array([1.0, 6.0]), 4.0))
     [0.25 1.5 ]
     """
-    return jnp.divide(a, b)
+    return _quotient(a, b)
 
 
 @rule(

@@ -12,6 +12,7 @@ from support import OPS, assert_close, assert_each_close, eager_and_jit, in_floa
 
 import ferrax as fx
 from ferrax import ops
+from ferrax.rules.tangents import with_jvp
 
 INF, NAN = math.inf, math.nan
 LARGEST = float(np.finfo(np.float32).max)
@@ -59,6 +60,8 @@ CASES = {
 
     "div_small": (second_argument(ops.div), [1e-25, 1e-25], -1e25),
     "div_large": (second_argument(ops.div), [1e25, 1e25], -1e-25),
+    "div_by_a_broadcast_near_the_largest": (
+        lambda x: ops.div(x[:2], x[2:]), [1e38, -3e38, 2e38], [0.5, -1.5]),
     "div_zero_over_small": (second_argument(ops.div), [0, 1e-25], 0),
     "prod_underflows": (grad(ops.prod), [1e-30, 1e-30], [1e-30, 1e-30]),
     "prod_underflows_halfway": (
@@ -319,3 +322,13 @@ def test_a_second_derivative_through_a_scan_comes_from_the_rule(name, loop):
     op, plain = map(hessian, WITH_A_VALUE_OF_THEIR_OWN[name])
     xs = np.float32([[0, 1, -0.5, 2], [1.5, 0.25, -1, 0]])
     assert_close(op(xs), in_float64(plain, xs), terms=16)
+
+
+def test_a_linear_function_with_a_rule_can_be_transposed():
+    def linear(x, w):
+        return jnp.cumsum(x * w), 2 * x
+
+    ruled = with_jvp(linear, lambda primals, tangents: jax.jvp(linear, primals, tangents))
+    w, g = np.float32([1, -2, 4]), np.float32([1, 10, 100])
+    (got,) = jax.linear_transpose(lambda x: ruled(x, w)[0], w)(g)
+    np.testing.assert_array_equal(got, [111, -220, 400])

@@ -64,16 +64,25 @@ class Report:
     differences: list = dataclasses.field(default_factory=list)
 
 
-def _nearby(arguments, rng, may_grow=False):
+def _nearby(arguments, rng):
     """Inputs that are a few roundings smaller, so that nothing overflows. Ties remain."""
 
     def scaled(x):
         if not is_inexact(x):
             return x
-        factor = 1 - float(jnp.finfo(x.dtype).eps) * rng.uniform(-2 * may_grow, 2)
+        factor = 1 - float(jnp.finfo(x.dtype).eps) * rng.uniform(0, 2)
         return (widened(x) * factor).astype(x.dtype)
 
     return jax.tree.map(scaled, arguments)
+
+
+def _jittered(arguments, rng, eps):
+    """Inputs in float64, each element with a relative error of its own."""
+
+    def moved(x):
+        return x * (1 + eps * rng.uniform(-1, 1, x.shape)) if is_inexact(x) else x
+
+    return jax.tree.map(moved, widened(arguments))
 
 
 def _inexact_leaves(tree):
@@ -159,7 +168,7 @@ def _take_finite_differences(leaf, whole_loss, arguments, rng):
         for _ in range(_GRIDS):  # how far rounding the inputs moves the slope
             if np.isnan(slope) or leaf.matches_the_slope()[index]:
                 break
-            moved = slope_at(_nearby(arguments, rng, may_grow=True), index)[0]
+            moved = slope_at(_jittered(arguments, rng, leaf.coarsest_eps), index)[0]
             leaf.slope_errors[index] = np.fmax(leaf.slope_errors[index], abs(moved - slope))
         if np.isfinite(slope) and not leaf.matches_the_slope()[index]:
             return

@@ -260,7 +260,7 @@ def _attention(q, k, v, bias=0, mask=True, is_causal=False, local_window_size=No
 
 
 def _with_finfo(function, finfo):
-    """Flax's attention fills a mask with `finfo.min`, so in float64 it would be another function."""
+    """Flax's attention fills a mask with `finfo.min`, so in float64 it is another function."""
     replaced = types.SimpleNamespace(**vars(jnp) | {"finfo": finfo})
     return mock.patch.object(linen.attention, "jnp", replaced)(function)
 

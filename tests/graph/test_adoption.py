@@ -87,6 +87,7 @@ MISSES = {
     "dropout": lambda *qkv: einsums(*qkv, after=lambda p: jnp.where(BIAS > 0, 2 * p, 0)),
     "tanh": changed(lambda s: 30 * jnp.tanh(s / 30)),
     "after a mask": changed(lambda s: jnp.where(CAUSAL, s, -1e9) + BIAS),
+    "scaled up": changed(lambda s: (s + BIAS) / 0.5),
     "not a constant": lambda q, k, v: einsums(q, k, v, lambda s: s * q[0, 0, 0, 0]),
     "used elsewhere": with_weights,
     "different values": changed(lambda s: jnp.where(BIAS > 0, jnp.where(CAUSAL, s, -9), -1e9)),

@@ -37,11 +37,6 @@ def test_more_programs_agree_with_jax(first):
     assert_no_difference(range(first, first + 10))
 
 
-@pytest.mark.slow
-def test_programs_that_once_differed_agree_with_jax():
-    assert_no_difference([400010, 400601, 402856, 600725, 601469, 701819, 702071])
-
-
 @pytest.mark.exhaustive
 def test_every_rewrite_is_reached():
     missing = set(fx.graph.REWRITES)

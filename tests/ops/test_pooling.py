@@ -240,3 +240,15 @@ def test_a_window_that_does_not_fit_gives_no_output_as_in_flax(pool):
 def test_mistakes_are_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(normal(1, 4, 4, 2))
+
+
+def test_the_gradient_goes_to_the_maximum_if_xla_rounds_the_input_in_two_ways():
+    """Only some of the kernels that compute a * b + c again fuse it into one rounding."""
+    a, b, c = normal(3, 2, 16, 8)
+
+    def both(pool, a, b, c):
+        y, pullback = jax.vjp(lambda x: pool(x, (3,), (1,), "SAME"), a * b[:1, :1] + c[:1, :1])
+        return y, *pullback(jnp.ones_like(y))
+
+    _, got = quick_jit(functools.partial(both, max_pool))(a, b, c)
+    np.testing.assert_array_equal(got, both(nnx.max_pool, a, b, c)[1])

@@ -31,6 +31,7 @@ from ferrax.losses._labels import (
 from ferrax.losses._weighting import Reduction, Weighting, plainly_reduced
 from ferrax.ops.softmaxes import log_softmax
 from ferrax.rules.arrays import is_float, spread, widen
+from ferrax.rules.contexts import in_rewritten_code
 from ferrax.rules.tangents import with_jvp
 
 
@@ -67,6 +68,13 @@ def _log_total(summary: Summary) -> Array:
     return jnp.log1p(jnp.where(summary.peak == -jnp.inf, 0 * excess, excess))
 
 
+def _logit_of_label(logits: Array, labels: Array) -> Array:
+    """In rewritten code, a label that is no class leaves the gradient of logsumexp, as in JAX."""
+    if not in_rewritten_code.value:
+        return pick(logits, labels)
+    return jnp.where(labels < 0, -jnp.inf, pick(logits, jnp.maximum(labels, 0)))
+
+
 def row_losses(
     logits: Array, labels: Array, class_weights: Array | None, smoothing: float, stored: Array
 ) -> tuple[Array, Any]:
@@ -79,7 +87,7 @@ def row_losses(
         return soft_losses(_soft_losses, logits, targets)
 
     peak, others = peak_and_others(logits, labels, is_label(logits, labels))
-    chosen = widen(pick(stored, labels))
+    chosen = widen(_logit_of_label(stored, labels))
     own = exp_below(chosen, peak)
     summary = Summary(peak, own, unless_overflowed(others, peak))
     losses = _label_losses(chosen, summary)
@@ -127,7 +135,7 @@ def _probabilities_jvp(primals: Any, tangents: Any) -> Any:
     # The quotient rule would cancel wherever one class has nearly all the probability.
     p, _, _ = result = _probabilities(*primals)
     change = softmax_grad(tangents[0], p, -1)
-    at_label = pick(change, primals[1])
+    at_label = pick(change, jnp.maximum(primals[1], 0))
     return result, (change, at_label, -at_label)
 
 

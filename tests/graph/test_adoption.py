@@ -173,6 +173,24 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
         assert_close(got, want, terms=5 * 6)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CROSS_ENTROPIES)
+@pytest.mark.parametrize("large", [0, 2**21])
+@pytest.mark.parametrize("reduce", [jnp.mean, lambda rows: (rows * normal(*rows.shape)).sum()])
+def test_a_label_out_of_range_has_the_gradient_of_jax(name, large, reduce, monkeypatch):
+    monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", large)
+
+    def loss(arrays, labels):
+        return reduce(CROSS_ENTROPIES[name](arrays[0] @ arrays[1], labels))
+
+    args = (normal(2, 3, 4), normal(4, 5)), np.array([[0, 5, 2], [-100, 3, -1]], np.int32)
+    got = jax.tree.leaves(quick_jit(fx.value_and_grad(loss))(*args))
+    want = jax.tree.leaves(in_float64(jax.value_and_grad(loss), *args))
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_array_equal(np.isnan(a), np.isnan(b))
+        assert_close(np.nan_to_num(a), np.nan_to_num(b), terms=5 * 6)
+
+
 @pytest.mark.slow
 def test_a_broadcast_that_transposes_is_no_reshape(monkeypatch):
     monkeypatch.setattr(_cross_entropy, "LARGE_LOGITS", 0)

@@ -53,11 +53,9 @@ class _Loss:
         options = {"ignore_index": self.labels.ignore_index, "reduction": reduction}
 
         def run(labels: Array, in_range: Any, is_class: Any, **arguments: Any) -> Array:
-            if is_class is None or self.is_summed:
-                y = op(labels=labels, **options, **arguments)
-            else:  # the op's own NaN would reach the second derivative of a row that is masked
-                y = op(labels=jnp.where(is_class, labels, 0), **options, **arguments)
-                y = jnp.where(is_class, y, jnp.nan)
+            y = op(labels=labels, **options, **arguments)
+            if is_class is not None:
+                y += jnp.where(is_class.all() if self.is_summed else is_class, 0, jnp.nan)
             y = y if in_range is None else jnp.where(in_range, y, jax.lax.stop_gradient(y))
             return (y if self.sign > 0 else -y).reshape(node.type.shape).astype(node.type.dtype)
 
@@ -163,6 +161,7 @@ def _difference(node: Node) -> _Loss | None:
             obstacle = (
                 "a label out of range would get another gradient" if labels.in_range else None
             )
+            labels = dataclasses.replace(labels, ignore_index=None)  # logsumexp reads every row
             return _Loss(logits, labels, sign * total_sign, obstacle=obstacle)
     return None
 

@@ -61,11 +61,12 @@ def gathered(node: Node) -> Labels | None:
     if known is not None and np.all((known >= 0) & (known <= last)):
         return Labels(flat)
     clamped = call(jnp.clip, flat, 0, last)
-    if params["mode"] == GatherScatterMode.FILL_OR_DROP:  # the op gives NaN for such a label too
+    is_kept = call(jnp.equal, flat, clamped)
+    if params["mode"] == GatherScatterMode.FILL_OR_DROP:
+        marked = call(lambda kept, x: jnp.where(kept, x.astype(int), _NO_CLASS), is_kept, flat)
         is_nan = fill is None or math.isnan(fill)
-        return Labels(flat, is_class=call(jnp.equal, flat, clamped)) if is_nan else None
-    is_dropped = params["mode"] != GatherScatterMode.CLIP
-    return Labels(clamped, in_range=call(jnp.equal, flat, clamped) if is_dropped else None)
+        return Labels(marked, _NO_CLASS, is_class=is_kept) if is_nan else None
+    return Labels(clamped, in_range=is_kept if params["mode"] != GatherScatterMode.CLIP else None)
 
 
 def _columns(indices: Node) -> list[Node] | None:

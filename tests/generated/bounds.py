@@ -69,6 +69,12 @@ class Leaf:
         floor = self.precision * max(largest_finite(reference), self.tiny) + self.error_of_float64
         return floor + MARGIN * (self.by_rounding + self.by_jax)
 
+    def is_near_where_jax_has_none(self):
+        """The rounding within JAX's functions cannot be measured there, so half of the digits of
+        float32 have to be right."""
+        allowed = self.bound(self.wide) + min(self.coarsest_eps, 2.0**-23) ** 0.5 * self.size()
+        return ~np.isfinite(self.narrow) & (np.abs(self.got - self.wide) <= allowed)
+
     def error(self):
         """The distance to the nearest reference that accepts each element, or else infinity."""
         errors = []
@@ -115,6 +121,7 @@ class Leaf:
         is_open, has_slope = self.is_open(), np.isfinite(self.slopes) & np.isfinite(self.got)
         confirmed = has_slope & self.matches_the_slope()
         wrong = is_open & ~confirmed & (has_slope | ~self.lacks_a_reference())
+        wrong &= ~self.is_near_where_jax_has_none()
         if wrong.any():
             return DIFFERENT, wrong
         if is_open.any():

@@ -7,7 +7,8 @@ program's own dtypes. The bound is measured, for each element, and is the sum of
 - the error that float64 itself has in the slope of a saturated function;
 - twice the largest change of the float64 result when every step is rounded, in many ways;
 - twice the error of JAX in the program's dtypes, here and at inputs a few roundings away;
-- for a gradient of which JAX has no digit right, what underflow can lose.
+- for a gradient of which JAX has no digit right, what underflow can lose;
+- where JAX has no number, half of the digits of float32.
 
 Each measurement only widens the bound, so measuring stops once everything is accepted. A slope that
 is still not accepted, or that JAX does not give, is compared with finite differences.
@@ -210,6 +211,14 @@ def _depends_on_overflow(references, arguments, loss):
     return all(abs(x - overflowing) < abs(x - wide) / 8 for x in (loss.got, loss.narrow))
 
 
+def _shares_a_wrong_loss(loss):
+    """Whether Ferrax has JAX's loss, which has no digit right, and not by rounding. An inner
+    `jax.grad` that underflows does that. In float64 the program is then another function."""
+    error = distance(loss.narrow, loss.wide)
+    is_wrong = error > np.abs(loss.wide) / 2 + MARGIN * loss.by_rounding
+    return (is_wrong & (np.abs(loss.got - loss.narrow) < error / 8)).any()
+
+
 def _compared(program, references, arguments, got, narrow):
     """Yields a verdict for each array, and the kind and the numbers of a difference."""
     terms = max(x.size for x in jax.tree.leaves(arguments))
@@ -235,8 +244,9 @@ def _compared(program, references, arguments, got, narrow):
         if leaf.param and not np.iscomplexobj(leaf.got) and program.is_calculus and is_moderate:
             _take_finite_differences(leaf, loss, arguments, rng)
         verdict, wrong = leaf.verdict()
-        if verdict == DIFFERENT and narrow and _depends_on_nan(references, arguments):
-            verdict = NO_REFERENCE
+        if verdict == DIFFERENT and narrow:
+            is_moot = _shares_a_wrong_loss(leaves[0]) or _depends_on_nan(references, arguments)
+            verdict = NO_REFERENCE if is_moot else verdict
         yield verdict, leaf.describe(wrong) if verdict == DIFFERENT else None
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -64,18 +65,23 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any) -> Any:
+    """Each result has its batch axis where the bare call would put it. JAX takes for granted that
+    the forward pass of a `custom_vjp` has it in the same place as the function."""
+    if all(dim is None for dim in dims) and not jaxpr.effects:
+        return _primitive.bind(*args, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
+    out_dims: list[int | None] = []
+
     def parted(*xs: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         """The results that vary along the axis, and the others, such as a `pmean` over it."""
         ys = dict(enumerate(_run(*xs, jaxpr=jaxpr)))
-        mapped = {i: y for i, y in ys.items() if getattr(y, "batch_dim", None) is not None}
+        out_dims[:] = [getattr(y, "batch_dim", None) for y in ys.values()]
+        mapped = {i: y for i, y in ys.items() if out_dims[i] is not None}
         return mapped, {i: y for i, y in ys.items() if i not in mapped}
 
-    if all(dim is None for dim in dims) and not jaxpr.effects:
-        return _primitive.bind(*args, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
     options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
     mapped, others = _whole(jax.vmap(parted, tuple(dims), (0, None), **options), *args)
-    places = range(len(jaxpr.out_avals))
-    return [(mapped | others)[i] for i in places], [0 if i in mapped else None for i in places]
+    ys = [others[i] if d is None else jnp.moveaxis(mapped[i], 0, d) for i, d in enumerate(out_dims)]
+    return ys, out_dims
 
 
 _primitive.def_impl(_run)

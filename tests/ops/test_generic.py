@@ -185,6 +185,33 @@ def test_vmap_scan_cond_and_checkpoint(case):
         assert_close(got, case.batch_gradient, terms=TERMS)
 
 
+@pytest.mark.sampled
+def test_vmap_along_the_last_axis_under_jit(case):
+    """JAX does not check that a function and its rule give the batch axis the same place."""
+
+    def loss(call, xs):
+        axes = (-1, *[None] * (len(xs) - 1))
+        return jnp.sum(jnp.sin(jax.jit(jax.vmap(call, axes))(*xs) * normal(BATCH, *case.g.shape)))
+
+    def derivatives(call, xs):
+        def of_examples(xs):
+            def one(x):
+                return jax.grad(lambda x: jnp.sum(jnp.sin(case.g * call(x, *xs[1:]))))(x)
+
+            grads = jax.jit(jax.vmap(one, -1, -1))(xs[0])
+            return jnp.sum(grads * normal(*grads.shape))
+
+        return jax.grad(functools.partial(loss, call))(xs), jax.grad(of_examples)(xs)
+
+    if case.rule.surrogate:
+        pytest.skip("its gradient is not a derivative")
+    xs = (np.moveaxis(case.batch, 0, -1), *case.xs[1:])
+    got = quick_jit(functools.partial(derivatives, case.call))(xs)
+    want = in_float64(functools.partial(derivatives, case.body), xs)
+    for ours, plain in zip(got, want, strict=True):
+        assert_close(ours, plain, terms=TERMS)
+
+
 @pytest.mark.slow
 def test_hessian_inside_scan_and_forward_mode(case):
     if case.rule.surrogate:

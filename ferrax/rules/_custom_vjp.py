@@ -27,7 +27,7 @@ from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Choice, choose
 from ferrax.rules.selection import PORTABLE, current
-from ferrax.rules.tangents import with_jvp
+from ferrax.rules.tangents import batched_like, with_jvp
 
 
 def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
@@ -62,7 +62,12 @@ def _attached(rule: Rule, call: Call, passes: "_Differentiable") -> Callable[...
     # Whoever replaces the custom_vjp by what it wraps, as the checker does, must get the
     # derivative of the declared body, and not that of a faster or more careful `value`.
     with_plain_tangents = jax.custom_jvp(passes.primal)
-    with_plain_tangents.defjvp(lambda xs, tangents: jax.jvp(call.body, xs, tangents))
+
+    @with_plain_tangents.defjvp
+    def jvp(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
+        y, change = jax.jvp(call.body, xs, tangents)
+        like = passes.primal(*jax.lax.stop_gradient(xs))
+        return jax.tree.map(batched_like, y, like), change
 
     def wrapped(*xs: Array) -> Any:
         return with_plain_tangents(*xs)

@@ -136,11 +136,11 @@ class Dispatch:
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
             arrays, given = primals[1:], moving(tangents[1:])
             with inside_a_rule(True):
-                return jax.jvp(
-                    with_some(portable, arrays), [{i: arrays[i] for i in given}], [given]
-                )
+                chosen = {i: arrays[i] for i in given}
+                return ruled(*primals), jax.jvp(with_some(portable, arrays), [chosen], [given])[1]
 
-        return with_jvp(backward, jvp, symbolic_zeros=True)(new, *xs, *gs)
+        ruled = with_jvp(backward, jvp, symbolic_zeros=True)
+        return ruled(new, *xs, *gs)
 
     def _branch(self, chosen: Callable[..., Any], portable: Callable[..., Any], *args: Any) -> Any:
         platform = self._implementation.platform

@@ -28,10 +28,23 @@ _primitive.multiple_results = True
 def with_jvp(
     fn: Callable[..., T], jvp: Callable[..., Any], symbolic_zeros: bool = False
 ) -> Callable[..., T]:
-    """`fn`, with the derivative `jvp(primals, tangents)`, for use in a forward or backward pass."""
+    """`fn`, with the derivative `jvp(primals, tangents)`, for use in a forward or backward pass.
+
+    `jvp` must take its value from the function that this returns. Under `vmap`, another way to
+    compute it may leave the batch axis elsewhere, which JAX does not check.
+    """
     ruled = jax.custom_jvp(fn)
     ruled.defjvp(jvp, symbolic_zeros=symbolic_zeros)
     return (lambda *args: _whole(ruled, *args)) if _SCAN_DROPS_RULES else ruled
+
+
+def batched_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, which under `vmap` has its batch axis where `like` has it. XLA drops `like`.
+
+    Unlike `+`, JAX's sum of tangents follows the layout of its second operand.
+    """
+    zeros = jnp.logical_and(like == like, False).astype(x.dtype)
+    return ad.add_jaxvals(x, -zeros) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def _whole(fn: Callable[..., Any], *args: Any) -> Any:

@@ -12,6 +12,7 @@ from support import OPS, assert_close, assert_each_close, eager_and_jit, in_floa
 
 import ferrax as fx
 from ferrax import ops
+from ferrax.kernels.portable.numerics import with_tangents_of
 from ferrax.rules.tangents import with_jvp
 
 INF, NAN = math.inf, math.nan
@@ -332,3 +333,10 @@ def test_a_linear_function_with_a_rule_can_be_transposed():
     w, g = np.float32([1, -2, 4]), np.float32([1, 10, 100])
     (got,) = jax.linear_transpose(lambda x: ruled(x, w)[0], w)(g)
     np.testing.assert_array_equal(got, [111, -220, 400])
+
+
+def test_a_fast_form_may_leave_a_batch_axis_elsewhere_than_its_plain_form():
+    fast = with_tangents_of(jnp.sin, lambda x: jnp.sin(x.reshape(1, 3)).reshape(3))
+    x, weights = np.arange(18, dtype=np.float32).reshape(2, 3, 3)
+    got = grad(lambda x: jnp.sum(jax.jit(jax.vmap(fast, 1, 1))(x) * weights))(x)
+    assert_close(got, weights * np.cos(np.float64(x)))

@@ -64,7 +64,7 @@ class Case:
         self.xs = tuple(self.arguments[name] for name in self.names)
         self.g = normal(*jax.eval_shape(self.call, *self.xs).shape) / 8
         # The first operand varies along the batch. The others are shared, as weights are.
-        step = -1 / 8 if self.rule.domain.get("x") == (-1, 1) else 1 / 8
+        step = -1 / 8 if self.rule.domain.get("x", [0])[0] == -1 else 1 / 8
         self.batch = np.stack([self.xs[0] * (1 + i * step) for i in range(BATCH)])
 
     def bound(self, xs):

@@ -56,6 +56,7 @@ def with_tangents_of(plain: Callable[..., T], fast: Callable[..., T]) -> Callabl
 
     def jvp(primals: Any, tangents: Any) -> Any:
         with inside_a_rule(True):  # JAX may trace this after the pass has returned
-            return jax.jvp(plain, primals, tangents)
+            return ruled(*primals), jax.jvp(plain, primals, tangents)[1]
 
-    return with_jvp(fast, jvp)
+    ruled = with_jvp(fast, jvp)
+    return ruled

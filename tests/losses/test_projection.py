@@ -70,6 +70,18 @@ def test_float16_keeps_gradients_that_are_below_its_range_for_each_logit():
     np.testing.assert_allclose(quick_jit(jax.grad(loss))(kernel)[0], want, rtol=2**-10)
 
 
+def test_float16_keeps_a_second_derivative_over_many_rows():
+    x, kernel = normal(512, 4).astype(np.float16), normal(4, 8).astype(np.float16)
+    labels = np.arange(512) % 8
+
+    def curvature(loss, kernel):
+        return jax.grad(lambda k: jnp.sum(jax.grad(loss)(k) ** 2))(kernel)
+
+    got = quick_jit(lambda k: curvature(lambda k: linear_cross_entropy(x, k, labels), k))(kernel)
+    want = in_float64(lambda k: curvature(lambda k: entropy(x @ k, labels).mean(), k), kernel)
+    assert_close(got, want, dtype=np.float16)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 def test_rows_and_classes_sharded_over_an_explicit_mesh(fused):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.portable.numerics import exponent, power_of_two
+from ferrax.kernels.portable.numerics import exponent, power_of_two, with_tangents_of
 from ferrax.kernels.portable.products import rounded_once
 from ferrax.rules.arrays import accumulator, widen
 
@@ -70,20 +70,26 @@ class Projection:
 
     def gradients(self, grad: Array, x: Array) -> dict[str, Array]:
         """From the gradient of a chunk's logits, those of its x, the kernel and the bias."""
-        bias, wide = self.bias_gradient(grad), grad.dtype
-        unit: Any = 1
-        if x.dtype == jnp.float16:  # a probability over the number of rows is below its range
+        wide = grad.dtype
+
+        def products(grad: Array, x: Array, kernel: Array) -> dict[str, Array]:
+            grad = self._padded(grad.astype(x.dtype))
+            if self._tied:
+                of_kernel = self.product("rc,rf->cf", grad, x, wide)
+            else:
+                of_kernel = self.product("fr,rc->fc", self.transposed(x), grad, wide)
+            of_x = self.product(f"rc,{self._axes}->rf", grad, kernel, wide)
+            return {"x": of_x, "kernel": of_kernel}
+
+        def scaled(grad: Array, x: Array, kernel: Array) -> dict[str, Array]:
             unit = power_of_two(14 - exponent(jnp.max(jnp.abs(grad), initial=0)), wide)
-        grad = self._padded((grad * unit).astype(x.dtype))
-        if self._tied:
-            of_kernel = self.product("rc,rf->cf", grad, x, wide)
-        else:
-            of_kernel = self.product("fr,rc->fc", self.transposed(x), grad, wide)
-        return {
-            "x": self.product(f"rc,{self._axes}->rf", grad, self.kernel, wide) / unit,
-            "kernel": of_kernel / unit,
-            "bias": bias,
-        }
+            return {name: y / unit for name, y in products(grad * unit, x, kernel).items()}
+
+        # A probability over the number of rows is below float16's range, so it is scaled up. Its
+        # cotangent would be scaled down as far, so a second derivative takes wide products.
+        in_range = with_tangents_of(lambda *xs: products(*map(widen, xs)), scaled)
+        run = in_range if x.dtype == jnp.float16 else products
+        return {"bias": self.bias_gradient(grad)} | run(grad, x, self.kernel)
 
     def bias_gradient(self, grad: Array) -> Array:
         return jnp.sum(grad, 0)

@@ -426,3 +426,14 @@ def test_a_softmax_adds_up_to_1_if_no_entry_is_its_peak():
     (_, weights), _ = jax.jit(fx.value_and_grad(loss, has_aux=True))(normal(1, 2, 4, 4))
     assert_close(weights.sum(-2), np.ones((2, 1, 2, 4)), terms=4)
     assert_close(log_total(jnp.float32([-1e-7, -1]), 0), np.logaddexp([-1e-7], -1), terms=2)
+
+
+def test_the_cotangents_of_a_mean_and_a_variance_cancel_before_they_are_rounded():
+    def second_moment(x):
+        x = x.astype(jnp.float32)
+        mean = x.mean()
+        return (jnp.mean(x * x) - mean**2) + mean**2
+
+    x = jnp.array([2**-10, 3, 5, 7], jnp.bfloat16)
+    assert fired(second_moment, x) == {"variance"}
+    assert_each_close(fx.grad(second_moment)(x), np.float64(x) / 2, dtype=jnp.bfloat16)

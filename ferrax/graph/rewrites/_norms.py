@@ -23,7 +23,7 @@ from ferrax.graph.rewrites._patterns import (
     nearest,
     typed_as,
 )
-from ferrax.graph.rewrites._views import View, arranged, is_float
+from ferrax.graph.rewrites._views import View, arranged, is_cast, is_float
 from ferrax.rules.arrays import vary_with, widen
 
 # The label of the axis along which statistics are stacked, which the pattern does not have.
@@ -247,7 +247,18 @@ def variance(node: Node) -> Call | None:
         result = average(deviation * deviation) - offset * offset
         return _as_node(result, mean, node)
 
-    return call(stable, mean.x.node, mean.where and mean.where.node)
+    return call(stable, _as_read_by(node, mean.x.node), mean.where and mean.where.node)
+
+
+def _as_read_by(statistic: Node, x: Node) -> Node:
+    """`x`, after the program's cast up if it has one. Its cotangent then meets that of the mean,
+    which it may cancel, before it is rounded."""
+
+    def widens(node: Node) -> bool:
+        is_own = is_cast(node) and node.args[0] is x and not node.is_inlined
+        return is_own and node.type.dtype.itemsize > x.type.dtype.itemsize
+
+    return nearest(statistic, widens, 10) or x
 
 
 def _as_node(statistic: Array, mean: _Mean, node: Node) -> Array:
@@ -283,7 +294,7 @@ def norm(node: Node) -> Call | None:
         wide = x.astype(jnp.promote_types(x.dtype, node.type.dtype))
         return _as_node(op(wide, mean.axes, **options), mean, node)
 
-    return call(run, mean.x.node)
+    return call(run, _as_read_by(node, mean.x.node))
 
 
 def normalization(node: Node) -> Call | None:

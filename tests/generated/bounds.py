@@ -47,6 +47,7 @@ class Leaf:
         is_fragile: Where rounding can turn `wide` into NaN or infinity.
         needs_the_range: Where `wide` is what it is only because no step overflows in float64.
         slopes: Finite differences, or NaN.
+        largest_slope: Of Ferrax's, with respect to any entry of p.
     """
 
     def __init__(self, path, got, narrow, terms, error_of_float64, coarsest_eps):
@@ -63,7 +64,7 @@ class Leaf:
         self.by_rounding, self.by_jax, self.slope_errors = (np.zeros(got.shape) for _ in range(3))
         flags = [np.zeros(got.shape, bool) for _ in range(3)]
         self.may_overflow, self.is_fragile, self.needs_the_range = flags
-        self.coarsest_eps, self.alternatives = coarsest_eps, []
+        self.coarsest_eps, self.alternatives, self.largest_slope = coarsest_eps, [], 0
 
     def bound(self, reference):
         floor = self.precision * max(largest_finite(reference), self.tiny) + self.error_of_float64
@@ -109,8 +110,10 @@ class Leaf:
 
     def matches_the_slope(self):
         # No rounding can be measured on NaN, so there half of the digits have to be right.
-        # A tiny slope may be what is left of terms near 1, so it is allowed their rounding.
+        # A tiny slope may be what is left of terms near 1, or as large as another slope, so it is
+        # allowed their rounding.
         size = max(largest_finite(self.slopes), largest_finite(self.got), self.coarsest_eps**0.5)
+        size = max(size, MARGIN * self.coarsest_eps**0.5 * self.largest_slope)
         is_measured = np.isfinite(self.wide) & ~self.is_fragile
         unmeasured = np.where(is_measured, 0, self.coarsest_eps**0.5 * size)
         bound = self.bound(self.slopes) + unmeasured + MARGIN * self.slope_errors

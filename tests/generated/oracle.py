@@ -227,6 +227,8 @@ def _compared(program, references, arguments, got, narrow):
     theirs = _inexact_leaves(narrow) if narrow else [None] * len(ours)
     sizes = terms, floor, references.coarsest_eps()
     leaves = [Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
+    for leaf in leaves:
+        leaf.largest_slope = max(largest_finite(each.got) for each in leaves if each.param)
     has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()
     has_nan = any(np.isnan(x).any() for x in (leaves[0].got, *(leaf.narrow for leaf in leaves)))
     has_failed = narrow and has_no_loss and has_nan

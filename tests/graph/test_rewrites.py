@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from rewriting import NESTINGS, fired
 from spellings.functions import LABELS, SPELLINGS, X, pool
 from support import assert_close, assert_each_close, eager_and_jit, in_float64, normal, quick_jit
@@ -437,3 +437,16 @@ def test_the_cotangents_of_a_mean_and_a_variance_cancel_before_they_are_rounded(
     x = jnp.array([2**-10, 3, 5, 7], jnp.bfloat16)
     assert fired(second_moment, x) == {"variance"}
     assert_each_close(fx.grad(second_moment)(x), np.float64(x) / 2, dtype=jnp.bfloat16)
+
+
+def test_a_masked_maximum_stays_equal_to_an_argument_that_is_used_again():
+    """XLA divides in one copy of the variance, and multiplies by a reciprocal in another."""
+    mask, norm = normal(2, 6, 4, seed=1) > -1, linen.GroupNorm(2, use_bias=False, use_scale=False)
+
+    def loss(x, mask):
+        each = jax.vmap(lambda x: norm.apply({}, x, mask=mask))
+        return jnp.sum(jnp.sin(jax.jvp(each, (x,), (jnp.cos(x),))[1]))
+
+    x = normal(4, 2, 6, 4)
+    got = jax.jit(fx.value_and_grad(loss))(x, mask)
+    assert_close(got, in_float64(jax.value_and_grad(loss), x, mask), terms=x.size)

@@ -69,23 +69,19 @@ def _masking(root: Node, rewrite: str, needed: str | None) -> Call | None:
     if root not in region or (needed and not any(needed in functions_in(node) for node in region)):
         return None
     inputs = list(dict.fromkeys(x for node in region for x in node.args if x not in region))
-    steps, result = _inlined(region)
-    # XLA may round a quotient otherwise once its divisor is broadcast. A step that is computed
-    # twice could then be unequal to itself, as in the derivative of `maximum`.
-    is_repeated = any(user not in region for node in region[:-1] for user in node.users)
-    keeps_bits = is_repeated and any(map(_broadcasts, steps))
+    steps, same = _inlined(region)
+    # XLA may round two copies of a step in two ways, and the derivative of `maximum` tests them for
+    # equality. So a step that something else also reads is repeated only for its derivative.
+    shared = [node for node in region[:-1] if any(user not in region for user in node.users)]
 
     def run(*values: Any) -> Array:
-        known = dict(zip(inputs, values, strict=True))
-        masked, as_written = _Masked(steps, result, known, REWRITE_SCOPE + rewrite).results()
-        return _with_value(masked, as_written) if keeps_bits else masked
+        known = dict(zip([*inputs, *shared], values, strict=True))
+        originals = {same.get(node, node): known.pop(node) for node in shared}
+        branch = _Masked(steps, same.get(root, root), known, REWRITE_SCOPE + rewrite)
+        masked, as_written = branch.results(originals)
+        return _with_value(masked, as_written) if shared else masked
 
-    return Call(run, inputs, keeps_sources=True)
-
-
-def _broadcasts(step: "_Step") -> bool:
-    is_smaller = (arg.active and arg.type.shape != step.node.type.shape for arg in step.args)
-    return kind_of(step.node) is Kind.NONLINEAR and any(is_smaller)
+    return Call(run, [*inputs, *shared], keeps_sources=True)
 
 
 # `_with_value(x, value)` is `value`, with the derivatives of `x`.
@@ -133,11 +129,9 @@ class _Step:
     source: Any
 
 
-def _inlined(region: Sequence[Node]) -> tuple[list[_Step], Node]:
-    """The steps of a region, with those in the bodies of its calls, and the node of its result.
-
-    That need not be the last step, as JAX leaves unused equations in a body.
-    """
+def _inlined(region: Sequence[Node]) -> tuple[list[_Step], dict[Node, Node]]:
+    """The steps of a region, with those in the bodies of its calls, and the node of each call's
+    result. That need not be its last step, as JAX leaves unused equations in a body."""
     steps: list[_Step] = []
     same: dict[Node, Node] = {}
 
@@ -154,7 +148,7 @@ def _inlined(region: Sequence[Node]) -> tuple[list[_Step], Node]:
 
     for node in region:
         add(node, node.equation.source_info)
-    return steps, same.get(region[-1], region[-1])
+    return steps, same
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,10 +185,16 @@ class _Masked:
     ) -> None:
         self._steps, self._result, self._inputs, self._name = steps, result, inputs, name
 
-    def results(self) -> tuple[Array, Array]:
-        """The result with the masks, and as it was written, with no gradient."""
-        fixed = {node: jax.lax.stop_gradient(x) for node, x in self._inputs.items()}
-        values = self._run(fixed, lambda step, args: bind(step.node.equation, args))
+    def results(self, originals: dict[Node, Any]) -> tuple[Array, Array]:
+        """The result with the masks, and as it was written, with no gradient. The latter takes the
+        values of some steps from `originals`."""
+        fixed = {node: jax.lax.stop_gradient(x) for node, x in (self._inputs | originals).items()}
+
+        def as_written(step: _Step, args: list[Any]) -> list[Any]:
+            results = bind(step.node.equation, args)
+            return [fixed.get(node, y) for node, y in zip(step.node.outputs, results, strict=True)]
+
+        values = self._run(fixed, as_written)
         masks = self._masks(values)
         nonlinear = [step for step in self._steps if kind_of(step.node) is Kind.NONLINEAR]
         masked = {step.node: mask for step in nonlinear if (mask := masks.get(step.node))}

@@ -99,7 +99,9 @@ def checkpoint(w, x, region):
 def cond(w, x, region):
     part = _function(w, region)
     other = w.pick(f"lambda x: -{part}(0.5 * x)", *["jnp.sin"] * 2 * region.is_block)
-    test = w.mask((2,)) + "[0]" if w.chance(0.5) else f"{x}[0, 0, 0] > -0.5"
+    # Devices that take different branches deadlock in JAX, which sums a weight's gradient in one.
+    is_shared = w.chance(0.5) or "sharded" in w.nesting
+    test = w.mask((2,)) + "[0]" if is_shared else f"{x}[0, 0, 0] > -0.5"
     return w.let("y", f"lax.cond({test}, {part}, {other}, {x})")
 
 

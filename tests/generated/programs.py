@@ -136,6 +136,9 @@ def generate(seed):
     # JAX's second derivative of i0 is wrong at 0.
     if lacks_a_reference or ("jnp.i0(" in source and "huge" not in w.hazards):
         w.hazards -= {"zeros", "ties"}
+    # An inner gradient shows which element wins a window with a NaN, and none has a right to.
+    if "grad(part" in source and ("max_pool" in source or "lax.max" in source):
+        w.hazards -= {"NaN"}
     others = sorted(w.hazards - {"masks"})
     hazards = [None, "masks", *w.random.sample(others, min(4, len(others)))]
     return Program(

@@ -195,6 +195,9 @@ def inner_derivative(w, x, region):
         y = w.let("y", f"jax.jvp({_function(w, region)}, ({x},), ({tangent},))")
         return w.let("y", f"{y}[0] + {y}[1]")
     part = _function(w, region, returns=w.total("{}") if region.is_block else "{}")
+    if any("jnp.exp(-jnp.abs(" in line for line in w.lines):
+        # At the zeros of a relu, a reference would need both JAX's slope and the true one.
+        x = w.let("x", f"{x} + 0.3")
     y = w.let("y", f"{w.pick('jax.value_and_grad', 'value_and_grad')}({part})({x})")
     return w.let("y", f"{y}[1]" if region.is_block else f"{y}[0] + jnp.sum({y}[1] ** 2)")
 

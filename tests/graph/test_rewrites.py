@@ -450,3 +450,11 @@ def test_a_masked_maximum_stays_equal_to_an_argument_that_is_used_again():
     x = normal(4, 2, 6, 4)
     got = jax.jit(fx.value_and_grad(loss))(x, mask)
     assert_close(got, in_float64(jax.value_and_grad(loss), x, mask), terms=x.size)
+
+
+def test_the_tangent_of_a_saturated_softmax_has_no_slope_in_bfloat16():
+    def loss(x, a, b, c):
+        return jnp.sum(jax.jvp(jax.nn.softmax, (x,), (a * c,))[1] * b * c)
+
+    x = jnp.bfloat16(512 * np.eye(4))
+    np.testing.assert_array_equal(jax.jit(fx.grad(loss))(x, *jnp.bfloat16(normal(3, 4, 4))), 0)

@@ -71,9 +71,13 @@ def expm1(node: Node) -> Call | None:
 
 def div(node: Node) -> Call | None:
     """`a / b`, where `b` gets a gradient."""
-    return (
-        _replace_primitive(node, "div", ops.div) if node.args[1:] and node.args[1].active else None
-    )
+    if node.primitive != "div" or not (divisor := node.args[1]).active:
+        return None
+    # The op sums a broadcast divisor's gradient in float32. In a second derivative of a softmax,
+    # that would no longer cancel the terms that were rounded to bfloat16.
+    if node.type.dtype == jnp.bfloat16 and divisor.type.shape != node.type.shape:
+        return None
+    return _replace_primitive(node, "div", ops.div)
 
 
 def swish(node: Node) -> Call | None:

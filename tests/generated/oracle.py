@@ -229,6 +229,8 @@ def _compared(program, references, arguments, got, narrow):
     leaves = [Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
     for leaf in leaves:
         leaf.largest_slope = max(largest_finite(each.got) for each in leaves if each.param)
+        # In a step that fails under JAX, Ferrax may give NaN where JAX has a number.
+        leaf.may_overflow |= bool(narrow) and not np.isfinite(leaves[0].narrow).all()
     has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()
     has_nan = any(np.isnan(x).any() for x in (leaves[0].got, *(leaf.narrow for leaf in leaves)))
     has_failed = narrow and has_no_loss and has_nan

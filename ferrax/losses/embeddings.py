@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.kernels.portable.numerics import exponent, power_of_two
+from ferrax.kernels.portable.numerics import exponent, unit_for
 from ferrax.losses._checks import (
     Shape,
     check_binary,
@@ -42,7 +42,7 @@ def _normalized(x: ArrayLike) -> tuple[Array, Array]:
     """Returns x / |x| and a mask of the zero vectors, whose result and gradient are 0."""
     peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), -1, keepdims=True, initial=0)
     # Without this scaling, the norm itself could overflow or underflow.
-    x = x * power_of_two(-exponent(peak), peak.dtype)
+    x = x * unit_for(exponent(peak), peak.dtype)
     length = norm(x, -1, keepdims=True)
     zero = length == 0
     unit = div(x, jnp.where(zero, 1, length))

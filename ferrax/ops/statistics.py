@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ferrax._util.axes import Axis, axes_of, count, dropped, kept, reduction_samples
 from ferrax.kernels.portable.moments import frame_of
-from ferrax.kernels.portable.numerics import exponent, power_of_two, scaled, times
+from ferrax.kernels.portable.numerics import exponent, scaled, times, unit_for
 from ferrax.rules import rule
 from ferrax.rules.contexts import in_rewritten_code
 
@@ -113,7 +113,7 @@ def std(x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, ddof: int = 
 def _max_abs_and_scale(x: Array, axis: Axis) -> tuple[Array, Array]:
     """The largest magnitude in each row, and the power of two that brings it near 1."""
     peak = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), axis, keepdims=True, initial=0)
-    return peak, power_of_two(-exponent(peak), x.dtype)
+    return peak, unit_for(exponent(peak), x.dtype)
 
 
 def _norm(x: Array, axis: Axis, keepdims: bool) -> Array:

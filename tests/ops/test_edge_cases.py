@@ -340,3 +340,21 @@ def test_a_fast_form_may_leave_a_batch_axis_elsewhere_than_its_plain_form():
     x, weights = np.arange(18, dtype=np.float32).reshape(2, 3, 3)
     got = grad(lambda x: jnp.sum(jax.jit(jax.vmap(fast, 1, 1))(x) * weights))(x)
     assert_close(got, weights * np.cos(np.float64(x)))
+
+
+SCALED = {
+    "norm": (lambda x: ops.norm(x, 0), lambda x: np.linalg.norm(x, axis=0)),
+    "std": (lambda x: ops.std(x, 0), lambda x: x.std(0)),
+    "rms_norm": (lambda x: ops.rms_norm(x, axis=0), lambda x: x / np.sqrt((x * x).mean(0))),
+    "3-norm": (
+        fx.rewrite(lambda x: jnp.linalg.norm(x, 3, axis=0)),
+        lambda x: np.linalg.norm(x, 3, axis=0),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_a_constant_factor_does_not_push_the_unit_of_a_norm_out_of_range(name):
+    op, plain = SCALED[name]
+    x = np.tile(np.float32([[1], [LARGEST], [2], [-1]]), 4)
+    assert_close(jax.jit(lambda x: op(x * 0.001))(x), plain(np.float64(x) * 0.001), terms=4)

@@ -120,6 +120,8 @@ def rescaled(node: Node) -> Call | None:
     def run(x: Array, *others: Any) -> Array:
         peak = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
         unit = power_of_two(-exponent(peak), x.dtype)
-        return bind(node.equation, [x * unit, *others])[0] / unit.reshape(node.type.shape)
+        # XLA would move a constant factor of x into a broadcast unit, where it can underflow.
+        scaled = x * jnp.where(jnp.isnan(x), jnp.nan, unit)
+        return bind(node.equation, [scaled, *others])[0] / unit.reshape(node.type.shape)
 
     return Call(run, node.args)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from ferrax.kernels.portable.moments import Frame
-from ferrax.kernels.portable.numerics import exponent, power_of_two, times
+from ferrax.kernels.portable.numerics import exponent, times, unit_for
 from ferrax.kernels.portable.population import Population
 from ferrax.rules.arrays import spread, widen
 from ferrax.rules.contexts import ALWAYS_SAVED
@@ -71,7 +71,7 @@ def in_three_passes(
     pivot = pivot_in_range(x, over, mask, center)
     peak = over.max(_only(mask, jnp.abs(x / 2 - pivot / 2)))
     size = exponent(jnp.maximum(peak, math.sqrt(epsilon)))
-    unit = power_of_two(jnp.where(peak > 0, -size, 0), x.dtype)
+    unit = jnp.where(peak > 0, unit_for(size, x.dtype), 1)
     mean, rest, variance = moments(x, over, mask, pivot, unit, center)
     return Frame(unit, mean, rest), variance
 

@@ -35,6 +35,14 @@ def power_of_two(k: Array, dtype: jnp.dtype) -> Array:
     return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)
 
 
+def unit_for(size: Array, dtype: jnp.dtype) -> Array:
+    """The power of two that brings numbers with the `exponent` `size` to between 4 and 8.
+
+    XLA moves a constant factor of those numbers into the unit. Any lower, that could underflow.
+    """
+    return power_of_two(3 - size, dtype)
+
+
 def scaled(x: Array, k: Array) -> Array:
     """`x * 2^k` exactly, for any integer k. Three factors span the whole range of a dtype."""
     third = k // 3

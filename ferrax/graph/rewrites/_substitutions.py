@@ -73,9 +73,13 @@ def div(node: Node) -> Call | None:
     """`a / b`, where `b` gets a gradient."""
     if node.primitive != "div" or not (divisor := node.args[1]).active:
         return None
-    # The op sums a broadcast divisor's gradient in float32. In a second derivative of a softmax,
-    # that would no longer cancel the terms that were rounded to bfloat16.
-    if node.type.dtype == jnp.bfloat16 and divisor.type.shape != node.type.shape:
+    # JAX's own derivative of this quotient is then part of the function. The op would sum in
+    # float32 what must cancel against terms that were rounded, as in a saturated softmax.
+    is_differentiated = any(
+        user and user.primitive == "integer_pow" and user.equation.params["y"] == -2
+        for user in divisor.users
+    )
+    if is_differentiated and node.type.dtype == jax.dtypes.bfloat16:
         return None
     return _replace_primitive(node, "div", ops.div)
 

@@ -121,7 +121,7 @@ def rescaled(node: Node) -> Call | None:
         peak = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
         unit = power_of_two(-exponent(peak), x.dtype)
         # XLA would move a constant factor of x into a broadcast unit, where it can underflow.
-        scaled = x * jnp.where(jnp.isnan(x), jnp.nan, unit)
+        scaled = x * jnp.where(jnp.isnan(x), 1, unit)
         return bind(node.equation, [scaled, *others])[0] / unit.reshape(node.type.shape)
 
     return Call(run, node.args)

@@ -251,14 +251,13 @@ def variance(node: Node) -> Call | None:
 
 
 def _as_read_by(statistic: Node, x: Node) -> Node:
-    """`x`, after the program's cast up if it has one. Its cotangent then meets that of the mean,
-    which it may cancel, before it is rounded."""
-
-    def widens(node: Node) -> bool:
-        is_own = is_cast(node) and node.args[0] is x and not node.is_inlined
-        return is_own and node.type.dtype.itemsize > x.type.dtype.itemsize
-
-    return nearest(statistic, widens, 10) or x
+    """`x`, or its cast up if the statistic reads only that. The cotangent then meets that of the
+    mean, which it may cancel, before it is rounded."""
+    cast = nearest(statistic, lambda node: x in node.args, 10)
+    if cast is None or not is_cast(cast) or cast.is_inlined:
+        return x
+    has_other_reader = nearest(statistic, lambda node: x in node.args and node is not cast, 10)
+    return x if has_other_reader or cast.type.dtype.itemsize <= x.type.dtype.itemsize else cast
 
 
 def _as_node(statistic: Array, mean: _Mean, node: Node) -> Array:

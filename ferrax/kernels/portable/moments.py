@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax._util.axes import Axis
-from ferrax.kernels.portable.numerics import exponent, power_of_two, unit_for
+from ferrax.kernels.portable.numerics import exponent, unit_for
 
 
 class Frame(NamedTuple):
@@ -30,7 +30,7 @@ def frame_of(x: Array, axis: Axis, where: Array | None = None, *, magnify: bool 
     size = exponent(jnp.maximum(-low, high))
     if not magnify:
         size = jnp.where(low == high, 0, jnp.maximum(size - 32, 0))
-    unit = unit_for(size, x.dtype) if magnify else power_of_two(-size, x.dtype)
+    unit = unit_for(size, x.dtype)
     # Of the row's range, the point nearest 0: taking it away cancels a large mean exactly,
     # leaves zeros in a constant row, and makes no element larger.
     pivot = jnp.clip(0, low, high) * unit

@@ -71,7 +71,7 @@ def in_three_passes(
     pivot = pivot_in_range(x, over, mask, center)
     peak = over.max(_only(mask, jnp.abs(x / 2 - pivot / 2)))
     size = exponent(jnp.maximum(peak, math.sqrt(epsilon)))
-    unit = jnp.where(peak > 0, unit_for(size, x.dtype), 1)
+    unit = unit_for(jnp.where(peak > 0, size, 0), x.dtype)
     mean, rest, variance = moments(x, over, mask, pivot, unit, center)
     return Frame(unit, mean, rest), variance
 

@@ -36,11 +36,12 @@ def power_of_two(k: Array, dtype: jnp.dtype) -> Array:
 
 
 def unit_for(size: Array, dtype: jnp.dtype) -> Array:
-    """The power of two that brings numbers with the `exponent` `size` to between 4 and 8.
+    """The power of two that brings a number with the `exponent` `size` to between 1/2 and 8.
 
-    XLA moves a constant factor of those numbers into the unit. Any lower, that could underflow.
+    XLA moves a constant factor of that number into the unit, where it could underflow. So a large
+    one is left near 8.
     """
-    return power_of_two(3 - size, dtype)
+    return power_of_two(jnp.minimum(3 - size, jnp.maximum(-size, 0)), dtype)
 
 
 def scaled(x: Array, k: Array) -> Array:

@@ -19,6 +19,7 @@ from ferrax.rules._forward_mode import with_some
 T = TypeVar("T")
 
 WHOLE_CALL = "ferrax_whole"
+LAYOUT_ZEROS = "layout_zeros"  # the scope of a step whose result is all zeros
 _SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 1)
 
 _primitive = Primitive(WHOLE_CALL)
@@ -43,8 +44,12 @@ def batched_like(x: jax.Array, like: jax.Array) -> jax.Array:
 
     Unlike `+`, JAX's sum of tangents follows the layout of its second operand.
     """
-    zeros = jnp.logical_and(like == like, False).astype(x.dtype)
-    return ad.add_jaxvals(x, -zeros) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    nowhere = jnp.logical_and(like == like, False)
+    with jax.named_scope(LAYOUT_ZEROS):
+        zeros = nowhere.astype(x.dtype)
+    return ad.add_jaxvals(x, -zeros)
 
 
 def _whole(fn: Callable[..., Any], *args: Any) -> Any:

@@ -109,6 +109,10 @@ def statistics(x):
     return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std)]
 
 
+def mapped_statistics(x):
+    return [jax.vmap(lambda x, op=op: op(x, axis=0), 2)(x) for op in (ops.norm, ops.std)]
+
+
 def booleans(x):
     return (x > 0).argmax(1), (x > 0).argmin(1), (x > 1).max(1), (x > -1).min(1)
 
@@ -126,6 +130,7 @@ def elementwise(x):
         (indexing, STEPS),
         (sizes, ROWS),
         (statistics, ROWS),
+        (mapped_statistics, STEPS),
         (booleans, ROWS),
         (elementwise, ROWS),
     ],

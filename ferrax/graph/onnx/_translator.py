@@ -16,6 +16,7 @@ from ferrax.graph.onnx._builder import Builder, Value
 from ferrax.graph.onnx._decompositions import DECOMPOSITIONS
 from ferrax.graph.onnx._indexing import INDEXING
 from ferrax.graph.onnx._operators import OPERATORS, flip
+from ferrax.rules.tangents import LAYOUT_ZEROS
 
 _IN_JAX = DECOMPOSITIONS | INDEXING
 
@@ -25,9 +26,20 @@ def _reads_bits(jaxpr: Any) -> bool:
     return any(e.primitive.name == "bitcast_convert_type" for e in jaxprs.equations(jaxpr))
 
 
+class _WithoutLayouts(Interpreter):
+    """Cuts the link from an op's body to its value, which only placed a batch axis."""
+
+    def equation(self, equation: JaxprEqn, args: list[Any]) -> list[Any]:
+        if LAYOUT_ZEROS in jaxprs.scope(equation):
+            types: list[Any] = [variable.aval for variable in equation.outvars]
+            return [jnp.zeros(like.shape, like.dtype) for like in types]
+        return super().equation(equation, args)
+
+
 def _declared_body(wrapped: Any, *xs: jax.Array) -> Any:
     """Under differentiation, what an op's `custom_vjp` wraps is its plain JAX body."""
-    return jax.vjp(functools.partial(Interpreter().run, wrapped), *xs)[0]
+    run = functools.partial(Interpreter().run, wrapped)
+    return _WithoutLayouts().run(jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs)[0])(*xs), *xs)
 
 
 class Translator(Interpreter):

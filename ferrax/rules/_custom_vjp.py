@@ -8,7 +8,7 @@ same rule. Formulas may then call other ops, and second derivatives keep the rul
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,11 +23,11 @@ from ferrax.rules.arrays import (
     on_mesh_of,
     vary_with,
 )
-from ferrax.rules.contexts import in_rewritten_code, inside_a_rule
+from ferrax.rules.contexts import in_rewritten_code, inside_a_rule, needs_the_body
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Choice, choose
 from ferrax.rules.selection import PORTABLE, current
-from ferrax.rules.tangents import batched_like, with_jvp
+from ferrax.rules.tangents import with_jvp
 
 
 def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
@@ -41,7 +41,7 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
 
     passes = _Differentiable(rule.label, call, None if rule.forward else call.save)
     if not rule.implementations:
-        return _attached(rule, call, passes)(*arrays.values())
+        return _attached(rule, call, passes, arrays.values())(*arrays.values())
     implementation, choice = choose(rule.implementations, call.abstract_arguments())
     if implementation:
         portable = _Differentiable(rule.label, call, passes.save, name=PORTABLE)
@@ -51,23 +51,24 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
         else:
             passes = _Differentiable(rule.label, dispatch, None)
     with jax.named_scope(choice.scope()):
-        return _attached(rule, call, passes)(*arrays.values())
+        return _attached(rule, call, passes, arrays.values())(*arrays.values())
 
 
-def _attached(rule: Rule, call: Call, passes: "_Differentiable") -> Callable[..., Any]:
+def _attached(
+    rule: Rule, call: Call, passes: "_Differentiable", arrays: Collection[Array]
+) -> Callable[..., Any]:
     """The op as a function of its arrays: a `custom_vjp`, or within a rule a `custom_jvp`."""
     if inside_a_rule.value:
         return passes.with_tangents
+    if is_unfit := needs_the_body.value:
+        with needs_the_body(None):
+            if is_unfit(jax.make_jaxpr(passes.primal)(*arrays)):
+                return call.body
 
     # Whoever replaces the custom_vjp by what it wraps, as the checker does, must get the
     # derivative of the declared body, and not that of a faster or more careful `value`.
     with_plain_tangents = jax.custom_jvp(passes.primal)
-
-    @with_plain_tangents.defjvp
-    def jvp(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
-        y, change = jax.jvp(call.body, xs, tangents)
-        like = passes.primal(*jax.lax.stop_gradient(xs))
-        return jax.tree.map(batched_like, y, like), change
+    with_plain_tangents.defjvp(lambda xs, tangents: jax.jvp(call.body, xs, tangents))
 
     def wrapped(*xs: Array) -> Any:
         return with_plain_tangents(*xs)

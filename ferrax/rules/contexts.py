@@ -15,3 +15,6 @@ in_rewritten_code = jax.make_user_context(default_value=False)
 
 # The `checkpoint_name` of small values that take a whole pass to find, such as a norm's statistics.
 ALWAYS_SAVED = "ferrax.statistics"
+
+# A test of the jaxpr of an op's value. An op that meets it is traced as its plain JAX body.
+needs_the_body = jax.make_user_context(default_value=None)

@@ -19,7 +19,6 @@ from ferrax.rules._forward_mode import with_some
 T = TypeVar("T")
 
 WHOLE_CALL = "ferrax_whole"
-LAYOUT_ZEROS = "layout_zeros"  # the scope of a step whose result is all zeros
 _SCAN_DROPS_RULES = jax.__version_info__ < (0, 12, 1)
 
 _primitive = Primitive(WHOLE_CALL)
@@ -37,19 +36,6 @@ def with_jvp(
     ruled = jax.custom_jvp(fn)
     ruled.defjvp(jvp, symbolic_zeros=symbolic_zeros)
     return (lambda *args: _whole(ruled, *args)) if _SCAN_DROPS_RULES else ruled
-
-
-def batched_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """`x`, which under `vmap` has its batch axis where `like` has it. XLA drops `like`.
-
-    Unlike `+`, JAX's sum of tangents follows the layout of its second operand.
-    """
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    nowhere = jnp.logical_and(like == like, False)
-    with jax.named_scope(LAYOUT_ZEROS):
-        zeros = nowhere.astype(x.dtype)
-    return ad.add_jaxvals(x, -zeros)
 
 
 def _whole(fn: Callable[..., Any], *args: Any) -> Any:

@@ -106,7 +106,7 @@ def sizes(x):
 
 
 def statistics(x):
-    return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std)]
+    return [op(x, axis=1) for op in (ops.norm, ops.var, ops.std, ops.prod)]
 
 
 def mapped_statistics(x):
@@ -184,7 +184,6 @@ def cached():
         (lambda: nn.Linear(4, 2, dtype=jnp.bfloat16, **R), "bfloat16.*dtype=float32"),
         (lambda: lambda x: ops.dropout(x, jax.random.key(0), 0.5), "random numbers"),
         (lambda: lambda x: x / len(x), "symbolic_batch=False"),
-        (lambda: lambda x: ops.prod(x, 1), "symbolic_batch=False"),
         (lambda: nn.Linear(3, 2, **R), "expects 3 features"),
         (lambda: lambda x: x * jnp.nan, "no finite number"),
         (cached, "changes the model's cache"),

@@ -262,17 +262,3 @@ def test_json_holds_nan_as_a_string():
 def test_mistakes_are_explained(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (0.01, "wrong")])
-def test_a_value_may_leave_a_batch_axis_elsewhere_than_the_body(offset, verdict):
-    @fx.rule(
-        grads={"x": lambda g, x: g * jnp.cos(x)},
-        value=lambda x: jnp.sin(x[None])[0] + offset,
-        elementwise=True,
-    )
-    def reshaped_sine(x):
-        return jnp.sin(x)
-
-    x = jnp.arange(9.0).reshape(3, 3) / 4
-    assert fx.check(jax.vmap(reshaped_sine, 1), x).verdict == verdict

@@ -11,6 +11,8 @@ import numpy as np
 from ferrax._util.files import PathLike, replacing
 from ferrax._util.nodes import dotted
 from ferrax.graph._inference import for_inference
+from ferrax.graph.ir.jaxprs import equations
+from ferrax.rules.contexts import needs_the_body
 from ferrax.rules.selection import PORTABLE, selecting
 
 _NEEDS_A_FIXED_BATCH = (
@@ -105,6 +107,11 @@ def _another_batch(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [x[rows] if x.ndim else x for x in arrays]
 
 
+def _reads_bits(jaxpr: Any) -> bool:
+    """Ops such as `norm` keep their range by reading exponents, which ONNX cannot do."""
+    return any(e.primitive.name == "bitcast_convert_type" for e in equations(jaxpr))
+
+
 def _translate(
     forward: Callable[..., Any], state: Any, example: dict[str, np.ndarray], symbolic_batch: bool
 ) -> Any:
@@ -123,7 +130,7 @@ def _translate(
         arguments.append(Value(name, shape, dtype))
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
-    with selecting(name=PORTABLE):
+    with selecting(name=PORTABLE), needs_the_body(_reads_bits):
         try:
             traced, result = jax.make_jaxpr(forward, return_shape=True)(state, types)
         except Exception as error:

@@ -16,30 +16,8 @@ from ferrax.graph.onnx._builder import Builder, Value
 from ferrax.graph.onnx._decompositions import DECOMPOSITIONS
 from ferrax.graph.onnx._indexing import INDEXING
 from ferrax.graph.onnx._operators import OPERATORS, flip
-from ferrax.rules.tangents import LAYOUT_ZEROS
 
 _IN_JAX = DECOMPOSITIONS | INDEXING
-
-
-def _reads_bits(jaxpr: Any) -> bool:
-    """Ops such as `norm` keep their range by reading exponents, which ONNX cannot do."""
-    return any(e.primitive.name == "bitcast_convert_type" for e in jaxprs.equations(jaxpr))
-
-
-class _WithoutLayouts(Interpreter):
-    """Cuts the link from an op's body to its value, which only placed a batch axis."""
-
-    def equation(self, equation: JaxprEqn, args: list[Any]) -> list[Any]:
-        if LAYOUT_ZEROS in jaxprs.scope(equation):
-            types: list[Any] = [variable.aval for variable in equation.outvars]
-            return [jnp.zeros(like.shape, like.dtype) for like in types]
-        return super().equation(equation, args)
-
-
-def _declared_body(wrapped: Any, *xs: jax.Array) -> Any:
-    """Under differentiation, what an op's `custom_vjp` wraps is its plain JAX body."""
-    run = functools.partial(Interpreter().run, wrapped)
-    return _WithoutLayouts().run(jax.make_jaxpr(lambda *xs: jax.vjp(run, *xs)[0])(*xs), *xs)
 
 
 class Translator(Interpreter):
@@ -83,8 +61,6 @@ class Translator(Interpreter):
     def _results(self, equation: JaxprEqn, args: list[Value], types: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         if (body := jaxprs.body(equation)) is not None:
-            if jaxprs.custom_rule(equation) and jaxprs.declared_op(equation) and _reads_bits(body):
-                return self._call(functools.partial(_declared_body, body), *args)
             return self.run(body, *args)
         if name.startswith("random_"):
             raise NotImplementedError("random numbers (call model.eval() to turn dropout off)")

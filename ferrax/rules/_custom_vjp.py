@@ -8,7 +8,7 @@ same rule. Formulas may then call other ops, and second derivatives keep the rul
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
 
     passes = _Differentiable(rule.label, call, None if rule.forward else call.save)
     if not rule.implementations:
-        return _attached(rule, call, passes, arrays.values())(*arrays.values())
+        return _applied(rule, call, passes, *arrays.values())
     implementation, choice = choose(rule.implementations, call.abstract_arguments())
     if implementation:
         portable = _Differentiable(rule.label, call, passes.save, name=PORTABLE)
@@ -51,19 +51,18 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
         else:
             passes = _Differentiable(rule.label, dispatch, None)
     with jax.named_scope(choice.scope()):
-        return _attached(rule, call, passes, arrays.values())(*arrays.values())
+        return _applied(rule, call, passes, *arrays.values())
 
 
-def _attached(
-    rule: Rule, call: Call, passes: "_Differentiable", arrays: Collection[Array]
-) -> Callable[..., Any]:
-    """The op as a function of its arrays: a `custom_vjp`, or within a rule a `custom_jvp`."""
+def _applied(rule: Rule, call: Call, passes: "_Differentiable", *arrays: Array) -> Any:
+    """The op's result, by a `custom_vjp`, or within a rule by a `custom_jvp`."""
     if inside_a_rule.value:
-        return passes.with_tangents
+        return passes.with_tangents(*arrays)
     if is_unfit := needs_the_body.value:
         with needs_the_body(None):
-            if is_unfit(jax.make_jaxpr(passes.primal)(*arrays)):
-                return call.body
+            value = jax.make_jaxpr(passes.primal)(*arrays)
+        if is_unfit(value):
+            return call.body(*arrays)
 
     # Whoever replaces the custom_vjp by what it wraps, as the checker does, must get the
     # derivative of the declared body, and not that of a faster or more careful `value`.
@@ -76,7 +75,7 @@ def _attached(
     wrapped.__name__ = wrapped.__qualname__ = rule.label  # how a jaxpr shows the op
     op = jax.custom_vjp(wrapped)
     op.defvjp(passes.forward, passes.backward)
-    return op
+    return op(*arrays)
 
 
 class _Differentiable:

@@ -227,8 +227,9 @@ def _compared(program, references, arguments, got, narrow):
     theirs = _inexact_leaves(narrow) if narrow else [None] * len(ours)
     sizes = terms, floor, references.coarsest_eps()
     leaves = [Leaf(*a, b, *sizes) for a, b in zip(ours, theirs, strict=True)]
+    largest_slope = max(largest_finite(leaf.got) for leaf in leaves if leaf.param)
     for leaf in leaves:
-        leaf.largest_slope = max(largest_finite(each.got) for each in leaves if each.param)
+        leaf.largest_slope = largest_slope
         # In a step that fails under JAX, Ferrax may give NaN where JAX has a number.
         leaf.may_overflow |= bool(narrow) and not np.isfinite(leaves[0].narrow).all()
     has_no_loss = (~np.isfinite(leaves[0].got) & ~np.isfinite(leaves[0].narrow)).any()

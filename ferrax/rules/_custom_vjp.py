@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ferrax.rules._batch_axes import with_batch_axes_of
 from ferrax.rules._call import Call
 from ferrax.rules._dispatch import Dispatch, Passes
 from ferrax.rules._forward_mode import push_forward
@@ -67,7 +68,11 @@ def _applied(rule: Rule, call: Call, passes: "_Differentiable", *arrays: Array) 
     # Whoever replaces the custom_vjp by what it wraps, as the checker does, must get the
     # derivative of the declared body, and not that of a faster or more careful `value`.
     with_plain_tangents = jax.custom_jvp(passes.primal)
-    with_plain_tangents.defjvp(lambda xs, tangents: jax.jvp(call.body, xs, tangents))
+
+    @with_plain_tangents.defjvp
+    def jvp(xs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Any, Any]:
+        y, change = jax.jvp(call.body, xs, tangents)
+        return with_batch_axes_of(passes.primal, xs, y), change
 
     def wrapped(*xs: Array) -> Any:
         return with_plain_tangents(*xs)

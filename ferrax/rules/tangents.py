@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from ferrax.rules._batch_axes import batched
 from ferrax.rules._forward_mode import with_some
 
 T = TypeVar("T")
@@ -69,23 +69,10 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any) -> Any:
-    """Each result has its batch axis where the bare call would put it. JAX takes for granted that
-    the forward pass of a `custom_vjp` has it in the same place as the function."""
     if all(dim is None for dim in dims) and not jaxpr.effects:
         return _primitive.bind(*args, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
-    out_dims: list[int | None] = []
-
-    def parted(*xs: Any) -> tuple[dict[int, Any], dict[int, Any]]:
-        """The results that vary along the axis, and the others, such as a `pmean` over it."""
-        ys = dict(enumerate(_run(*xs, jaxpr=jaxpr)))
-        out_dims[:] = [getattr(y, "batch_dim", None) for y in ys.values()]
-        mapped = {i: y for i, y in ys.items() if out_dims[i] is not None}
-        return mapped, {i: y for i, y in ys.items() if i not in mapped}
-
-    options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
-    mapped, others = _whole(jax.vmap(parted, tuple(dims), (0, None), **options), *args)
-    ys = [others[i] if d is None else jnp.moveaxis(mapped[i], 0, d) for i, d in enumerate(out_dims)]
-    return ys, out_dims
+    over_batch, places = batched(jaxpr_as_fun(jaxpr), axis, dims)
+    return _whole(over_batch, *args), places
 
 
 _primitive.def_impl(_run)

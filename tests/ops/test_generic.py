@@ -212,6 +212,25 @@ def test_vmap_along_the_last_axis_under_jit(case):
         assert_close(ours, plain, terms=TERMS)
 
 
+@pytest.mark.sampled
+def test_two_vmaps_along_the_last_axes_under_jit(case):
+    """The batches are of one size, so that their axes could be swapped with no error."""
+
+    def value_and_grad(call, xs):
+        axes = (-1, *[None] * (len(xs) - 1))
+        mapped = jax.jit(jax.vmap(jax.vmap(call, axes), axes))
+        weights = normal(BATCH, BATCH, *case.g.shape)
+        y, pullback = jax.vjp(mapped, *xs)
+        return [y] if case.rule.surrogate else [y, pullback(weights.astype(y.dtype))]
+
+    square = np.stack([np.roll(case.batch, i, 0) for i in range(BATCH)])
+    xs = (np.moveaxis(square, (0, 1), (-2, -1)), *case.xs[1:])
+    got = quick_jit(functools.partial(value_and_grad, case.call))(xs)
+    want = in_float64(functools.partial(value_and_grad, case.body), xs)
+    for ours, plain in zip(got, want, strict=True):
+        assert_close(ours, plain, terms=TERMS)
+
+
 @pytest.mark.slow
 def test_hessian_inside_scan_and_forward_mode(case):
     if case.rule.surrogate:

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import json
 import math
@@ -262,3 +263,19 @@ def test_json_holds_nan_as_a_string():
 def test_mistakes_are_explained(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0, "pass"), (0.01, "wrong")])
+@pytest.mark.parametrize("axes", [(1,), (1, 2)])
+def test_a_value_may_leave_a_batch_axis_elsewhere_than_the_body(offset, verdict, axes):
+    @fx.rule(
+        grads={"x": lambda g, x: g * jnp.cos(x)},
+        value=lambda x: jnp.sin(x[None])[0] + offset,
+        elementwise=True,
+    )
+    def reshaped_sine(x):
+        return jnp.sin(x)
+
+    mapped = functools.reduce(jax.vmap, axes, reshaped_sine)
+    x = jnp.arange(8.0).reshape(2, 2, 2) / 4
+    assert fx.check(mapped, x, quick=True).verdict == verdict

@@ -124,3 +124,8 @@ def test_names_stay_text(show):
     parser.feed(report._repr_html_())
     assert "td" in tags
     assert "img" not in tags
+
+
+def test_a_rewrite_within_a_function_of_jax_is_listed():
+    report = fx.explain(fx.grad(lambda x: jnp.sum(jax.nn.standardize(x) * x)), X)
+    assert (report.rewrites, report.rules) == (("normalization",), ("ferrax.layer_norm",))

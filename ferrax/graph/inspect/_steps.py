@@ -21,7 +21,7 @@ from ferrax.graph.ir.jaxprs import (
     scope,
     without_dead_code,
 )
-from ferrax.graph.ir.splicing import REWRITE_SCOPE, Miss
+from ferrax.graph.ir.splicing import REWRITE_SCOPE, Miss, rewrites_in
 from ferrax.rules.implementations import Choice
 
 Phase = Literal["forward", "backward", "update"]
@@ -119,8 +119,9 @@ class _StepRecorder(Interpreter):
 
     def _inside(self, equation: Any, args: list[_Value]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
+        is_as_in_jax = jax_function(equation) and not rewrites_in(body(equation))
         is_one_step = self._program and (
-            declared_op(equation) or custom_rule(equation) or jax_function(equation)
+            declared_op(equation) or custom_rule(equation) or is_as_in_jax
         )
         if not is_one_step and body(equation) is not None:
             return self.run(body(equation), *args)

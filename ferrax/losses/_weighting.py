@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax.kernels.losses import finite_or
-from ferrax.kernels.portable.numerics import exponent, power_of_two, times
+from ferrax.kernels.portable.numerics import exponent, power_of_two, times, times_unit
 from ferrax.rules import rule
 from ferrax.rules.arrays import spread
 
@@ -56,7 +56,7 @@ class Weighting:
             # and their products with the terms from overflowing or underflowing.
             largest = jnp.max(jnp.abs(self._weights), initial=0)
             self._weight_scale = power_of_two(-exponent(largest), like.dtype)
-            scaled = self._weights * self._weight_scale
+            scaled = times_unit(self._weights, self._weight_scale)
             total = jnp.sum(scaled if self._mass is None else times(scaled, self._mass))
             self._weights = jnp.where(total == 0, 0, scaled)
             self._weight_scale = jnp.where(total == 0, 0, self._weight_scale)

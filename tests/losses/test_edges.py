@@ -101,6 +101,14 @@ EDGES = {
 }
 
 
+def test_huge_weights_with_a_constant_factor():
+    """XLA would multiply the constant by the scale of the weights first, which underflows."""
+    loss = lambda x, weights: losses.mse(x, np.zeros(2), weights=weights * 2.0**-10)  # noqa: E731
+    weights = np.float32([3, 1]) * np.float32(2.0**126)
+    value, grad = jax.jit(jax.value_and_grad(loss))(np.float32([2, 4]), weights)
+    assert (value, *grad) == (7, 3, 2)
+
+
 @functools.cache
 def compiled(loss):
     return quick_jit(jax.value_and_grad(loss))

@@ -17,7 +17,7 @@ from ferrax.graph.ir.jaxprs import bind, body, equations, jax_function, literals
 from ferrax.graph.rewrites._kinds import is_elementwise
 from ferrax.graph.rewrites._patterns import Call, call, match, nearest_sum
 from ferrax.graph.rewrites._views import is_float
-from ferrax.kernels.portable.numerics import exponent, power_of_two
+from ferrax.kernels.portable.numerics import exponent, power_of_two, times_unit
 
 
 def _arccosh(x: Array) -> Array:
@@ -120,8 +120,7 @@ def rescaled(node: Node) -> Call | None:
     def run(x: Array, *others: Any) -> Array:
         peak = jnp.nanmax(jnp.abs(jax.lax.stop_gradient(x)), axes, keepdims=True, initial=0)
         unit = power_of_two(-exponent(peak), x.dtype)
-        # XLA would move a constant factor of x into a broadcast unit, where it can underflow.
-        scaled = x * jnp.where(jnp.isnan(x), 1, unit)
+        scaled = times_unit(x, unit)
         return bind(node.equation, [scaled, *others])[0] / unit.reshape(node.type.shape)
 
     return Call(run, node.args)

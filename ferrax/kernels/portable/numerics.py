@@ -44,6 +44,14 @@ def unit_for(size: Array, dtype: jnp.dtype) -> Array:
     return power_of_two(jnp.minimum(3 - size, jnp.maximum(-size, 0)), dtype)
 
 
+def times_unit(x: Array, unit: Array) -> Array:
+    """`x * unit`, for a power of two that may be near the end of the range.
+
+    XLA would move a constant factor of x into a unit that is broadcast, where it can underflow.
+    """
+    return x * jnp.where(jnp.isnan(x), 1, unit)
+
+
 def scaled(x: Array, k: Array) -> Array:
     """`x * 2^k` exactly, for any integer k. Three factors span the whole range of a dtype."""
     third = k // 3

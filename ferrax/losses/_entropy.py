@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.losses import peak_and_others, soft_gradient, soft_losses
-from ferrax.kernels.portable.numerics import times
+from ferrax.kernels.portable.numerics import times, times_unit
 from ferrax.kernels.portable.softmax import (
     exp_below,
     log_softmax_grad,
@@ -21,6 +21,7 @@ from ferrax.kernels.portable.softmax import (
 )
 from ferrax.losses._labels import (
     class_totals,
+    class_unit,
     is_label,
     mass,
     mass_grads,
@@ -207,7 +208,10 @@ def _target_grads(
 
 
 class Rows:
-    """The labels and the weights of a call, checked against each other."""
+    """The labels and the weights of a call, checked against each other.
+
+    The losses and their gradients are to be computed with its own `labels` and `class_weights`.
+    """
 
     def __init__(
         self,
@@ -223,8 +227,12 @@ class Rows:
         if not is_float(labels):
             labels = spread(labels, jax.typeof(like))
         self.labels, kept = resolved(labels, classes, ignore_index, weights)
+        self._unit: Any = 1
+        if class_weights is not None and reduction == "mean":
+            self._unit = class_unit(class_weights, self.labels, kept, weights)
+            class_weights = times_unit(class_weights, self._unit)
         self.weighting = Weighting(like, reduction, weights, kept, mass(self.labels, class_weights))
-        self._class_weights, self._weights = class_weights, weights
+        self.class_weights, self._weights = class_weights, weights
 
     def completed(self, grads: dict[str, Array], g: Array, losses: Array) -> dict[str, Array]:
         """`grads`, with what flows through the weights of the rows and the mean's divisor."""
@@ -232,10 +240,11 @@ class Rows:
         grads = {"labels": unused, "class_weights": unused, "weights": unused} | grads
         if self._weights is not None:
             grads["weights"] = self.weighting.weights_grad(g, losses)
-        if self._class_weights is not None:
+        if self.class_weights is not None:
             of_mass = self.weighting.mass_grad(g, losses)
-            for name, grad in mass_grads(of_mass, self.labels, self._class_weights).items():
+            for name, grad in mass_grads(of_mass, self.labels, self.class_weights).items():
                 grads[name] += spread(grad, jax.typeof(grads[name]))
+            grads["class_weights"] = times_unit(grads["class_weights"], self._unit)
         return grads
 
 

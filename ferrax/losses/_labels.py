@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax.kernels.portable.numerics import times
+from ferrax.losses._weighting import weight_unit
 from ferrax.rules.arrays import is_float, is_sharded, spread
 
 
@@ -81,6 +82,15 @@ def mass(labels: Array, class_weights: Array | None) -> Array | None:
     if is_float(labels):
         return jnp.sum(labels * jax.lax.broadcast_to_rank(class_weights, labels.ndim), -1)
     return pick(class_weights, labels)
+
+
+def class_unit(class_weights: Array, labels: Array, *counts: ArrayLike | None) -> Array:
+    """The `weight_unit` of the class weights, over the rows in which none of `counts` is 0."""
+    masses = jnp.asarray(mass(labels, class_weights))
+    for count in counts:
+        if count is not None:
+            masses = jnp.where(jnp.asarray(count) == 0, 0, masses)
+    return weight_unit(class_weights, masses)
 
 
 def mass_grads(g: Array, labels: Array, class_weights: Array) -> dict[str, Any]:

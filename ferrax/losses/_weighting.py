@@ -17,6 +17,20 @@ from ferrax.rules.arrays import spread
 Reduction = Literal["mean", "sum", "none"]
 
 
+def weight_unit(weights: Array, counted: Array | None = None) -> Array:
+    """The power of two that brings the largest weight to about 1, which does not change a mean.
+
+    The sum of the weights and their products with the terms then neither overflow nor underflow.
+    If only the weights `counted` are in the mean's divisor, it goes by those, as far as that
+    leaves the others far from overflowing.
+    """
+    power = -exponent(jnp.max(jnp.abs(weights), initial=0))
+    if counted is not None:
+        room = jnp.maximum(power + jnp.finfo(weights.dtype).maxexp // 2, 0)
+        power = jnp.minimum(-exponent(jnp.max(jnp.abs(counted), initial=0)), room)
+    return power_of_two(power, weights.dtype)
+
+
 class Weighting:
     """Weights the unreduced losses, called the terms, and reduces them to the result.
 
@@ -52,10 +66,8 @@ class Weighting:
         given = jnp.asarray(1 if weights is None else weights).astype(like.dtype)
         self._weights = self._only_kept(spread(given, self._type))
         if reduction == "mean":
-            # Scaling the largest weight to about 1, by a power of two, keeps the sum of the weights
-            # and their products with the terms from overflowing or underflowing.
-            largest = jnp.max(jnp.abs(self._weights), initial=0)
-            self._weight_scale = power_of_two(-exponent(largest), like.dtype)
+            counted = None if mass is None else jnp.where(self._mass == 0, 0, self._weights)
+            self._weight_scale = weight_unit(self._weights, counted)
             scaled = times_unit(self._weights, self._weight_scale)
             total = jnp.sum(scaled if self._mass is None else times(scaled, self._mass))
             self._weights = jnp.where(total == 0, 0, scaled)

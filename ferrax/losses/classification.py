@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.kernels.portable.numerics import times
+from ferrax.kernels.portable.numerics import times, times_unit
 from ferrax.losses._checks import (
     check_labels,
     check_option,
@@ -19,7 +19,7 @@ from ferrax.losses._checks import (
 )
 from ferrax.losses._composed import composed, weigh
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
-from ferrax.losses._labels import pick, resolved
+from ferrax.losses._labels import class_unit, pick, resolved
 from ferrax.losses._pointwise import pointwise
 from ferrax.losses._weighting import Reduction, plainly_reduced, reduce
 from ferrax.rules import rule
@@ -53,7 +53,8 @@ def _forward(
     logits, labels, class_weights, weights = jax.tree.map(widen, arrays)
     like, classes = jnp.sum(logits, -1), logits.shape[-1]
     rows = Rows(like, classes, labels, ignore_index, class_weights, weights, reduction)
-    losses, summary = row_losses(logits, rows.labels, class_weights, label_smoothing, arrays[0])
+    labels, class_weights = rows.labels, rows.class_weights
+    losses, summary = row_losses(logits, labels, class_weights, label_smoothing, arrays[0])
     return rows.weighting.reduce(losses).astype(dtype), (arrays, losses, summary)
 
 
@@ -64,7 +65,7 @@ def _backward(
     g, (logits, labels, class_weights, weights) = jax.tree.map(widen, (g, arrays))
     rows = Rows(losses, logits.shape[-1], labels, ignore_index, class_weights, weights, reduction)
     per_row = rows.weighting.terms_grad(g)
-    grads = row_grads(per_row, logits, rows.labels, summary, class_weights, label_smoothing)
+    grads = row_grads(per_row, logits, rows.labels, summary, rows.class_weights, label_smoothing)
     return rows.completed(grads, g, losses)
 
 
@@ -167,7 +168,10 @@ def nll(
         weights = kept if weights is None else jnp.where(kept, spread(weights, rows), 0)
     if class_weights is None:
         return reduce(-pick(log_p, ids), weights, reduction)
-    mass = pick(jnp.asarray(class_weights), ids)
+    class_weights = jnp.asarray(class_weights)
+    if reduction == "mean":
+        class_weights = times_unit(class_weights, class_unit(class_weights, ids, weights))
+    mass = pick(class_weights, ids)
     return reduce(weigh(mass, -pick(log_p, ids)), weights, reduction, mass)
 
 

@@ -11,7 +11,7 @@ import pytest
 from devices import as_on_a_gpu, running
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, assert_each_close, normal, quick_jit
+from support import assert_close, assert_each_close, in_float64, normal, quick_jit
 
 from ferrax import losses
 
@@ -107,6 +107,35 @@ def test_huge_weights_with_a_constant_factor():
     weights = np.float32([3, 1]) * np.float32(2.0**126)
     value, grad = jax.jit(jax.value_and_grad(loss))(np.float32([2, 4]), weights)
     assert (value, *grad) == (7, 3, 2)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        ce,
+        lambda x, y, **options: ce(x, np.eye(3, dtype=np.float32)[y], **options),
+        lambda x, y, **options: losses.nll(jax.nn.log_softmax(x), y, **options),
+        lambda x, y, **options: losses.linear_cross_entropy(x, jnp.eye(3), y, **options),
+    ],
+    ids=["integers", "probabilities", "nll", "linear"],
+)
+def test_a_mean_does_not_depend_on_the_size_of_the_class_weights(loss):
+    """The last row does not count, so its class must not set the scale."""
+    x, y, counts = 3 * normal(5, 3), np.int32([0, 1, 1, 0, 2]), np.float32([1, 1, 1, 1, 0])
+
+    def plain(x, class_weights):
+        mass = counts * class_weights[y]
+        return -jnp.sum(mass * jax.nn.log_softmax(x)[np.arange(5), y]) / jnp.sum(mass)
+
+    ours = jax.jit(jax.value_and_grad(lambda x, w: loss(x, y, class_weights=w, weights=counts)))
+    for class_weights in np.float32([[3e38, 1e38, 1], [6e-38, 2e-38, 0], [3e-20, 1e-20, 1e30]]):
+        want = in_float64(jax.value_and_grad(plain), x, class_weights)
+        assert_close(ours(x, class_weights), want, terms=15)
+
+
+def test_a_heavy_row_whose_class_has_no_weight_does_not_hide_the_others():
+    options = {"weights": np.float32([1e20, 1e-20]), "class_weights": np.float32([0, 1])}
+    assert_close(ce(jnp.zeros((2, 2)), np.array([0, 1]), **options), LN2)
 
 
 @functools.cache

@@ -63,14 +63,15 @@ def written(variant, folder, task=None):
     return model
 
 
-def inputs_for(model):
+def inputs_for(model, pairs=1):
     if isinstance(model, fx.models.ViT):
-        return {"images": normal(2, *model.image_size, 3)}
-    inputs = {"token_ids": IDS, "attention_mask": REAL}
+        return {"images": normal(2 * pairs, *model.image_size, 3)}
+    ids, real = np.concatenate([(IDS + i) % 40 for i in range(pairs)]), np.tile(REAL, (pairs, 1))
+    inputs = {"token_ids": ids, "attention_mask": real}
     if isinstance(model, fx.models.Bert):
-        inputs["token_ids"] = np.where(REAL, IDS, model.config.pad_token_id)
+        inputs["token_ids"] = np.where(real, ids, model.config.pad_token_id)
         if model.token_types is not None:
-            inputs["token_type_ids"] = IDS % model.config.num_token_types
+            inputs["token_type_ids"] = ids % model.config.num_token_types
     return inputs
 
 
@@ -159,9 +160,10 @@ def variants(names=VARIANTS, heavy=HEAVY):
 
 @variants()
 def test_outputs_and_gradients(variant, tmp_path):
+    """In a batch of two, a few roundings decide each error, and their ratio depends on the CPU."""
     theirs = written(variant, tmp_path)
     ours = fx.models.load(tmp_path, remat=variant in ("qwen3", "roberta"))
-    assert_outputs_and_gradients_match(ours, theirs, inputs_for(ours))
+    assert_outputs_and_gradients_match(ours, theirs, inputs_for(ours, pairs=8))
 
 
 @variants(sorted(HEAVY), heavy=())

@@ -118,8 +118,9 @@ def _swept(
     g: Array | None, arrays: dict[str, Array], rows: Rows, **options: Any
 ) -> tuple[Array, dict[str, Array]]:
     """Runs `_sweep`. Under explicit sharding, the compiler chooses how the chunks are sharded."""
-    given: dict[str, Any] = arrays | {"class_weights": rows.class_weights}
-    shared = {name: given[name] for name in ("kernel", "bias", "class_weights") if name in arrays}
+    shared: dict[str, Array] = {name: arrays[name] for name in ("kernel", "bias") if name in arrays}
+    if rows.class_weights is not None:
+        shared["class_weights"] = rows.class_weights
     run: Any = functools.partial(_sweep, **options)
     if is_sharded(jax.typeof(arrays["x"])):
         names = [] if g is None else ["x", *shared, *["labels"] * is_float(rows.labels)]

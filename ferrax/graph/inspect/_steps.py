@@ -119,9 +119,10 @@ class _StepRecorder(Interpreter):
 
     def _inside(self, equation: Any, args: list[_Value]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        is_as_in_jax = jax_function(equation) and not rewrites_in(body(equation))
         is_one_step = self._program and (
-            declared_op(equation) or custom_rule(equation) or is_as_in_jax
+            declared_op(equation)
+            or custom_rule(equation)
+            or (jax_function(equation) and not rewrites_in(body(equation)))
         )
         if not is_one_step and body(equation) is not None:
             return self.run(body(equation), *args)

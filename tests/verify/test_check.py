@@ -278,4 +278,4 @@ def test_a_value_may_leave_a_batch_axis_elsewhere_than_the_body(offset, verdict,
 
     mapped = functools.reduce(jax.vmap, axes, reshaped_sine)
     x = jnp.arange(8.0).reshape(2, 2, 2) / 4
-    assert fx.check(mapped, x, quick=True).verdict == verdict
+    assert fx.check(mapped, x).verdict == verdict

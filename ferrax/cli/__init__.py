@@ -193,7 +193,53 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input."""
+    """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input.
+
+    `train` and `predict` read a table by these rules, besides those in the manual. A row number in
+    a message is a line number of the file.
+
+    - The delimiter may be a comma, a semicolon, a tab, a bar or spaces. A byte-order mark, blank
+      rows, a title, quotes, spaces, decimal commas, thousands separators and a `%` or currency sign
+      on every cell of a column make no difference. `(5)` is -5, as in accounts.
+    - UTF-8, UTF-16, Windows-1252 and, with a byte-order mark, UTF-32 are detected. Windows-1252 is
+      a guess, as other code pages look the same, so a note says when it was used. A table that does
+      not decode, or that looks like noise, such as one of accented capitals alone, is refused until
+      `--encoding` gives Python's name for its encoding.
+    - `1,234` or `1.234` is read as the rest of its column shows, or else the other columns, the
+      training rows or the delimiter: the decimal mark is a comma between semicolons, and otherwise
+      a point. A note gives each guess that does not read `1.234` as written. A guess that would
+      multiply the number by 1,000, with no support or against the delimiter, is an error until
+      `--decimal` is given.
+    - An empty cell, `?`, `NA`, `N/A`, `#N/A`, `<NA>`, `NaN` or `null` is missing. In a `--text`
+      column only an empty cell is.
+    - In Parquet, the types decide what is a number and what is text, and only a null, a NaN or an
+      empty string is missing. A duration is read in seconds. Columns of lists or bytes, and a
+      DataFrame's unnamed index, are left out.
+    - A row of empty cells is left out of training. `predict` gives it a prediction, so that the
+      output stays in line with the rows. An empty line counts as such a row only between the rows
+      of a table with one column.
+    - A last row that says `Total` or `Sum`, or mostly holds its columns' sums, is left out of
+      training.
+    - Whole numbers with codes such as `PC 17599` in a tenth of the cells or more are text. Any
+      other word is an error in a column that is at least half numbers, or that has five different
+      numbers for each different word.
+    - A column is a row id if it holds whole numbers that never repeat, and is an unnamed first
+      column or is named like `id`, `order_id`, `index`, `row`, `No.` or `#`. So is a column of any
+      name that counts the rows of a table that is grouped by class. Other whole numbers that rise
+      or fall throughout, beside a sorted target, get a note.
+    - A column whose numbers never vary, or whose text never repeats, in the training rows has no
+      effect, and new rows may lack it.
+    - Extreme outliers, which lie beyond the middle 98% by 50 times its width, are left out when a
+      column's range and scale are computed.
+    - Classes keep their spelling: `3.1` and `3.10` are two, and so are `7` and `007`, but `1` and
+      `1.0` are one. With `--json` they are numbers if all of them print as they were written, and
+      otherwise strings. Notes name the classes that have one row, or that differ only in letter
+      case. A text target that averages fewer than two rows a value is refused without `--task`.
+    - In `predict`, names and categories match in any letter case, and the category `3` matches
+      `3.0`. With no header, new rows have either every column of the training table, or only the
+      model's inputs. A column must keep its `%`, and may drop its currency but not change it. A
+      printed label that a spreadsheet would take for a formula gets a leading `'`.
+    """
     parser = _parser()
     args = parser.parse_args(argv)
     if args.command is None:

@@ -295,6 +295,14 @@ def linear_cross_entropy(
         dtype: Of the result, by default that of the arguments.
         tied: The kernel is the transpose of an embedding table. This changes no result, and saves
             two transposed copies.
+
+    For a mean or a sum, the gradients are formed along with the logits. That is before any factor
+    that you apply to the loss, so one that underflows there, below 1e-38 in float32, stays 0. With
+    `reduction="none"` the backward pass computes the logits again, so prefer `weights=` to masking
+    the result yourself.
+
+    The products run in the dtype of `x` and the kernel, whatever the bias and the weights have.
+    `logits_dtype` also applies under `fx.implementation("portable")`.
     """
     wide = accumulator(jnp.result_type(x, kernel))
     dtype = dtype or jnp.result_type(x, kernel)

@@ -36,6 +36,12 @@ class Bert(PretrainedModel):
         remat: Save only each block's input, and recompute the rest in the backward pass.
         dtype: The dtype to compute in, by default that of the parameters.
         param_dtype: The dtype of the parameters.
+
+    `fx.models.load` follows the sizes, dropout rates and labels, and GELU, ReLU or SiLU. It refuses
+    relative positions and `is_decoder`. A checkpoint for masked words loads without that head. One
+    for token classification or questions loads only with `num_classes=`, for a new head over the
+    whole text. DistilBERT drops out attention's output in training, as BERT does, though
+    transformers' DistilBERT does not.
     """
 
     _not_targets = ("pooler",)
@@ -99,7 +105,12 @@ class Bert(PretrainedModel):
         *,
         token_type_ids: ArrayLike | None = None,
     ) -> Array:
-        """One vector for each row: by default, the mean of `features` over its real tokens."""
+        """One vector for each row: by default, the mean of `features` over its real tokens.
+
+        It takes the first token if the checkpoint's `1_Pooling/config.json` says so. It runs no
+        later module of sentence-transformers, so divide by the norm yourself for a cosine
+        similarity.
+        """
         x = self.features(token_ids, attention_mask, token_type_ids=token_type_ids)
         if self.config.pooling == "first":
             return x[..., 0, :]

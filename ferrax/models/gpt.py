@@ -46,6 +46,16 @@ class GPT(LanguageModel):
         remat: Save only each block's input, and recompute the rest in the backward pass.
         dtype: The dtype to compute in, by default that of the parameters.
         param_dtype: The dtype of the parameters.
+
+    Loading refuses `is_causal: false`, and follows these fields of `config.json`:
+
+    - The sizes, `layer_norm_epsilon`, the three dropout rates, `tie_word_embeddings` and
+      `eos_token_id`.
+    - An `activation_function` of `gelu_new`, `gelu_fast`, `gelu_pytorch_tanh`, `gelu`, `relu`,
+      `silu` or `swish`.
+    - `scale_attn_weights` and `scale_attn_by_inverse_layer_idx`, which are multiplied into the
+      query weights. The logits are the same, and those weights' gradients differ by that factor.
+    - `reorder_and_upcast_attn`, as attention scores are always at least float32.
     """
 
     def __init__(

@@ -38,6 +38,9 @@ class LanguageModel(PretrainedModel):
                 and changes no real token's logits.
             segment_ids: For examples that are packed into one row: each run of equal integers is
                 an example, and gets the logits that it would get alone.
+
+        Padding may hold any id. Its logits mean nothing, so leave them out of the loss with
+        `ignore_index`.
         """
         return self._output.attend(self.features(token_ids, attention_mask, segment_ids))
 
@@ -127,6 +130,30 @@ class LanguageModel(PretrainedModel):
         Returns:
             For each prompt, a list of its new tokens, without the prompt or padding. A stop
             token, if one was generated, is the last of them.
+
+        `temperature`, `top_p`, `length_penalty` and `repetition_penalty` default to 1. `seed` is
+        from 0 to 2^32 - 1, and `length_penalty` from -8 to 8. The repetition penalty divides a
+        positive score and multiplies a negative one. Tokens that tie at the cutoff of `top_k` or
+        `top_p` are all kept. A beam search does not sample, and returns its best sequence. The loop
+        ends when every sequence has stopped. `generation_config={}` ignores the checkpoint's
+        settings.
+
+        The names are those of transformers, and so is the beam search, with `early_stopping=False`.
+        Unlike there, `top_k` is 50 by default only if the checkpoint asks for sampling, and passing
+        a `temperature`, `top_k`, `top_p`, `min_p` or `length_penalty` that would have no effect is
+        an error. A stored setting that Ferrax lacks, such as `no_repeat_ngram_size`, is refused by
+        name.
+
+        New weights, or a new value of the seed, the temperature, a cutoff, a penalty or a stop
+        token, need no new compilation. The longest prompt and `max_new_tokens` are rounded up to
+        16, 32, 48, 64, 96, 128, 192 and so on, and each size is compiled. So is a change of the
+        batch size, `num_beams`, the number of stop tokens or the model's mode, and turning
+        sampling, a cutoff or the repetition penalty on or off.
+
+        The loop calls `prefill` on the prompts, `extend_cache` on each module that has a cache, and
+        then `decode_step` for each token. It never calls `__call__`, so a subclass that changes
+        that must also change `prefill` and `decode_step`. A step writes to the cache in place.
+        Beams share their prompt's entries, and the cache is never reordered.
         """
         options = self._decoding_options(
             max_new_tokens=max_new_tokens,

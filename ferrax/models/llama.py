@@ -135,6 +135,15 @@ class Llama(LanguageModel):
     Attributes:
         layers: All the blocks as one, in which each parameter has a leading axis for the layer.
             They run in a `scan`, so the time to compile does not grow with their number.
+
+    As the blocks are stacked, an optimizer updates a dozen arrays and not hundreds. `frozen=` and
+    `add_lora` select a projection in all layers or in none. A mask for weight decay must find the
+    norms by name, as their scales have two axes. `pretrained_names()` gives each layer's index.
+
+    `fx.models.load` follows grouped heads, `head_dim`, biases, tied embeddings,
+    `attention_dropout`, a window in all or some layers, and rotary scaling of type `linear`,
+    `llama3` or `yarn`. It refuses other rotary types, `partial_rotary_factor`, and an activation
+    other than SiLU.
     """
 
     def __init__(

@@ -62,6 +62,15 @@ def load(
             a function from a parameter's path and shape to its `Sharding`.
         revision: A branch, tag or commit on the hub.
         rngs: For a new head and for dropout. The default is `nnx.Rngs(0)`.
+
+    If a folder and a hub model have the same name, the folder is used. It holds `config.json`, and
+    `model.safetensors` or shards with `model.safetensors.index.json`. Once downloaded, a model
+    loads with no network. All names and shapes are checked before any weight is read. The host then
+    holds one parameter at a time, and sends each device its own part.
+
+    A JSON file may be at most 16 MiB, and a model may have 1,024 layers and 2^20 classes.
+    Quantization, custom code, cross-attention, pruned heads and other heads are refused in any
+    model. Each class lists the fields of `config.json` that it follows.
     """
     hub.require_float(dtype)
     hub.require_float(param_dtype, "param_dtype")

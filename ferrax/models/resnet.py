@@ -92,6 +92,9 @@ class ResNet(PretrainedModel):
             [0, 1]. It is `None` in a new model, as are the next two.
         std: What it then expects them to be divided by.
         image_size: The `(height, width)` that it was trained at.
+
+    Training differs from timm's in two ways: running variances have no Bessel's correction, as in
+    Flax, and there is no dropout or stochastic depth.
     """
 
     _heads = ("head",)
@@ -160,6 +163,9 @@ class ResNet(PretrainedModel):
             revision: A branch, tag or commit on the hub.
             dtype: The dtype to compute in. The parameters are float32.
             rngs: For a new head. The default is `nnx.Rngs(0)`.
+
+        It reads `resnet18`, `resnet34`, `resnet50`, `resnet101` and `resnet152`. Others, such as
+        `resnet18d` and ResNeXt, are refused before their weights are fetched.
         """
         require_float(dtype)
         pretrained = locate(source, revision=revision)

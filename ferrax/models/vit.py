@@ -39,6 +39,9 @@ class ViT(PretrainedModel):
         mean: For each channel, what a pretrained model expects to be subtracted from pixels in
             [0, 1]. It is `None` in a new model, and so is `std`.
         std: What it then expects them to be divided by.
+
+    The images must have the config's `image_size`. `fx.models.load` follows the sizes, dropout
+    rates, labels and `qkv_bias`, and GELU, ReLU or SiLU.
     """
 
     _heads, _not_targets = ("head",), ("pooler",)

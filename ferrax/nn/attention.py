@@ -73,6 +73,19 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
     >>> _ = layer(jnp.ones((4, 5, 8)), decode=True)
     >>> int(layer.cache_index[...])
     5
+
+    A float mask holds 0 and 1, as `nnx.make_causal_mask` gives. Other values raise, or give NaN
+    under `jit`, so pass them as `bias`. A NaN in the input reaches the gradients of the projections
+    even if it is masked, so pad with finite numbers. `sow_weights=True` takes quadratic memory.
+
+    After `init_cache`, a call with `decode=True` takes any number of tokens. Writing past the end
+    of the cache raises, or under `jit` gives NaN until the next `init_cache`. The cache has one
+    length for the whole batch. For prompts of unequal length, pad on the left, and pass
+    `input_positions` and a `key_mask` over the whole cache.
+
+    The cache is state of the module, so a compiled loop must carry the module, as `nnx.scan` does.
+    `jax.lax.scan` raises a `TraceContextError` when it writes to the cache of a module that it
+    closes over.
     """
 
     def __init__(self, *args: Any, rope: RoPE | None = None, **kwargs: Any) -> None:

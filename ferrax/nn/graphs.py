@@ -42,6 +42,16 @@ class GCNConv(Module):
         normalize: Divide by the square roots of the degrees.
         add_self_loops: Give each node one edge to itself, of weight 1 unless it has one already.
             By default this follows `normalize`.
+
+    In all three graph layers, edges may come in any order, and one list without batch axes serves
+    every graph. An edge is padding if either id is negative, or if both are past the last node. An
+    edge between a node and an id past the last node is an error, and under `jit` makes that graph's
+    output NaN. A padded node has an output like any node without edges, so mask it when pooling, or
+    give it the loss's `ignore_index`.
+
+    They have the formulas, defaults and parameter names of PyTorch Geometric, so
+    `fx.load(from_torch=True)` reads its weights, and `layer(x, *edge_index)` takes its edges.
+    Linear layers start as Glorot uniform, which differs from it only in `SAGEConv`.
     """
 
     def __init__(

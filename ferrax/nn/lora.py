@@ -47,6 +47,10 @@ def add_lora(
             default every linear layer. The head of a pretrained classifier gets no adapter: its
             own parameters become `nnx.LoRAParam`s, so it is trained whole.
         rngs: Draws `a` as PEFT does, uniformly within 1 / sqrt(in_features) of 0.
+
+    An adapted layer runs `ops.lora`. The adapter acts when its layer is called, so code of your own
+    that reads `layer.kernel` does not see it until `merge_lora`. If you pass `frozen=` to `fit`, it
+    freezes just what that names.
     """
     require_model(model)
     require_counts(rank=rank)
@@ -77,6 +81,9 @@ def merge_lora(model: nnx.Module) -> None:
     >>> merge_lora(layer)
     >>> sorted(nnx.state(layer))
     ['bias', 'kernel']
+
+    In bfloat16 that rounding loses the smallest updates. For the best merged model, load the base
+    in float32 and then the adapter.
     """
     require_model(model)
     layers = adapted_layers(model)

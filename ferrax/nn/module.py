@@ -57,6 +57,9 @@ class Module(nnx.Module):
 
         State changes as in a call, batch statistics and random streams included. Further
         arguments are passed on, and get no gradient.
+
+        What it remembers is kept outside NNX state, so it is not written to checkpoints and causes
+        no retracing.
         """
         if not callable(self):
             raise TypeError(f"{type(self).__name__} has nothing to run. Define its __call__.")

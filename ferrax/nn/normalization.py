@@ -115,6 +115,9 @@ class GroupNorm(Module, nnx.GroupNorm):
     >>> with jnp.printoptions(precision=3):
     ...     print(layer(jnp.array([[1.0, 3.0, 50.0, 10.0]])))
     [[-1.  1.  1. -1.]]
+
+    The first axis is always the batch. Pass a single image as `image[None]`, or each of its rows is
+    normalized alone.
     """
 
     @functools.wraps(nnx.GroupNorm.__init__, assigned=())  # type: ignore[misc]

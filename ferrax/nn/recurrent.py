@@ -181,6 +181,20 @@ class LSTM(_Recurrent):
     >>> outputs, (c, h) = layer(jnp.ones((2, 5, 3)), seq_lengths=jnp.array([5, 2]))
     >>> outputs.shape, h.shape
     ((2, 5, 32), (4, 2, 16))
+
+    Any number of batch axes works, or none. `initial_carry` is zeros by default, and is
+    differentiable. A length is from 0 to the number of steps. One out of range is an error, and
+    under `jit` makes its sequence NaN. To classify padded sequences, read the state and not
+    `outputs[:, -1]`, which is 0 at padding. With two directions, join `h[-2]` and `h[-1]`.
+
+    With `dtype=jnp.bfloat16`, the outputs and the returned state are bfloat16, but the state stays
+    in float32 between steps. On an accelerator the products and the saved inputs of the gates are
+    bfloat16 too. The backward pass saves each step's state and the inputs of its gates, so a
+    saturated gate keeps its small gradient. On a CPU, a wide layer is fastest with a batch that is
+    a multiple of 8.
+
+    A layer with one cell has that cell's state, and the same initial values from the same seed. So
+    `nnx.update(layer, nnx.state(rnn.cell))` copies the weights of an `nnx.RNN`.
     """
 
     _CELL = _OPTIONS_FOR = nnx.OptimizedLSTMCell

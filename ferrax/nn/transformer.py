@@ -196,6 +196,8 @@ class TransformerDecoderBlock(_Block):
     >>> block = TransformerDecoderBlock(8, num_heads=2, rngs=nnx.Rngs(0))
     >>> block(jnp.ones((4, 5, 8)), memory=jnp.ones((4, 7, 8))).shape
     (4, 5, 8)
+
+    Each step of decoding projects the memory again.
     """
 
     _OPTIONS_FOR = _Block

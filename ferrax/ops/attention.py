@@ -334,6 +334,22 @@ def dot_product_attention(
             with `where(mask, scores, -1e9)`. Such a key then gets the weight that this gives it.
         dtype: Of the products' operands and the result, by default that of all the arguments. With
             it, a float32 bias does not widen half-precision products.
+
+    Any number of batch axes works. Lengths, `is_causal` and a window build no full mask. Nor do
+    `segment_ids`, but the scores between examples are still computed. A float mask is refused. A
+    `mask` of `(batch, queries, keys)` needs `[:, None]`, or a batch as large as the number of heads
+    is silently read as the heads.
+
+    A query that sees nothing gets no gradient. In a call that masks anything, a query that sees a
+    NaN or an infinity gives NaN in its whole output, and passes nothing back if the gradient of
+    that output is 0. With `mask_value`, none of the promises about unseen keys hold. The manual's
+    page on GPUs says which ones cuDNN weakens.
+
+    Without cuDNN, the op saves its weights for up to 512 keys, and at most 64 MiB of them. For a
+    causal or windowed call the limit is 128 keys on a CPU and 256 elsewhere. Beyond that, the
+    backward pass computes them again for a few queries at a time, with dropout too. Causal and
+    windowed calls skip most of the keys that those queries cannot see. Other calls skip nothing,
+    and trade a little speed for their memory. A symbolic length takes quadratic memory.
     """
     q, k, v = (jnp.asarray(x, dtype) for x in (q, k, v))
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))

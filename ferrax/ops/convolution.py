@@ -285,6 +285,15 @@ def conv(
         strides: One step for each spatial axis, or one for all. Dilations are given the same way.
         padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, `"CIRCULAR"`, `"REFLECT"`, `"CAUSAL"` (in one
             dimension), an integer, or an integer or `(before, after)` pair for each spatial axis.
+
+    The backward pass saves the input and the kernel. Integer inputs become float32, and a kernel
+    larger than the padded input is an error. In half precision, the `"cpu"` implementation adds the
+    bias before rounding. The portable one adds it after, as Flax does.
+
+    On a CPU the algorithm depends on the shapes. A depthwise kernel becomes a sum of shifted
+    slices. The kernel's gradient is computed a few examples at a time, so the input patches of a
+    whole batch are in memory only if they are smaller than the output. An accelerator uses XLA's
+    convolutions, and so does a CPU with a symbolic batch size or a mesh of several devices.
     """
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
     options = strides, padding, input_dilation, kernel_dilation, feature_group_count, precision

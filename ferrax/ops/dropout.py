@@ -117,6 +117,10 @@ def dropout(x: ArrayLike, key: ArrayLike, rate: float, broadcast_dims: Sequence[
     >>> y = dropout(jnp.ones(1000), jax.random.key(0), 0.75)
     >>> print(jnp.unique(y))
     [0. 4.]
+
+    The mask is a hash of each element's position, so it does not depend on the dtype or the
+    sharding. The hash is not cryptographic. `rate` is a Python number from 0 to 1, and cannot be
+    traced.
     """
     x = jnp.asarray(x)
     keep = _keep_mask(_seed(key), x, rate, broadcast_dims)

@@ -69,6 +69,18 @@ def layer_norm(
 
     >>> print(jnp.array_str(layer_norm(jnp.array([1e7, 1e7 + 2]), epsilon=0.0), precision=3))
     [-1.  1.]
+
+    The four norms share one closed-form backward pass, which saves the input in its own dtype and
+    four numbers for each mean. Statistics are computed in at least float32. A large mean costs no
+    digits, and inputs whose squares would overflow are rescaled first.
+
+    A masked NaN stays in its own output, and reaches no gradient if that output is unused. Where
+    everything is masked, the output is NaN.
+
+    The portable implementation, which accelerators get, computes the statistics in one pass, or in
+    three with a mask. It sums the deviations from the median of five elements, and their squares.
+    If that median lies z standard deviations from the mean, the rounding error of the variance
+    grows by 1 + z^2. For z to be large, three of the five must be outliers on one side.
     """
     x = jnp.asarray(x)
     mask = mask_of(where, x)

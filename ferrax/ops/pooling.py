@@ -94,6 +94,11 @@ def max_pool(
         strides: One step for each spatial axis, or one for all. The default is 1, not the window.
         padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"`, an integer, or an integer or
             `(before, after)` pair for each spatial axis.
+
+    The backward pass saves one byte for each output element, or more if a window has over 128
+    elements. A window larger than the padded input gives an empty array, as in Flax, but is an
+    error in the pooling layers. There is no dilation, no returned indices and no `ceil_mode`. For
+    the last, pad the end of each axis.
     """
     x = jnp.asarray(x)
     windows = Windows.over(x.shape, window_shape, strides, padding)
@@ -186,6 +191,9 @@ def avg_pool(
     [3. 3.]
     >>> print(avg_pool(x, (2,), (2,), "SAME", count_include_pad=False)[:, 0])
     [3. 6.]
+
+    With `count_include_pad=False`, a window that holds only padding gives 0, where Flax gives NaN.
+    The backward pass saves nothing.
     """
     x = jnp.asarray(x)
     windows = Windows.over(x.shape, window_shape, strides, padding)

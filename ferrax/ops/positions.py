@@ -194,6 +194,9 @@ def rope(
 
     >>> print(jnp.array_str(rope(jnp.array([[[1.0, 0.0]]]), offset=1), precision=3))
     [[[0.54  0.841]]]
+
+    Angles are reduced in integer arithmetic, so they keep float32 accuracy at any int32 position,
+    whatever the dtype of `x`.
     """
     x = jnp.asarray(x)
     tokens = _token_positions(x, positions, offset)[..., None].astype(x.dtype)

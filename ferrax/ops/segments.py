@@ -81,6 +81,12 @@ def segment_sum(x: ArrayLike, segment_ids: ArrayLike, num_segments: int) -> Arra
 
     >>> print(segment_sum(jnp.array([1.0, 2.0, 4.0, 8.0]), jnp.array([2, 0, 2, -1]), 3))
     [2. 0. 5.]
+
+    A row that is left out adds nothing even if it is NaN, and its gradient is 0. Half precision
+    accumulates in float32. Where segments average 256 rows or more, the four segment ops add them
+    in partial sums, so millions of rows keep their digits. The error of one long segment among many
+    short ones still grows with its length, as does that of a node with very many edges in
+    `neighbor_sum`. On a GPU, the order of the additions can differ between runs.
     """
     x = jnp.asarray(x)
     dtype = jnp.sum(jnp.zeros((), x.dtype)).dtype  # narrow integers are widened

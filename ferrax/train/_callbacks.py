@@ -68,6 +68,9 @@ class EarlyStopping(Callback):
         mode: Whether lower or higher is better. By default a loss is `"min"` and an accuracy is
             `"max"`, and any other score needs a mode.
         restore_best: End with the best epoch's weights, also if the run does not stop early.
+
+    A resumed run uses the stored best weights only if it has this callback too. If the callback is
+    added on resuming, and the weights of the best epoch are gone, it warns.
     """
 
     def __init__(

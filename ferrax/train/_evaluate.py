@@ -162,6 +162,8 @@ def predict(
     numbers, nested or not, counts as one array, and any other list as a list of batches. An id
     that is out of range raises an error. Any other NaN in the outputs gives a warning, unless the
     inputs had a NaN too.
+
+    Each output must have a row for each row of the inputs.
     """
     require_nnx_model(model)
     require_whole(batch_size=batch_size)

@@ -117,6 +117,58 @@ def fit(
             that split no weight, and those named `data`, `batch`, `fsdp`, `dp` or `replica`.
         shard_state: Split the weights and the optimizer's state over the data axes too.
         progress: Show progress on standard error, or in the notebook.
+
+    Special cases of data:
+
+    - Before each pass, `set_epoch` is called on the data and on the samplers and data sets inside
+      it, so that they shuffle anew.
+    - One batch is drawn ahead and moved to the device while the step runs. So a change that
+      `on_step` makes to the data takes effect one batch later.
+    - Inputs may be a tuple or dict of arrays, or a tokenizer's output. The model gets them as one
+      argument. The arrays of a ready batch may differ in length, as a graph's nodes and edges do. A
+      list of numbers, nested or not, is an array.
+    - In a Hugging Face `IterableDataset`, items with a single number or one row of `input_ids` are
+      examples, and are joined into `batch_size` rows.
+
+    Special cases of scores:
+
+    - Without `batch_weight`, a batch weighs the rows of its targets, or with `objective` those of
+      its shortest array. `ignore_index` and `class_weights` are also read from the defaults of your
+      own loss's arguments of those names, but not from inside a lambda.
+    - A batch of weight 0 adds nothing, even if its loss is 0 / 0. A `batch_weight` that is written
+      with NumPy makes the device wait for the host at each step.
+    - `"accuracy"` is the share of all labels that are right. It leaves out labels outside the range
+      of classes, such as -100 or a one-hot row of zeros, and is NaN for multi-label targets.
+    - `"grad_norm"` and `"learning_rate"` are NaN at a step that makes no update, and the history
+      has their means over the epoch's updates. The norm is computed in at least float32, and its
+      squares do not overflow.
+    - The learning rate is read from `optax.inject_hyperparams`, or else from the rate, schedule and
+      `reduce_on_plateau` in the optimizer's chain. Of several groups of parameters, it is the
+      largest. If the optimizer applies its rate in another way, as L-BFGS, Prodigy and the
+      schedule-free ones do, asking for it is an error before the first step.
+
+    Special cases of a step:
+
+    - A batch with at most half the rows of a full one moves running statistics only by its share of
+      the rows, as a single row has no variance. This applies to each `nnx.BatchStat` whose name
+      ends in `mean`, `var`, `variance` or `std`, and to Equinox's. The batch is still normalized by
+      its own statistics, which `drop_last=True` avoids.
+    - If a call assigns to a parameter, as `nnx.SpectralNorm` does, the update is added to the new
+      value. Frozen parameters get no optimizer state or weight decay, and are not copied. `average`
+      is corrected for bias towards the initial weights. With `precision`, validation keeps the
+      model's own dtypes.
+    - The optimizer gets whichever of `value`, `grad`, `value_fn`, `grad_fn` and `obj_fn` it takes,
+      so line searches, `reduce_on_plateau`, SAM and Sophia work. The three functions need a single
+      batch, and so no `accumulate`. Give SAM `opaque_mode=True`, or every other step ends on its
+      perturbed weights.
+    - A gradient that is not finite is detected through the weights, so an optimizer that discards
+      it, as `optax.apply_if_finite` does, keeps the run going.
+
+    On a mesh, a batch whose rows do not divide evenly is computed whole on every device, and batch
+    statistics cover the whole batch. `shard_state` splits each array along its longest dimension
+    that divides evenly. An annotation that the mesh cannot follow gives a warning. The mesh's axes
+    may have either type: steps treat them as automatic, unless the model names an explicit one, as
+    in `out_sharding=`.
     """
     require_nnx_model(model)
     require_optimizer(optimizer)

@@ -70,7 +70,11 @@ class Run:
 
     @property
     def model(self) -> Any:
-        """The model with its current weights. Training continues from any that you assign."""
+        """The model with its current weights. Training continues from any that you assign.
+
+        Reading it waits for the device and copies the state to the host. Within an epoch it is up
+        to date, and the model that was passed to `fit` is not.
+        """
         self._trainer.check()
         self._state.model_was_read = True
         return self._model
@@ -83,7 +87,10 @@ class Run:
 
     @property
     def rows_per_second(self) -> float | None:
-        """The throughput of this epoch's finished steps. It is `None` until one has finished."""
+        """The throughput of this epoch's finished steps. It is `None` until one has finished.
+
+        It leaves out compiling and validation.
+        """
         return self._state.throughput.rate
 
     def stop(self) -> None:

@@ -41,6 +41,13 @@ def read_jsonl(path: PathLike) -> list[Record]:
     Each line is `{"messages": [{"role": ..., "content": ...}, ...]}`, or
     `{"prompt": ..., "completion": ...}`, or `{"text": ...}`. Other keys are ignored. The records
     may also be indented or in one JSON array, and the file may be gzipped.
+
+    A role is `system`, `developer`, `user`, `assistant` or `tool`. `"tools"` and `"tool_calls"` go
+    to the chat template. A prompt or a completion may also be a list of messages.
+
+    The file is UTF-8 or UTF-16, may be up to 2 GiB unpacked, and is held in memory. Blank lines and
+    commas between records make no difference. Text is taken as it is, with no change to its spaces
+    or Unicode forms.
     """
     with opened(Path(path)) as file:
         data = file.read()

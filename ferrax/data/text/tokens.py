@@ -45,6 +45,9 @@ def tokenize(
         records: From `read_jsonl`, or dicts of the same forms, such as the rows of a `Dataset`.
         tokenizer: From `transformers.AutoTokenizer`.
         max_length: Plain text is split into examples of this many tokens, and others are cut.
+
+    The template need not mark the assistant's turns. A turn with `"weight": 0`, or a greeting that
+    opens the chat, is only context.
     """
     require_whole(2, max_length=max_length)
     if not getattr(tokenizer, "is_fast", False):

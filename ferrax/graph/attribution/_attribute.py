@@ -62,6 +62,21 @@ def attribute(
         seed: Sets the noise.
         batch_size: How many gradients to compute at once. It bounds the device's memory, and does
             not affect the result.
+
+    In Captum the methods are `Saliency`, `NoiseTunnel(Saliency(model))`, `IntegratedGradients` and
+    `InputXGradient`. Raise `steps`, to 2,000 at most, until the result's `completeness_error` is
+    small beside the change in the output. A model that starts with a layer norm jumps near an input
+    of 0, so give it another baseline. For columns with different units, pass a `noise` for each.
+    With a DataFrame, a `noise` or `baseline` that names its columns is matched to them by name.
+
+    For an output with more axes, pass a function that picks from it, such as
+    `lambda x: model(x)[:, -1]`. Token ids have no gradient, so pass their embeddings and a function
+    of those. For one node of a graph, pass a function that returns one number.
+
+    If your function closes over a module, call its `eval()` yourself, or for Equinox
+    `eqx.nn.inference_mode`. The model sees each example alone, as a batch of one. If that changes
+    its outputs, as with batch statistics, there is a warning. Each call compiles the model, so
+    explain many examples in one call.
     """
     _check_options(method, baseline=baseline, steps=steps, samples=samples, noise=noise)
     require_whole(batch_size=batch_size)

@@ -199,6 +199,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     The modules are those of the NNX and Equinox models among the arguments, and of any Linen model
     that `fn` applies.
+
+    A module's path is like `blocks.0.attention` or `Block_0.Dense_1`, here and in `find_nan`. With
+    several models it starts with the argument's name, or for Linen with the model's class. Layers
+    under Linen's `nn.jit` that share a trace are all listed under the first, and a model that
+    stacks its layers during its call is not broken down.
+
+    Consecutive layers with the same classes, ops and costs share a row, which has the ops of one
+    and the bytes and FLOPs of all. A layer that differs, such as a first one whose input needs no
+    gradient, keeps its own rows. Saved bytes and FLOPs are counted in the trace, so XLA may need
+    less.
     """
     gpu = current_gpu()
     device = gpu and Target(gpu).devices()[0]

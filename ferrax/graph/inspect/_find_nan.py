@@ -84,6 +84,14 @@ def find_nan(
         argnums: The arguments whose gradient is examined, as in `grad`: that of the sum of the
             first output. With `None`, or if `fn` changes those arguments itself, there is none.
         rewrites: As in `grad`. By default `fn` is examined as it is written.
+
+    - `fn` must be traceable, as under `jax.jit`. It runs one primitive at a time, and each element
+      is tracked separately. Loops are unrolled, so a long one is slow. A custom rule and a
+      `shard_map` each count as one op.
+    - An infinite literal, or -inf in an argument, is taken for a mask. It is reported only if an op
+      turns it into a NaN or the opposite infinity, or if it reaches the loss or a gradient.
+    - In a whole training step, a fault in the backward pass is reported as a primitive. Pass the
+      loss function to get the op that the primitive belongs to.
     """
     plain, everything = plain_call(fn, args)
     chosen = () if argnums is None or not (everything or kwargs) else argnums

@@ -126,6 +126,17 @@ def target(name: str) -> Iterator[Target]:
 
     Args:
         name: `"h100"`, `"a100"` (80 GB), `"a100-40gb"`, `"l4"` or `"t4"`.
+
+    The context's value has `devices(n)`, which gives devices for a mesh that `jax.jit(...).lower`
+    can compile for. Leaving the context restores every choice, and traces made inside it are cached
+    apart from the others.
+
+    JAX asks a real device before it gives cuDNN more than 128 features a head. For such heads a
+    report shows the fallback, though an H100 runs up to 256 in cuDNN. A function with a host
+    callback, such as `jax.debug.print`, cannot be compiled without a device.
+
+    The extra installs jax 0.11.2. Without a device, jax 0.10.2 finds no tiling for some products,
+    and 0.12.1 does not compile cuDNN's attention.
     """
     if (gpu := GPUS.get(str(name).lower())) is None:
         raise ValueError(f"There is no target named {name!r}. Use one of: {', '.join(GPUS)}.")

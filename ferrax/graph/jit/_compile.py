@@ -329,6 +329,30 @@ def compile(
             are loaded from it and run, so others must not be able to write there.
         **options: Passed to `nnx.jit`: `static_argnums`, `static_argnames`, `in_shardings`, and
             `donate_argnums` for state that is a plain pytree.
+
+    A call costs less than one of `nnx.jit`, because the result of `nnx.split` is cached, and later
+    calls only compare the model's attributes by identity. That detects `eval()`, an assigned
+    weight, a replaced layer, newly tied weights and an edited list or dict. Replace any other
+    object that a module holds, and do not edit it in place. A function that adds attributes to a
+    module or returns one has the overhead of `nnx.jit`, and so does one with options other than
+    `static_argnums` and `static_argnames`.
+
+    A rebuilt model of the same structure needs no new trace, but a new `optax.adamw(...)` does. The
+    fifth new trace gives a `RecompileWarning`. `.trace`, `.lower` and `.eval_shape` work as for
+    `nnx.jit`. `.lower(...).compile()` gives a function that takes the same modules and updates
+    them, and refuses ones with other layers or settings.
+
+    An Equinox module may be an argument or a result, with no filter. Its arrays are traced, and its
+    other leaves are static. If those are all Python floats, it is a plain pytree to `compile` and
+    `grad`, as it is to JAX.
+
+    Threads may share a compiled function. With `donate=True` its calls take turns, so they may
+    share a model too. Two functions that share a model across threads need a lock of yours.
+    `jax.clear_caches()` frees what a function remembers of its models.
+
+    Two shortcuts rely on behaviour that JAX and Flax do not promise: writing results straight into
+    variables, and caching `nnx.split`. Each is tested at its first use in a process. If the test
+    fails, `Variable.set_raw_value` or `nnx.jit` is used instead, at more overhead for each call.
     """
     if fn is None:
         return functools.partial(compile, backend=backend, donate=donate, cache=cache, **options)

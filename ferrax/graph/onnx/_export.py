@@ -47,6 +47,20 @@ def export_onnx(
         path: The file to write or replace, whole or not at all. It holds the weights, up to 2 GiB.
         symbolic_batch: Let the first axis of every array have any one size. Other axes are fixed.
         metadata: Text to keep in the file.
+
+    An array in a dict has its key in its name, as in `input_x`. A module that a function only calls
+    is exported in the mode that it is in, so call its `eval()` first.
+
+    Each output must match the model's to within 256 roundings of its largest element, plus 32 times
+    the change that one rounding of every weight and input makes.
+
+    - `ops.norm`, `var`, `std` and `prod` are exported as their plain formulas, which overflow
+      sooner than the ops do.
+    - `erfc` becomes 1 - erf, which rounds to 0 from about 4 on. JAX's `ndtr`, `log_ndtr` and exact
+      `gelu` call it.
+    - An id out of range gives NaN, as under `jit`.
+    - onnxruntime may skip a NaN in `max`, `min`, `argmax` or a max pool and return a number, so
+      check the inputs first.
     """
     require_onnx()
     from ferrax.graph.onnx._comparison import compare

@@ -78,6 +78,15 @@ class PretrainedModel(nn.Module):
                 the one in the model's `origin` are copied.
             max_shard_bytes: The size at which the weights are split into several files. The host
                 holds one file's worth at a time.
+
+        It writes `config.json`, the weights, a language model's `generation_config.json`, an
+        encoder's `1_Pooling/config.json`, and the tokenizer's files. It writes no `modules.json`,
+        which sentence-transformers needs to find its pooling and later modules. A `ResNet` that did
+        not come from transformers is written for timm. Its batch norms keep no
+        `num_batches_tracked`, which transformers reports as missing.
+
+        A model with adapters is refused until `nn.merge_lora` has folded them in, and so is one
+        with a parameter that transformers has no name for.
         """
         require_whole(max_shard_bytes=max_shard_bytes)
         path, table = Path(folder).expanduser(), tensors.table(self, self.pretrained_names())
@@ -89,13 +98,22 @@ class PretrainedModel(nn.Module):
             saving.write(path, table, documents, copies, max_shard_bytes)
 
     def save_adapter(self, folder: PathLike) -> None:
-        """Write the adapters from `nn.add_lora` to a folder, as PEFT does."""
+        """Write the adapters from `nn.add_lora` to a folder, as PEFT does.
+
+        It writes only `nnx.LoRAParam`s, and names the checkpoint that was loaded as their base.
+        After a `merge_lora` it warns and names none. A classifier's head is saved as PEFT's
+        `modules_to_save`. GPT-2 has one layer for its queries, keys and values, so those three
+        adapters are saved as one of three times the rank.
+        """
         adapters.save(self, folder)
 
     def load_adapter(self, folder: PathLike) -> None:
         """Read the LoRA adapters that `save_adapter` or PEFT wrote, in place of any it has.
 
         A variant such as DoRA is refused by name. After an error the model is unchanged.
+
+        It follows `rank_pattern`, `alpha_pattern`, `use_rslora`, `layers_to_transform`, trained
+        biases and `modules_to_save`. It refuses PiSSA and trained embeddings too.
         """
         adapters.load(self, folder)
 

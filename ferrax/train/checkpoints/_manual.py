@@ -21,6 +21,9 @@ class Checkpoints:
         folder: A folder that is new, empty, or was used by this class before, or a bucket's URL.
             With several processes, they must all share it.
         keep: How many of the newest checkpoints to keep.
+
+    Here and in `fit`, `nnx.Cache` and `nnx.Intermediate` variables are restored only if the model
+    has them all, in the same sizes.
     """
 
     def __init__(self, folder: PathLike, *, keep: int = 3) -> None:
@@ -28,7 +31,11 @@ class Checkpoints:
         self._location, self._keep = location_of(folder), keep
 
     def save(self, step: int, state: Any, notes: Any = None) -> None:
-        """Write a model, an optimizer or a tuple of them, with notes that JSON can hold."""
+        """Write a model, an optimizer or a tuple of them, with notes that JSON can hold.
+
+        The optimizer is an `nnx.Optimizer`. This writes every array, and returns once they are on
+        the disk.
+        """
         step = step.item() if getattr(step, "shape", None) == () else step  # type: ignore[attr-defined]
         require_whole(0, step=step)
         try:

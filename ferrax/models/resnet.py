@@ -166,6 +166,8 @@ class ResNet(PretrainedModel):
 
         It reads `resnet18`, `resnet34`, `resnet50`, `resnet101` and `resnet152`. Others, such as
         `resnet18d` and ResNeXt, are refused before their weights are fetched.
+
+        Unlike `fx.models.load`, it reads all the weights into host memory at once.
         """
         require_float(dtype)
         pretrained = locate(source, revision=revision)

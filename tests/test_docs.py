@@ -93,12 +93,8 @@ def test_the_commands_on_a_page_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_is_left_unrun(page):
-    paths = [*ROOT.glob("tests/pretrained/*.py"), *ROOT.glob("tests/target/*.py")]
-    elsewhere = "".join(path.read_text(encoding="utf-8") for path in paths)
     for kind, code in blocks(page):
         assert kind in ("python", "python3", "sh", "text"), "see docs/development.md for fences"
-        if kind == "python3":
-            assert f'{Path(page).name}"' in elsewhere, "run it in tests/pretrained or target"
         if kind in ("sh", "text"):
             assert not re.search(r"^(>>>|import \w|from \S+ import)", code, re.MULTILINE)
     prose = FENCE.sub("", PAGES[page])

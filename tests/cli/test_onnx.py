@@ -38,7 +38,7 @@ def test_the_manuals_code_predicts_what_the_command_does(target, capsys):
     assert main(["predict", "m", "new.csv", "--json"]) == 0
     want = json.loads(capsys.readouterr().out)["predictions"]
     manual = {"np": np, "onnxruntime": onnxruntime}
-    exec(next(code for _, code in blocks("docs/onnx.md") if "def prepare" in code), manual)
+    exec(next(code for _, code in blocks("docs/export.md") if "def prepare" in code), manual)
     want = want if target == "color" else pytest.approx(want, rel=2**-20)
     assert list(manual["predict"]("m/model.onnx", rows)) == want
     assert main(train) == 0

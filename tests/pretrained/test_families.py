@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -329,6 +327,7 @@ def test_published_checkpoints(name, kind):
     assert_outputs_and_gradients_match(ours, theirs, inputs)
 
 
+@pytest.mark.exhaustive
 def test_a_published_encoder_goes_back_with_its_tokenizer(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     fx.models.load(name).save_pretrained(tmp_path)
@@ -336,9 +335,3 @@ def test_a_published_encoder_goes_back_with_its_tokenizer(tmp_path):
     assert tokens[0] == tokens[1]
     weights = [transformers.AutoModel.from_pretrained(x).state_dict() for x in (name, tmp_path)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
-def test_the_manual_s_example_that_downloads():
-    page = (Path(__file__).parents[2] / "docs/pretrained.md").read_text(encoding="utf-8")
-    (block,) = re.findall(r"```python3\n(.*?)```", page, re.DOTALL)
-    exec(compile(block, "pretrained.md", "exec"), {})

@@ -361,8 +361,8 @@ def test_the_manual_runs_with_a_tiny_model_in_place_of_the_real_one(
     monkeypatch.chdir(tmp_path)
     shutil.copytree(checkpoint()[0], "HuggingFaceTB/SmolLM2-135M-Instruct")
     write(tmp_path / "chats.jsonl", CHATS)
-    pages = PAGES["README.md"] + PAGES["docs/finetuning.md"]
-    lines = re.findall(r"^ferrax ((?:finetune|generate) .*)", pages, re.MULTILINE)
+    page = PAGES["docs/finetuning.md"]
+    lines = re.findall(r"^ferrax ((?:finetune|generate) .*)", page, re.MULTILINE)
     assert lines
     for line in dict.fromkeys(lines):
         status, _, error = command(*shlex.split(line, comments=True))

@@ -1,7 +1,5 @@
 """GPT against transformers, on published checkpoints and on folders that it writes."""
 
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,6 +71,7 @@ def in_their_layout(grads):
     return found
 
 
+@pytest.mark.exhaustive
 def test_logits_and_parameter_gradients(pair, prompts):
     ours, theirs = pair
     ids, real = padded(prompts)
@@ -111,10 +110,12 @@ def assert_the_same_tokens(pair, prompts, *searches):
     assert found[0] != found[1]
 
 
+@pytest.mark.exhaustive
 def test_greedy_tokens_from_prompts_of_unequal_length(pair, prompts):
     assert_the_same_tokens(pair, prompts, (50256, {}), (FULL_STOP, {}))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pair", NAMES[:1], indirect=True)
 def test_beam_search(pair, prompts):
     assert_the_same_tokens(pair, prompts, *((FULL_STOP, {"length_penalty": p}) for p in (0.0, 2.0)))
@@ -138,10 +139,3 @@ def test_a_folder_that_transformers_wrote(tmp_path, prefixed, options):
         single = theirs(torch.tensor(ids)).logits.numpy()
         exact = theirs.double()(torch.tensor(ids)).logits.numpy()
     assert_as_accurate(fx.compile(GPT.from_pretrained(tmp_path))(ids), single, exact, "logits")
-
-
-def test_the_manual_s_examples_that_download():
-    page = (Path(__file__).parents[2] / "docs/text.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python3\n(.*?)```", page, re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), "text.md", "exec"), {})

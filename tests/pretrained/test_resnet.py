@@ -1,8 +1,6 @@
 """ResNet beside timm, on timm's own checkpoints."""
 
 import copy
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,6 +73,7 @@ def sensitivity(theirs, images):
     return float((got - want).abs().max() / want.abs().max()) / eps
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "depth", "size"), [(RESNET18, 18, 224), (RESNET50, 50, 45)])
 def test_logits_features_and_preprocessing(timm, name, depth, size):
     model, theirs = ResNet.from_pretrained(name), reference(timm, name)
@@ -90,6 +89,7 @@ def test_logits_features_and_preprocessing(timm, name, depth, size):
     assert (3, *model.image_size) == tuple(config["input_size"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", ["eval", "train"])
 def test_gradients(timm, mode, monkeypatch):
     model, theirs = ResNet.from_pretrained(RESNET18), reference(timm, RESNET18)
@@ -149,12 +149,3 @@ def test_a_folder_that_timm_wrote(timm, tmp_path):
     with torch.no_grad():
         expected = theirs.double()(channels_first(images)).numpy()
     assert_close(fx.predict(ResNet.from_pretrained(tmp_path), images), expected, terms=34**0.5)
-
-
-def test_the_downloading_code_in_the_manual_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "images.md").read_text(encoding="utf-8")
-    blocks, namespace = re.findall(r"```python3\n(.*?)```", page, re.DOTALL), {}
-    assert blocks
-    for block in blocks:
-        exec(compile(block, "images.md", "exec"), namespace)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ferrax.verify import Report, check, check_rewrites
     from ferrax.weights import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "History",

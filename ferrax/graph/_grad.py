@@ -111,10 +111,10 @@ def grad(
         graph_updates: As in `nnx.grad`.
 
     `fn` runs once. Outside `jit` it may branch on any value, and keep one that carries no gradient,
-    such as `y > 0` or `stop_gradient(y)`, as under `jax.grad`. Whatever it looks at is the value
-    that it goes on to compute with. The exception is a batch norm's new running averages, so read
-    those from the model after the call. A NumPy array is read when it is used, also under `jit`,
-    where JAX would see a later refill.
+    such as `y > 0` or `stop_gradient(y)`, as under `jax.grad`. A value that it has inspected is not
+    changed by a later rewrite. The exception is a batch norm's new running averages, so read those
+    from the model after the call. A NumPy array is read at the moment it is used, so overwriting it
+    later in `fn` has no effect, even under `jit`, where JAX would see the new contents.
     """
     options: dict[str, Any] = {"holomorphic": holomorphic, "allow_int": allow_int}
     options |= {"graph": graph, "graph_updates": graph_updates}
@@ -147,8 +147,9 @@ def rewrite(fn: Callable[..., Any] = _DECORATING, rewrites: Rewrites = True) -> 
         fn: A function or a module. Leave it out to get a decorator.
         rewrites: As in `grad`.
 
-    A custom rule in `fn` therefore cannot close over a value that `fn` computes from those arrays,
-    unless through `stop_gradient`. `fn` may not change a module that it closes over.
+    As all of `fn`'s floating-point arrays count as differentiated, a custom rule in `fn` cannot
+    close over a value that `fn` computes from them, unless through `stop_gradient`. `fn` may not
+    change a module that it closes over.
     """
     if fn is _DECORATING:
         return lambda fn: rewrite(fn, rewrites)

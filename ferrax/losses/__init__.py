@@ -4,13 +4,13 @@ A mean or a sum is a scalar. With `"none"` the result is the unreduced loss, to 
 `weights` must broadcast. The mean divides by the total weight of the entries that are not ignored,
 and an entry of weight 0 contributes exactly 0.
 
-- Classes and features lie along the last axis.
+- An entry is one element of the unreduced loss. Classes and features lie along the last axis.
 - `weights` are floats, integers or a boolean mask. An entry of weight 0 may hold NaN, infinity or a
   label out of range. If the total weight is 0, or the batch is empty, the mean is 0.
 - Float targets, weights, margins and the temperature get their true gradients. `label_smoothing`,
   `delta`, `beta`, `alpha`, `gamma`, `smooth` and `epsilon` are static Python numbers.
-- Predictions and targets must have the same shape, so `(n,)` against `(n, 1)` is an error. A scalar
-  target is allowed where an entry is an element or a pair.
+- Predictions and targets must have the same shape, so `(n,)` against `(n, 1)` is an error. A loss
+  that scores each element or each pair, such as `mse` or `contrastive`, also takes a scalar target.
 - An integer label out of range is an error that names the value, and gives NaN under `jit`. So does
   a negative variance or rate, and a prediction outside 0 to 1 in `binary_cross_entropy` or `dice`,
   which allows 0.01 for rounding. Float targets are not held to their range.

@@ -296,10 +296,10 @@ def linear_cross_entropy(
         tied: The kernel is the transpose of an embedding table. This changes no result, and saves
             two transposed copies.
 
-    For a mean or a sum, the gradients are formed along with the logits. That is before any factor
-    that you apply to the loss, so one that underflows there, below 1e-38 in float32, stays 0. With
-    `reduction="none"` the backward pass computes the logits again, so prefer `weights=` to masking
-    the result yourself.
+    For a mean or a sum, the gradients are formed along with the logits. That happens before any
+    factor that you apply to the loss, so a gradient that underflows there, below 1e-38 in float32,
+    stays 0. With `reduction="none"` the backward pass computes the logits again, so prefer
+    `weights=` to masking the result yourself.
 
     The products run in the dtype of `x` and the kernel, whatever the bias and the weights have.
     `logits_dtype` also applies under `fx.implementation("portable")`.

@@ -131,12 +131,12 @@ class LanguageModel(PretrainedModel):
             For each prompt, a list of its new tokens, without the prompt or padding. A stop
             token, if one was generated, is the last of them.
 
-        `temperature`, `top_p`, `length_penalty` and `repetition_penalty` default to 1. `seed` is
-        from 0 to 2^32 - 1, and `length_penalty` from -8 to 8. The repetition penalty divides a
-        positive score and multiplies a negative one. Tokens that tie at the cutoff of `top_k` or
-        `top_p` are all kept. A beam search does not sample, and returns its best sequence. The loop
-        ends when every sequence has stopped. `generation_config={}` ignores the checkpoint's
-        settings.
+        `temperature`, `top_p`, `length_penalty` and `repetition_penalty` default to 1. `seed` is 0
+        by default, and may be from 0 to 2^32 - 1, and `length_penalty` from -8 to 8. The repetition
+        penalty divides a positive score and multiplies a negative one. Tokens that tie at the
+        cutoff of `top_k` or `top_p` are all kept. A beam search does not sample, and returns its
+        best sequence. The loop ends when every sequence has stopped. `generation_config={}` ignores
+        the checkpoint's settings.
 
         The names are those of transformers, and so is the beam search, with `early_stopping=False`.
         Unlike there, `top_k` is 50 by default only if the checkpoint asks for sampling, and passing
@@ -146,9 +146,9 @@ class LanguageModel(PretrainedModel):
 
         New weights, or a new value of the seed, the temperature, a cutoff, a penalty or a stop
         token, need no new compilation. The longest prompt and `max_new_tokens` are rounded up to
-        16, 32, 48, 64, 96, 128, 192 and so on, and each size is compiled. So is a change of the
-        batch size, `num_beams`, the number of stop tokens or the model's mode, and turning
-        sampling, a cutoff or the repetition penalty on or off.
+        16, 32, 48, 64, 96, 128, 192 and so on, and each size is compiled once. A change of the
+        batch size, `num_beams`, the number of stop tokens or the model's mode compiles again, and
+        so does turning sampling, a cutoff or the repetition penalty on or off.
 
         The loop calls `prefill` on the prompts, `extend_cache` on each module that has a cache, and
         then `decode_step` for each token. It never calls `__call__`, so a subclass that changes

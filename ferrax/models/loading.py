@@ -69,8 +69,9 @@ def load(
     holds one parameter at a time, and sends each device its own part.
 
     A JSON file may be at most 16 MiB, and a model may have 1,024 layers and 2^20 classes.
-    Quantization, custom code, cross-attention, pruned heads and other heads are refused in any
-    model. Each class lists the fields of `config.json` that it follows.
+    Quantization, custom code, cross-attention, pruned attention heads and output heads for other
+    tasks are refused. The docstrings of `Llama`, `GPT`, `Bert` and `ViT` list the fields of
+    `config.json` that each follows.
     """
     hub.require_float(dtype)
     hub.require_float(param_dtype, "param_dtype")

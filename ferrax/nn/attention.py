@@ -74,9 +74,11 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
     >>> int(layer.cache_index[...])
     5
 
-    A float mask holds 0 and 1, as `nnx.make_causal_mask` gives. Other values raise, or give NaN
-    under `jit`, so pass them as `bias`. A NaN in the input reaches the gradients of the projections
-    even if it is masked, so pad with finite numbers. `sow_weights=True` takes quadratic memory.
+    A `mask` of `(batch, queries, keys)` needs `[:, None]`, or a batch as large as the number of
+    heads is silently read as the heads. A float mask holds 0 and 1, as `nnx.make_causal_mask`
+    gives. Other values raise, or give NaN under `jit`, so pass them as `bias`. A NaN in the input
+    reaches the gradients of the projections even if it is masked, so pad with finite numbers.
+    `sow_weights=True` takes quadratic memory.
 
     After `init_cache`, a call with `decode=True` takes any number of tokens. Writing past the end
     of the cache raises, or under `jit` gives NaN until the next `init_cache`. The cache has one

@@ -50,8 +50,8 @@ class GCNConv(Module):
     give it the loss's `ignore_index`.
 
     They have the formulas, defaults and parameter names of PyTorch Geometric, so
-    `fx.load(from_torch=True)` reads its weights, and `layer(x, *edge_index)` takes its edges.
-    Linear layers start as Glorot uniform, which differs from it only in `SAGEConv`.
+    `fx.load(from_torch=True)` reads its weights, and `layer(x, *edge_index)` takes its edges. Their
+    linear layers start as Glorot uniform, as PyTorch Geometric's do, except for its `SAGEConv`.
     """
 
     def __init__(
@@ -114,6 +114,8 @@ class SAGEConv(Module):
         aggr: How to combine the neighbors. Only `"max"` stores a message for each edge.
         normalize: Scale each node's output to length 1.
         root_weight: Add the term `lin_r(x[i])`.
+
+    `GCNConv` describes padding, ids out of range and the weights of PyTorch Geometric.
     """
 
     def __init__(
@@ -171,6 +173,8 @@ class GATConv(Module):
         concat: With `False`, the heads are averaged into `out_features`.
         dropout_rate: The share of the attention weights to drop in training.
         add_self_loops: Give each node exactly one edge to itself.
+
+    `GCNConv` describes padding, ids out of range and the weights of PyTorch Geometric.
     """
 
     def __init__(

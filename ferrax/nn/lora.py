@@ -82,8 +82,8 @@ def merge_lora(model: nnx.Module) -> None:
     >>> sorted(nnx.state(layer))
     ['bias', 'kernel']
 
-    In bfloat16 that rounding loses the smallest updates. For the best merged model, load the base
-    in float32 and then the adapter.
+    In bfloat16, rounding the sum loses the smallest updates. For the best merged model, load the
+    base in float32 and then the adapter.
     """
     require_model(model)
     layers = adapted_layers(model)

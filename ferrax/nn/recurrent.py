@@ -170,7 +170,8 @@ class LSTM(_Recurrent):
     Args:
         num_layers: How many are stacked, each reading the outputs of the one before.
         bidirectional: Run both ways, and concatenate the two outputs.
-        reverse: Run from the last step to the first. The outputs stay in the order of the input.
+        reverse: Run from the last valid step to the first. The outputs stay in the order of the
+            input.
         dropout: The rate between layers, in training.
         time_major: Input and outputs are `(time, batch, features)`.
 

@@ -343,7 +343,7 @@ def dot_product_attention(
     A query that sees nothing gets no gradient. In a call that masks anything, a query that sees a
     NaN or an infinity gives NaN in its whole output, and passes nothing back if the gradient of
     that output is 0. With `mask_value`, none of the promises about unseen keys hold. The manual's
-    page on GPUs says which ones cuDNN weakens.
+    page on GPUs says which of them cuDNN weakens.
 
     Without cuDNN, the op saves its weights for up to 512 keys, and at most 64 MiB of them. For a
     causal or windowed call the limit is 128 keys on a CPU and 256 elsewhere. Beyond that, the

@@ -107,9 +107,9 @@ _KEY = np.array([0, 7], np.uint32)
 def dropout(x: ArrayLike, key: ArrayLike, rate: float, broadcast_dims: Sequence[int] = ()) -> Array:
     """Set each element to 0 with probability `rate`, and divide the others by 1 - rate.
 
-    The axes in `broadcast_dims` share one mask. A dropped element is 0 even if it was NaN or
-    infinite. The probability of a drop is within 2^-33 of `rate`, and the backward pass saves only
-    an 8-byte seed. The same key always gives the same mask, but not the mask of
+    The axes in `broadcast_dims` share one mask. A dropped element and its gradient are 0, even if
+    they were NaN or infinite. The probability of a drop is within 2^-33 of `rate`, and the backward
+    pass saves only an 8-byte seed. The same key always gives the same mask, but not the mask of
     `jax.random.bernoulli` or `nnx.Dropout`.
 
     Shapes: `key` is a single random key, and the result has the shape of `x`.

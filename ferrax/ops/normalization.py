@@ -119,6 +119,8 @@ def rms_norm(
 
     >>> print(jnp.array_str(rms_norm(jnp.array([1e30, -1e30])), precision=3))
     [ 1. -1.]
+
+    `layer_norm` describes masked NaNs, and the accuracy and memory of all four norms.
     """
     x = jnp.asarray(x)
     squares = jnp.mean(jnp.square(x), axis, keepdims=True, where=mask_of(where, x))
@@ -159,6 +161,8 @@ def group_norm(
 
     >>> print(jnp.array_str(group_norm(jnp.array([[1.0, 3.0, 10.0, 30.0]]), 2), precision=3))
     [[-1.  1. -1.  1.]]
+
+    `layer_norm` describes masked NaNs, and the accuracy and memory of all four norms.
     """
     x = jnp.asarray(x)
     over = group_population(x, num_groups, reduction_axes)
@@ -213,6 +217,8 @@ def batch_norm(
     >>> y, mean, var = batch_norm(jnp.array([[1.0], [5.0]]), return_statistics=True)
     >>> print(jnp.array_str(y[:, 0], precision=3), mean, var)
     [-1.  1.] [3.] [4.]
+
+    `layer_norm` describes masked NaNs, and the accuracy and memory of all four norms.
     """
     x = jnp.asarray(x)
     over = batch_population(x, feature_axis, axis_name, axis_index_groups)

@@ -97,8 +97,8 @@ def max_pool(
 
     The backward pass saves one byte for each output element, or more if a window has over 128
     elements. A window larger than the padded input gives an empty array, as in Flax, but is an
-    error in the pooling layers. There is no dilation, no returned indices and no `ceil_mode`. For
-    the last, pad the end of each axis.
+    error in the pooling layers. Integer inputs become float32. There is no dilation, and no indices
+    are returned. In place of PyTorch's `ceil_mode`, pad the end of each axis.
     """
     x = jnp.asarray(x)
     windows = Windows.over(x.shape, window_shape, strides, padding)

@@ -103,9 +103,9 @@ def fit(
             parameter but the adapters.
         average: The decay, such as 0.999, of a moving average of the parameters. Validation,
             callbacks and the trained model then have the averaged ones.
-        precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute. The parameters,
-            the loss and the optimizer keep their own dtypes. With float16 the loss is scaled, and
-            steps that overflow are skipped.
+        precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute, in layers with no
+            `dtype` of their own. The parameters, the loss and the optimizer keep their own dtypes.
+            With float16 the loss is scaled, and steps that overflow are skipped.
         rewrites: As in `ferrax.grad`.
         checkpoint_dir: A folder, or a bucket's URL, in which to save a checkpoint after each epoch
             and on Ctrl-C or SIGTERM. If it already holds one, the run resumes from there.
@@ -154,11 +154,13 @@ def fit(
       ends in `mean`, `var`, `variance` or `std`, and to Equinox's. The batch is still normalized by
       its own statistics, which `drop_last=True` avoids.
     - If a call assigns to a parameter, as `nnx.SpectralNorm` does, the update is added to the new
-      value. Frozen parameters get no optimizer state or weight decay, and are not copied. `average`
-      is corrected for bias towards the initial weights. With `precision`, validation keeps the
-      model's own dtypes.
+      value.
+    - Frozen parameters get no optimizer state or weight decay, and are not copied.
+    - `average` is corrected for bias towards the initial weights.
+    - With `precision`, validation keeps the model's own dtypes. `LossScale` says how the scale of
+      float16 changes.
     - The optimizer gets whichever of `value`, `grad`, `value_fn`, `grad_fn` and `obj_fn` it takes,
-      so line searches, `reduce_on_plateau`, SAM and Sophia work. The three functions need a single
+      so line searches, `reduce_on_plateau`, SAM and Sophia work. The last three need a single
       batch, and so no `accumulate`. Give SAM `opaque_mode=True`, or every other step ends on its
       perturbed weights.
     - A gradient that is not finite is detected through the weights, so an optimizer that discards

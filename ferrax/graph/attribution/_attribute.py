@@ -63,11 +63,14 @@ def attribute(
         batch_size: How many gradients to compute at once. It bounds the device's memory, and does
             not affect the result.
 
-    In Captum the methods are `Saliency`, `NoiseTunnel(Saliency(model))`, `IntegratedGradients` and
-    `InputXGradient`. Raise `steps`, to 2,000 at most, until the result's `completeness_error` is
-    small beside the change in the output. A model that starts with a layer norm jumps near an input
-    of 0, so give it another baseline. For columns with different units, pass a `noise` for each.
-    With a DataFrame, a `noise` or `baseline` that names its columns is matched to them by name.
+    The methods match Captum's `IntegratedGradients`, `Saliency`, `InputXGradient` and, for
+    SmoothGrad, `NoiseTunnel(Saliency(model))`.
+
+    For integrated gradients, raise `steps`, to 2,000 at most, until the result's
+    `completeness_error` is small beside the change in the output. A model that starts with a layer
+    norm jumps near an input of 0, so give it another baseline. For columns with different units,
+    pass a `noise` for each. With a DataFrame, a `noise` or `baseline` that names its columns is
+    matched to them by name.
 
     For an output with more axes, pass a function that picks from it, such as
     `lambda x: model(x)[:, -1]`. Token ids have no gradient, so pass their embeddings and a function

@@ -338,7 +338,7 @@ def compile(
     `static_argnums` and `static_argnames`.
 
     A rebuilt model of the same structure needs no new trace, but a new `optax.adamw(...)` does. The
-    fifth new trace gives a `RecompileWarning`. `.trace`, `.lower` and `.eval_shape` work as for
+    fifth recompilation gives a `RecompileWarning`. `.trace`, `.lower` and `.eval_shape` work as for
     `nnx.jit`. `.lower(...).compile()` gives a function that takes the same modules and updates
     them, and refuses ones with other layers or settings.
 

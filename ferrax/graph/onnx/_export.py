@@ -52,7 +52,8 @@ def export_onnx(
     is exported in the mode that it is in, so call its `eval()` first.
 
     Each output must match the model's to within 256 roundings of its largest element, plus 32 times
-    the change that one rounding of every weight and input makes.
+    the change that one rounding of every weight and input makes. The file can differ from the model
+    at extreme inputs:
 
     - `ops.norm`, `var`, `std` and `prod` are exported as their plain formulas, which overflow
       sooner than the ops do.

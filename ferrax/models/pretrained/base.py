@@ -110,10 +110,11 @@ class PretrainedModel(nn.Module):
     def load_adapter(self, folder: PathLike) -> None:
         """Read the LoRA adapters that `save_adapter` or PEFT wrote, in place of any it has.
 
-        A variant such as DoRA is refused by name. After an error the model is unchanged.
+        Variants such as DoRA and PiSSA, and trained embeddings, are refused by name. After an error
+        the model is unchanged.
 
         It follows `rank_pattern`, `alpha_pattern`, `use_rslora`, `layers_to_transform`, trained
-        biases and `modules_to_save`. It refuses PiSSA and trained embeddings too.
+        biases and `modules_to_save`.
         """
         adapters.load(self, folder)
 

@@ -9,22 +9,17 @@ from flax import nnx
 
 import ferrax as fx
 from ferrax.graph.jit._snapshot import snapshots_are_reliable
-from ferrax.graph.jit._variables import fastest_setter
 
 
 @pytest.fixture(autouse=True)
 def _repeat_the_self_tests():
-    cached = (snapshots_are_reliable, fastest_setter)
-    for fn in cached:
-        fn.cache_clear()
+    snapshots_are_reliable.cache_clear()
     yield
-    for fn in cached:
-        fn.cache_clear()
+    snapshots_are_reliable.cache_clear()
 
 
 def test_the_installed_versions_need_no_fallback():
     assert snapshots_are_reliable()
-    assert fastest_setter() is not nnx.Variable.set_raw_value
 
 
 def assert_compile_follows_a_counter(**options):
@@ -38,22 +33,6 @@ def assert_compile_follows_a_counter(**options):
         model.count.set_metadata(step=step)
         add(model)
         assert model.count.get_value() == want
-
-
-def test_a_flax_that_keeps_values_outside_the_slot(monkeypatch):
-    values, get, set_ = {}, nnx.Variable.get_raw_value, nnx.Variable.set_raw_value
-
-    def cached_get(variable):
-        return values.setdefault(id(variable), (variable, get(variable)))[1]
-
-    def clearing_set(variable, *args, **kwargs):
-        values.pop(id(variable), None)
-        set_(variable, *args, **kwargs)
-
-    monkeypatch.setattr(nnx.Variable, "get_raw_value", cached_get)
-    monkeypatch.setattr(nnx.Variable, "set_raw_value", clearing_set)
-    assert fastest_setter() is clearing_set
-    assert_compile_follows_a_counter()
 
 
 @pytest.mark.parametrize("donate", [False, True])

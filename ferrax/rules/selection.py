@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -68,8 +67,9 @@ def _describe(device: Any) -> Device:
     return Device("cuda", device.device_kind, (major, minor))
 
 
-# The names of the implementations that have been declared so far.
-declared_names = {PORTABLE}
+# Ferrax's own names are listed, as one may be selected before the op that has it is imported.
+BUILT_IN_NAMES = frozenset({PORTABLE, "cpu", "cpu_features_first", "cudnn", "gpu"})
+declared_names = set(BUILT_IN_NAMES)
 
 
 @contextlib.contextmanager
@@ -87,7 +87,6 @@ def implementation(name: str) -> Iterator[None]:
 
     A compiled function is traced again inside the context, and its other traces stay as they are.
     """
-    importlib.import_module("ferrax.ops")  # declares the built-in names
     if name not in declared_names:
         raise ValueError(
             f"No op has an implementation named {name!r}. "

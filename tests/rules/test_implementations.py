@@ -1,5 +1,9 @@
 """How an op chooses among implementations, shown on ops that a user might declare."""
 
+import importlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +13,7 @@ from support import assert_close, normal
 
 import ferrax as fx
 from ferrax.rules import Implementation
+from ferrax.rules.selection import BUILT_IN_NAMES
 
 X = normal(4)
 
@@ -225,3 +230,16 @@ def test_a_pullback_inside_vmap_over_a_numpy_constant():
     for op in (declared(), declared(kernel())):
         slopes = jax.jit(lambda op=op: jax.vmap(lambda x: jax.vjp(op, x)[1](x)[0])(X))()
         assert_close(slopes, X * np.cos(X))
+
+
+def test_the_built_in_names_are_those_that_the_ops_declare():
+    importlib.import_module("ferrax.losses")  # which imports the ops too
+    ops = fx.rules.registry("ferrax").values()
+    names = {each.name for op in ops for each in op.rule.implementations}
+    assert {"portable", *names} == BUILT_IN_NAMES
+
+
+def test_a_name_can_be_selected_before_any_op_is_imported():
+    program = "import ferrax as fx\nwith fx.implementation('cudnn'), fx.implementation('cudn'): ..."
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "'cudn'. The names are: cpu, cpu_features_first, cudnn, gpu, portable." in result.stderr

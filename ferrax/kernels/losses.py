@@ -11,9 +11,8 @@ from jax import Array
 from ferrax.kernels.cpu import losses as cpu
 from ferrax.kernels.cpu import soft_labels
 from ferrax.kernels.cpu.memory import is_large
-from ferrax.kernels.gpu.sums import peak_and_sum
 from ferrax.kernels.portable.numerics import with_tangents_of
-from ferrax.kernels.portable.softmax import exp_below
+from ferrax.kernels.portable.softmax import exp_below, peak_and_sum
 from ferrax.rules.arrays import is_sharded
 from ferrax.rules.selection import on_cpu, on_platform
 

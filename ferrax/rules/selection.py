@@ -97,12 +97,21 @@ def implementation(name: str) -> Iterator[None]:
 
 
 def on_platform(
-    platform: str, tuned: Callable[..., T], portable: Callable[..., T], *args: Any
+    platform: str,
+    tuned: Callable[..., T],
+    portable: Callable[..., T],
+    *args: Any,
+    required: bool = False,
 ) -> T:
     """`tuned(*args)` in a program for this platform, and `portable(*args)` in any other.
 
     This is for one step inside a pass. Both functions are plain JAX and return the same types.
+
+    A form that is only faster is left out under `implementation("portable")`, and when tracing for
+    another device. One that is `required` for a right result on its platform is never left out.
     """
+    if required:
+        return jax.lax.platform_dependent(*args, **{platform: tuned}, default=portable)
     selection = current.value
     if selection.platform == platform:
         return tuned(*args)

@@ -31,7 +31,6 @@ from ferrax.graph.rewrites._patterns import (
 from ferrax.graph.rewrites._substitutions import exponent_of, one_plus
 from ferrax.graph.rewrites._views import View, is_cast, is_float
 from ferrax.ops.fused_norms import can_pool, pooled_batch_norm, rectified_batch_norm
-from ferrax.rules.selection import current
 
 Finder = Callable[[Node], Call | None]
 
@@ -292,7 +291,7 @@ def batch_norm_into_pool(node: Node) -> Call | None:
 
 def batch_norm_into_relu(node: Node) -> Call | None:
     """On a GPU, `relu(batch_norm(x))` is one op, which saves only x and recomputes the mask."""
-    y = _relu_input(node) if current.value.device.platform == "cuda" else None
+    y = _relu_input(node)
     if y is None or (found := _training_batch_norm(y, node)) is None:
         return None
     norm, returned = found

@@ -21,7 +21,6 @@ from ferrax.graph.rewrites._patterns import (
     with_conventions_of,
 )
 from ferrax.rules.contexts import ALWAYS_SAVED
-from ferrax.rules.selection import current
 
 # On an H100, a smaller array takes less time to write than a kernel takes to launch, about 3 us.
 _MIN_BYTES = 2**23
@@ -95,7 +94,7 @@ def _apply_step(step: Node, args: Sequence[Any], as_matrix: bool) -> list[Any]:
 
 def recompute_activations(node: Node) -> Call | None:
     """On a GPU, a large activation or norm that feeds one product is computed again, not saved."""
-    if _name(node) not in _PRODUCTS or current.value.device.platform != "cuda":
+    if _name(node) not in _PRODUCTS:
         return None
     data, weight = node.args[:-3:-1] if _name(node) == "conv" else node.args
     if not weight.active or data.type.size * data.type.dtype.itemsize < _MIN_BYTES:

@@ -19,7 +19,6 @@ from ferrax.graph.rewrites._patterns import (
 )
 from ferrax.ops.pooling import max_pool as _max_pool
 from ferrax.rules import Op
-from ferrax.rules.selection import current
 
 
 def _replace_primitive(node: Node, name: str, op: Op[...]) -> Call | None:
@@ -121,7 +120,7 @@ def max_pool(node: Node) -> Call | None:
 
 def conv(node: Node) -> Call | None:
     """On a CPU, a convolution with its channels last, as `nnx.Conv` has them."""
-    if node.primitive != "conv_general_dilated" or current.value.device.platform != "cpu":
+    if node.primitive != "conv_general_dilated":
         return None
     params, rank = node.equation.params, node.type.ndim
     data, kernel = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))

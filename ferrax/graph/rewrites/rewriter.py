@@ -30,6 +30,7 @@ from ferrax.graph.rewrites._patterns import Call, NearMiss
 from ferrax.graph.rewrites._recomputation import recompute_activations, recompute_gates
 from ferrax.graph.rewrites._views import is_float
 from ferrax.rules.contexts import as_calls
+from ferrax.rules.selection import current
 
 Rewrites = bool | Collection[str] | Mapping[str, bool]
 
@@ -69,6 +70,13 @@ _MAIN_PASS = (
 _MASK_PASS = (_masks.where, _masks.sqrt, _masks.log)
 _MEMORY_PASS = (recompute_activations, recompute_gates)
 _PASSES = (_MAIN_PASS, _MASK_PASS, _MEMORY_PASS)
+# A rewrite that gains on one platform only is listed with it, as an op's implementation is. Its
+# result is right on any. `on_platform` would hide that result from later passes, inside a branch.
+_PLATFORMS = {
+    _substitutions.conv: "cpu",
+    _fusions.batch_norm_into_relu: "cuda",
+    recompute_activations: "cuda",
+}
 _LARGE_PATTERNS = (_attention.attention, _cross_entropy.linear_into_cross_entropy)
 _FINDERS: dict[str, Callable[[Node], Call | None]] = {
     finder.__name__: finder for finders in _PASSES for finder in finders
@@ -113,7 +121,10 @@ class Rewriter:
     def __call__(self, node: Node) -> Iterator[Splice | Miss]:
         if not all(_has_elements(each) for each in (node, *node.args)):
             return
+        platform = current.value.device.platform
         for name in self.names:
+            if _PLATFORMS.get(_FINDERS[name], platform) != platform:
+                continue
             if _FINDERS[name] is recompute_gates and not self.is_in_a_loop:
                 continue
             # The ops take real numbers of 16 bits or more. A mask only selects.

@@ -73,22 +73,3 @@ def deviation_sums(x: Array, pivot: Array, axes: tuple[int, ...], small: float) 
 def _shrunk(squares: Array, small: float) -> Array:
     """`squares * small^2`. That factor is 0 in float32, so its halves must not meet."""
     return jnp.abs(squares * small) * small
-
-
-def peak_and_sum(x: Array, counted: Array | bool, *beside: Array) -> tuple[Array, ...]:
-    """Each row's maximum, the sum of exp(x - maximum) over its counted entries, and the entry of
-    each array `beside` at that maximum.
-
-    Partial sums are rescaled whenever their maxima meet, so the row is read only once.
-    """
-
-    def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        scale = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))  # infinities may tie
-        first = (a[0] > b[0]) | jnp.isnan(a[0])
-        total = jnp.where(first, a[1] + scale * b[1], b[1] + scale * a[1])
-        others = (jnp.where(first, u, v) for u, v in zip(a[2:], b[2:], strict=True))
-        return [jnp.maximum(a[0], b[0]), total, *others]
-
-    operands = [x, (counted & (x != -jnp.inf)).astype(x.dtype), *beside]
-    nothing = [np.array(-np.inf, x.dtype), *(np.zeros((), v.dtype) for v in operands[1:])]
-    return tuple(jax.lax.reduce(operands, nothing, merge, (x.ndim - 1,)))

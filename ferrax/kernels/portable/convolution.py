@@ -16,6 +16,7 @@ from jax import Array
 from ferrax._util.windows import Pairs
 from ferrax.kernels.portable.products import rounded_once
 from ferrax.rules.arrays import accumulator, widen
+from ferrax.rules.selection import on_cpu
 
 
 def dilated(size: int, dilation: int) -> int:
@@ -110,8 +111,10 @@ def _safely(convolve: Callable[[Array, Geometry], Array], x: Array, geometry: Ge
     """`convolve(x, geometry)`, which on a CPU is kept from negative padding."""
     if not _crops(geometry):
         return convolve(x, geometry)
-    return jax.lax.platform_dependent(
-        cpu=lambda: convolve(*without_cropping(x, geometry)), default=lambda: convolve(x, geometry)
+    return on_cpu(
+        lambda: convolve(*without_cropping(x, geometry)),
+        lambda: convolve(x, geometry),
+        required=True,
     )
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.rules.arrays import accumulator, is_sharded
+from ferrax.rules.selection import on_cpu
 
 
 def rounded_once(product: Callable[[Any], Array], dtype: Any) -> Array:
@@ -21,9 +22,7 @@ def rounded_once(product: Callable[[Any], Array], dtype: Any) -> Array:
     wide = accumulator(dtype)
     if wide == dtype:
         return product(dtype)
-    return jax.lax.platform_dependent(
-        cpu=lambda: product(wide).astype(dtype), default=lambda: product(dtype)
-    )
+    return on_cpu(lambda: product(wide).astype(dtype), lambda: product(dtype), required=True)
 
 
 def matmul(

@@ -4,10 +4,11 @@ Unless there is a mask, no entry is compared or selected. XLA's CPU back end fus
 into the sums around it, but writes the result of a select to memory first, at four times the cost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -94,3 +95,23 @@ def softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> 
 def log_softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
     g, p = masked(g, where, 0), jnp.exp(y)
     return masked(mended(g - p * _sum(g, axis), p, lambda x: _sum(x, axis)), where, 0)
+
+
+def peak_and_sum(x: Array, counted: Array | bool, *beside: Array) -> tuple[Array, ...]:
+    """Each row's maximum, the sum of exp(x - maximum) over its counted entries, and the entry of
+    each array `beside` at that maximum.
+
+    Partial sums are rescaled whenever their maxima meet, so the row is read only once. Use it
+    for a GPU: a CPU would add the terms one by one, and lose digits.
+    """
+
+    def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        scale = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))  # infinities may tie
+        first = (a[0] > b[0]) | jnp.isnan(a[0])
+        total = jnp.where(first, a[1] + scale * b[1], b[1] + scale * a[1])
+        others = (jnp.where(first, u, v) for u, v in zip(a[2:], b[2:], strict=True))
+        return [jnp.maximum(a[0], b[0]), total, *others]
+
+    operands = [x, (counted & (x != -jnp.inf)).astype(x.dtype), *beside]
+    nothing = [np.array(-np.inf, x.dtype), *(np.zeros((), v.dtype) for v in operands[1:])]
+    return tuple(jax.lax.reduce(operands, nothing, merge, (x.ndim - 1,)))

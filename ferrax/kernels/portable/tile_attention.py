@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.gpu.sums import peak_and_sum
 from ferrax.kernels.portable import tiles
 from ferrax.kernels.portable.numerics import with_tangents_of
-from ferrax.kernels.portable.softmax import exp_below, masked, peak, shift
+from ferrax.kernels.portable.softmax import exp_below, masked, peak, peak_and_sum, shift
 from ferrax.kernels.portable.tiles import Arrays, Plan, Stage
 from ferrax.rules.arrays import accumulator, vary_with, widen
 from ferrax.rules.selection import on_platform

@@ -14,6 +14,8 @@ from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from ferrax._util.internals import split_batch
+
 T = TypeVar("T")
 Places = Sequence[int | None]
 FlatFunction = Callable[..., Sequence[Any]]
@@ -34,9 +36,8 @@ def batched(fn: FlatFunction, axis: Any, dims: Places) -> tuple[FlatFunction, Pl
         results: list[Any] = []
 
         def record(*xs: Any) -> None:
-            ys = fn(*xs)
-            places[:] = [getattr(y, "batch_dim", None) for y in ys]
-            results[:] = [y.val if hasattr(y, "batch_dim") else y for y in ys]
+            pairs = list(map(split_batch, fn(*xs)))
+            results[:], places[:] = [y for y, _ in pairs], [place for _, place in pairs]
 
         options = {"axis_name": axis.name, "axis_size": axis.size, "spmd_axis_name": axis.spmd_name}
         jax.vmap(record, tuple(dims), **options)(*args)

@@ -13,9 +13,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from ferrax._util.internals import is_mapped_numpy_array
 from ferrax.rules._batch_axes import with_batch_axes_of
 from ferrax.rules._call import Call
 from ferrax.rules._dispatch import Dispatch, Passes
@@ -144,7 +144,4 @@ def _as_array(x: Any) -> Any:
     if getattr(x, "dtype", None) == jax.dtypes.float0:
         return x
     # Under jit, jax 0.10 fails when a NumPy array that vmap maps over reaches a custom_jvp.
-    mapped = x
-    while isinstance(mapped, jax.core.Tracer) and hasattr(mapped, "batch_dim"):
-        mapped = mapped.val
-    return jnp.copy(x) if mapped is not x and isinstance(mapped, np.ndarray) else jnp.asarray(x)
+    return jnp.copy(x) if is_mapped_numpy_array(x) else jnp.asarray(x)

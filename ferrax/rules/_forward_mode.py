@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core.primitives import custom_lin_p
 from jax.interpreters import batching, mlir
 
+from ferrax._util import internals
 from ferrax.rules.arrays import is_float
 
 P = ParamSpec("P")
@@ -92,9 +93,7 @@ def _ones_cotangent(x: Any) -> Any:
 def _refuse_forward_mode(*_: Any, bwd: Any = None, **__: Any) -> NoReturn:
     """JAX's own error, with the way out if the rule is a Ferrax op's."""
     message = "can't apply forward-mode autodiff (jvp) to a custom_vjp function."
-    if os.path.dirname(__file__) in (
-        getattr(getattr(bwd, "debug_info", None), "func_src_info", "") or ""
-    ):
+    if internals.origins.holds() and internals.origin(bwd)[1].startswith(os.path.dirname(__file__)):
         message += (
             " It is a Ferrax op. Wrap the function that calls it, such as a model or a solver's "
             "vector field, in fx.forward_mode(...)."

@@ -255,3 +255,10 @@ def test_any_change_within_a_static_container_is_seen(key, old, new):
     fn(model)
     fn(model)
     assert seen == [repr({"a": old}), repr({key: new})]
+
+
+def test_a_model_on_its_back_end_can_be_closed_over_within_a_transformation():
+    model, x = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), jnp.ones(3)
+    compiled = fx.compile(model, backend=x.device)
+    grad = jax.grad(lambda x: compiled(x).sum())(x)
+    assert_close(grad, np.sum(model.kernel[...], 1), terms=2)

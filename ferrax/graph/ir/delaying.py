@@ -30,7 +30,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Var, new_jaxpr_eqn, set_current_trace
 from jax.interpreters import ad
 
-from ferrax.graph.ir.jaxprs import is_within_a_pattern, may_be_jax_rule, opened
+from ferrax._util.internals import forget_calls, guard
+from ferrax.graph.ir.jaxprs import is_within_a_pattern, may_be_jax_rule, opened, without_dead_code
 from ferrax.graph.ir.purity import is_standard
 from ferrax.graph.ir.recording import Recording, Rewrite
 
@@ -43,8 +44,32 @@ def delaying(
 
     Yields the function that gives the real values of the results, which must be called last.
     """
+    if not delaying_is_transparent.holds():
+        yield list
+        return
     with _Delaying(is_differentiated, rewrite).as_current() as trace:
         yield trace.results
+
+
+@guard("jax", "fx.grad applies no rewrites, and plain JAX code keeps JAX's own gradients")
+def delaying_is_transparent() -> bool:
+    """Whether JAX differentiates the same program with `_Delaying` as without, if nothing is
+    rewritten. It exports `Trace`, but does not promise how it calls one."""
+    with_a_rule = jax.custom_vjp(lambda x: x)
+    with_a_rule.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.cos(g),))
+
+    def plain(x: jax.Array) -> jax.Array:
+        y = jax.nn.relu(jax.lax.sin(x))
+        return jax.lax.exp(with_a_rule(jnp.asarray(y)))
+
+    def delayed(x: jax.Array) -> jax.Array:
+        with _Delaying(lambda y: y is x, lambda traced, *_: traced).as_current() as trace:
+            return trace.results([plain(x)])[0]
+
+    ours, theirs = (
+        jax.make_jaxpr(jax.value_and_grad(fn))(np.float32(1)) for fn in (delayed, plain)
+    )
+    return str(without_dead_code(ours)) == str(without_dead_code(theirs))
 
 
 class _Delayed(jax.core.Tracer):
@@ -147,8 +172,7 @@ class _Delaying(jax.core.Trace):
             source = source_info_util.current()
             results = self._record(equation.replace(invars=inputs, source_info=source))
         # Telling whose rule it is may have traced it, and JAX expects only `fn` to have run.
-        for store in filter(None, jvp.stores):
-            store.reset()
+        forget_calls(jvp)
         return results
 
     def process_custom_vjp_call(self, primitive: Any, *rest: Any, **params: Any) -> Any:

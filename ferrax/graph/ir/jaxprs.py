@@ -14,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 import ferrax
+from ferrax._util import internals
+from ferrax._util.internals import DEFJVPS_FILE, RULE_FILES
 from ferrax.graph.ir import meshes
 from ferrax.rules import Op
 from ferrax.rules.decorator import lookup
@@ -23,20 +25,7 @@ from ferrax.rules.tangents import WHOLE_CALL
 _FERRAX = ferrax.__path__[0] + os.sep
 _JAX = jax.__path__[0] + os.sep
 _LIBRARIES = (_FERRAX, _JAX, flax.__path__[0] + os.sep, optax.__path__[0] + os.sep)
-# The custom rules in these files call no code of the user's, and read no state.
-_RULE_FILES = (
-    *(os.path.join(_JAX, "_src", name) for name in ("nn", "numpy", "ops", "scipy")),
-    os.path.join(_JAX, "_src", "lax", "other.py"),
-    os.path.join(optax.__path__[0], "losses", ""),
-)
-_DEFJVPS_FILE = os.path.join(_JAX, "_src", "custom_derivatives.py")
-# The softmaxes and batch norms in these files stop gradients halfway, and return no such value.
-_PATTERN_FILES = (
-    os.path.join(_JAX, "_src", "nn", "functions.py"),
-    os.path.join(_JAX, "_src", "ops", "special.py"),
-    os.path.join(flax.__path__[0], "nnx", "nn", "normalization.py"),
-    os.path.join(_FERRAX, "nn", "normalization.py"),
-)
+_PATTERN_FILES = (*internals.PATTERN_FILES, os.path.join(_FERRAX, "nn", "normalization.py"))
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
 # Primitives that compute exactly what their body does, with the parameter that holds the body.
@@ -63,8 +52,7 @@ def custom_rule(equation: JaxprEqn) -> CustomRule | None:
     if equation.primitive.name not in RULES:
         return None
     name, defined = _source(equation.params["call_jaxpr"])
-    backward = getattr(getattr(equation.params.get("bwd"), "debug_info", None), "func_src_info", "")
-    return CustomRule(name, defined, (backward or "").partition(" at ")[2] or None)
+    return CustomRule(name, defined, _source(equation.params.get("bwd"))[1] or None)
 
 
 def equations(
@@ -102,19 +90,19 @@ def jax_function(equation: JaxprEqn) -> str | None:
         return None
     name, place = _source(inner)
     if equation.primitive.name not in RULES:
-        return name if place.startswith(_JAX) else None
+        return internals.PUBLIC_NAMES.get(name, name) if place.startswith(_JAX) else None
     rule = equation.params.get("jvp_jaxpr_fun")
     if rule is None or not may_be_jax_rule(inner, rule):
         return None
-    if not _source(rule)[1].startswith(_DEFJVPS_FILE):
+    if not _source(rule)[1].startswith(DEFJVPS_FILE):
         return name
     # `defjvps` hides whose formulas it was given, but the tracebacks of their equations show it.
-    are_zero = [False] * (len(equation.invars) - equation.params["num_consts"])
-    tangents = meshes.beside(equation, lambda: rule.call_wrapped(*are_zero))
-    for step in opened(tangents[0]).eqns:
+    arguments = len(equation.invars) - equation.params["num_consts"]
+    tangents = meshes.beside(equation, lambda: internals.tangent_jaxpr(rule, arguments))
+    for step in opened(tangents).eqns:
         frames = step.source_info.traceback.frames if step.source_info.traceback else ()
         for inside, outside in itertools.pairwise(frame.file_name for frame in frames):
-            if outside == _DEFJVPS_FILE and inside.startswith(_RULE_FILES):
+            if outside == DEFJVPS_FILE and inside.startswith(RULE_FILES):
                 return name
             if not inside.startswith(_JAX):
                 break
@@ -123,19 +111,20 @@ def jax_function(equation: JaxprEqn) -> str | None:
 
 def may_be_jax_rule(function: Any, rule: Any) -> bool:
     """Whether both halves of a `custom_jvp` are defined where those of `jax_function` are."""
+    if not internals.source_files.holds():
+        return False
     of_function, of_rule = _source(function)[1], _source(rule)[1]
-    return of_function.startswith(_RULE_FILES) and of_rule.startswith((*_RULE_FILES, _DEFJVPS_FILE))
+    return of_function.startswith(RULE_FILES) and of_rule.startswith((*RULE_FILES, DEFJVPS_FILE))
 
 
 def _source(function: Any) -> tuple[str, str]:
     """The name and the `file:line` of the function that a jaxpr or a pass was made from."""
-    name, _, place = (opened(function).debug_info.func_src_info or "?").partition(" at ")
-    return name, place
+    return internals.origin(opened(function))
 
 
 def has_side_effects(equation: JaxprEqn) -> bool:
     """JAX also lists the use of a named axis as an effect, which it is not."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in equation.effects)
+    return not all(map(internals.is_named_axis_effect, equation.effects))
 
 
 def body(equation: JaxprEqn) -> Any:
@@ -176,9 +165,7 @@ def with_equations(
 ) -> Any:
     changed = opened(jaxpr).replace(eqns=new)
     if outputs is not None:
-        changed = changed.replace(
-            outvars=outputs, debug_info=changed.debug_info._replace(result_paths=None)
-        )
+        changed = internals.with_outputs(changed, outputs)
     return ClosedJaxpr(changed, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else changed
 
 

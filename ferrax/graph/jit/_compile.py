@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import operator
 import os
 import threading
 import types
@@ -21,7 +20,7 @@ from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
 from ferrax.graph.jit._recompiles import Recompiles
 from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure, snapshots_are_reliable
 from ferrax.graph.jit._stages import Calling, Lowered, Traced
-from ferrax.graph.jit._variables import UNCHANGED, assign, copy_shared, unshare_variables
+from ferrax.graph.jit._variables import assign, copy_shared, if_changed, unshare_variables
 
 
 @jax.tree_util.register_static
@@ -78,7 +77,7 @@ class Compiled:
             return self._without_donation(*args, **kwargs)
         args, kwargs = for_jit(((*self._owner, *args), kwargs))
         with self._running():
-            if self._flat and snapshots_are_reliable():
+            if self._flat and snapshots_are_reliable.holds():
                 with contextlib.suppress(_Restructured):
                     return self._run_flat(self._flat, args, kwargs)
             return self._run_nnx(self._nnx_jit(args, kwargs), args, kwargs)
@@ -87,7 +86,7 @@ class Compiled:
         """Trace without running. The result has the `jaxpr`, and can `lower`."""
         args, kwargs = for_jit(((*self._owner, *args), kwargs))
         with self._running():
-            if self._flat and snapshots_are_reliable():
+            if self._flat and snapshots_are_reliable.holds():
                 with contextlib.suppress(_Restructured):
                     _, structure, flat, named = self._flattened(args, kwargs)
                     traced = self._flat.trace(weakref.ref(structure), *flat, **named)
@@ -165,8 +164,10 @@ class Compiled:
         data = [_PLACEHOLDER if is_node(x) else x for x in flat]
         values, arrays = snapshot.values(), snapshot.arrays
         if self._devices:
+            before = values
             values, arrays, data = moved((values, arrays, data), self._devices)
-            assign(snapshot.variables, values)
+            # Within a transformation, Flax refuses any write to a variable from outside it.
+            assign(snapshot.variables, list(map(if_changed, values, map(jax.tree.flatten, before))))
         if self._donate:
             values = copy_shared(values, [*data, *arrays])
         args, kwargs = jax.tree.unflatten(tree, data)
@@ -232,12 +233,8 @@ class Compiled:
             structure.is_changed_by_the_function = True
             raise _Restructured
 
-        def if_changed(value: Any, old_flat: Any) -> Any:
-            flat, tree = jax.tree.flatten(value)
-            same = tree == old_flat[1] and all(map(operator.is_, flat, old_flat[0]))
-            return UNCHANGED if same and not self._donate else value
-
-        return result, list(map(if_changed, before.values(), old))
+        new = before.values()
+        return result, new if self._donate else list(map(if_changed, new, old))
 
     def _record_and_call(self, *args: Any, **kwargs: Any) -> Any:
         self._recompiles.record(by_name(self._fn, args, kwargs))

@@ -13,6 +13,7 @@ from ferrax._util.nodes import dotted, is_node, is_variable
 # Training and evaluation, each with a full batch and a short one, need three recompiles.
 _RECOMPILES_WITHOUT_WARNING = 4
 _MAX_CHANGES_SHOWN = 3
+_FLAX_ATTRIBUTES = frozenset(vars(nnx.Module()))  # its bookkeeping, which every object has
 
 
 class RecompileWarning(UserWarning):
@@ -78,7 +79,7 @@ def _describe(name: str, x: Any, visited: set[int]) -> Iterator[tuple[str, Any]]
         visited.add(id(x))
         yield name, _Text(type(x).__name__)
         for key, value in vars(x).items():
-            if not str(key).startswith("_pytree__"):
+            if key not in _FLAX_ATTRIBUTES:
                 yield from _describe(f"{name}.{key}", value, visited)
     elif isinstance(x, jax.Array):
         weak = " (a Python scalar)" if jax.typeof(x).weak_type else ""

@@ -4,7 +4,6 @@
 went through. Later calls compare the containers' contents by identity, in loops that run in C.
 """
 
-import functools
 import itertools
 import operator
 import threading
@@ -17,6 +16,7 @@ import numpy as np
 from flax import nnx
 from jax.extend.backend import register_backend_cache
 
+from ferrax._util.internals import guard
 from ferrax._util.nodes import is_node, is_variable
 
 _MAX_SNAPSHOTS = 8  # for one function, which may be called with several combinations of objects
@@ -186,35 +186,32 @@ class Snapshots:
         return self._structures[-1]
 
 
-@functools.cache
+@guard("flax", "each call of a function from fx.compile has the overhead of nnx.jit")
 def snapshots_are_reliable() -> bool:
-    """Whether the installed Flax behaves as `Snapshot` assumes. If not, `compile` uses `nnx.jit`.
+    """Whether the installed Flax behaves as `Snapshot` assumes.
 
     Flax does not promise that `nnx.split` returns the objects' own variables, that `get_metadata`
     returns a copy, or that an object keeps its attributes and items in its `__dict__`.
     """
-    try:
-        module: Any = nnx.Module()
-        variable = module.weight = nnx.Param(1.0, tag="old")
-        module.mode, module.items, module.named = "old", nnx.List([1]), nnx.Dict(item=1)
+    module: Any = nnx.Module()
+    variable = module.weight = nnx.Param(1.0, tag="old")
+    module.mode, module.items, module.named = "old", nnx.List([1]), nnx.Dict(item=1)
 
-        snapshot = Snapshot([module])
-        (first,), (second,) = (Structure(snapshot).build([x], []) for x in (2.0, 3.0))
-        if [each.weight.get_raw_value() for each in (module, first, second)] != [1, 2, 3]:
-            return False
-        if list(map(id, snapshot.variables)) != [id(variable)]:
-            return False
-        for change in (
-            lambda: variable.set_metadata(tag="new"),
-            lambda: setattr(module, "mode", "new"),
-            lambda: setattr(module, "weight", nnx.Param(1.0, tag="new")),
-            lambda: operator.setitem(module.items, 0, 2),
-            lambda: operator.setitem(module.named, "item", 2),
-        ):
-            snapshot = Snapshot([module])
-            change()
-            if snapshot.is_current():
-                return False
-    except Exception:
+    snapshot = Snapshot([module])
+    (first,), (second,) = (Structure(snapshot).build([x], []) for x in (2.0, 3.0))
+    if [each.weight.get_raw_value() for each in (module, first, second)] != [1, 2, 3]:
         return False
+    if list(map(id, snapshot.variables)) != [id(variable)]:
+        return False
+    for change in (
+        lambda: variable.set_metadata(tag="new"),
+        lambda: setattr(module, "mode", "new"),
+        lambda: setattr(module, "weight", nnx.Param(1.0, tag="new")),
+        lambda: operator.setitem(module.items, 0, 2),
+        lambda: operator.setitem(module.named, "item", 2),
+    ):
+        snapshot = Snapshot([module])
+        change()
+        if snapshot.is_current():
+            return False
     return True

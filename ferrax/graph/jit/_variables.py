@@ -1,6 +1,7 @@
 """Writing a compiled call's results into NNX variables, and preparing variables for donation."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,12 @@ class _Unchanged:
 
 
 UNCHANGED = _Unchanged()
+
+
+def if_changed(value: Any, old: tuple[list[Any], Any]) -> Any:
+    """`value`, or `UNCHANGED` if it has the very leaves and the structure of a flattened one."""
+    flat, tree = jax.tree.flatten(value)
+    return UNCHANGED if tree == old[1] and all(map(operator.is_, flat, old[0])) else value
 
 
 def assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:

@@ -113,7 +113,7 @@ def _same_rows(node: Node) -> tuple[Node, int]:
     """The earliest node with the same elements in the same order, and the sign between them."""
     sign = 1
     while True:
-        if node.primitive == "jit" and jax_function(node.equation) in ("take_along_axis", "_take"):
+        if node.primitive == "jit" and jax_function(node.equation) in ("take_along_axis", "take"):
             node = inlined(node)
         if node.primitive == "neg":
             sign = -sign

@@ -85,7 +85,7 @@ def prod(node: Node) -> Call | None:
 def _scaled_axes(node: Node) -> tuple[int, ...] | None:
     """The axes of x that `node` reduces, if it is `nanstd` or a p-norm that may be rescaled."""
     name = jax_function(node.equation)
-    total = nearest_sum(node, 0) if name in ("norm", "nanstd", "_nanstd") else None
+    total = nearest_sum(node, 0) if name in ("norm", "nanstd") else None
     if total is None:
         return None
     (x, *others), axes = node.args, total[1]

@@ -273,7 +273,7 @@ def norm(node: Node) -> Call | None:
     """`jnp.linalg.norm`, `jnp.std` and `sqrt(sum(x**2))` neither overflow nor underflow."""
     if found := rescaled(node):
         return found
-    is_call = jax_function(node.equation) in ("norm", "_std")
+    is_call = jax_function(node.equation) in ("norm", "std")
     view = View.of(inlined(node)).bare() if is_call else View.of(node)
     if view.node.primitive != "sqrt" or not is_float(node):
         return None

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import InconclusiveDimensionOperation, JaxprEqn
 
+from ferrax._util.internals import is_sharding_error
 from ferrax._util.nodes import is_node, take
 from ferrax.graph.ir.dataflow import Node
 from ferrax.graph.ir.delaying import delaying
@@ -72,7 +73,7 @@ _MEMORY_PASS = (recompute_activations, recompute_gates)
 _PASSES = (_MAIN_PASS, _MASK_PASS, _MEMORY_PASS)
 # A rewrite that gains on one platform only is listed with it, as an op's implementation is. Its
 # result is right on any. `on_platform` would hide that result from later passes, inside a branch.
-_PLATFORMS = {
+_PLATFORMS: dict[Callable[[Node], Call | None], str] = {
     _substitutions.conv: "cpu",
     _fusions.batch_norm_into_relu: "cuda",
     recompute_activations: "cuda",
@@ -224,7 +225,7 @@ def _attempt(name: str, node: Node) -> Splice | Miss | None:
     except InconclusiveDimensionOperation:
         return Miss(name, "it depends on a symbolic size")
     except Exception as error:
-        if type(error).__name__ == "ShardingTypeError":  # JAX does not export the class
+        if is_sharding_error(error):
             return Miss(name, "the op does not take these explicit shardings")
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         warnings.warn(

@@ -209,6 +209,8 @@ class RunCheckpoints:
             changes.append("on other arrays of inputs or labels")
         if change := optimizer_change(notes.get("optimizer"), now["optimizer"]):
             changes.append(f"with another optimizer ({change.text})")
+        elif "optimizer" in notes and None in (notes["optimizer"], now["optimizer"]):
+            changes.append("with an optimizer that cannot be compared with this one")
         if changes and jax.process_index() == 0:
             warnings.warn(
                 f"The run in {self._settings.store} was trained {' and '.join(changes)}. "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ferrax.train.loop._rates import applied_rate
+from ferrax._util import internals
 
 # Times this, the square of any float32 is finite, and so is the sum of 2^31 of them.
 _SHRINK = 2.0**-80
@@ -25,8 +25,7 @@ class Optimizer:
 
     def init(self, params: Any) -> Any:
         state = self._given.init(params)
-        parts = [self._given, *jax.tree.leaves(state, is_leaf=_is_per_example)]
-        if any(map(_is_per_example, parts)):
+        if internals.needs_each_example(self._given, state):
             raise ValueError(
                 "This optimizer needs a gradient for each example, as optax.contrib.dpsgd does, "
                 "and fit computes one for each batch. Write the step yourself, with "
@@ -56,19 +55,23 @@ class Optimizer:
 
     def learning_rate(self, before: Any, after: Any) -> Array:
         """The rate of the update that led from one state to the other."""
-        states = (before, after) if self._clip_norm is None else (before[1], after[1])
-        return applied_rate(self._given, *states)
+        if self._clip_norm is not None:
+            before, after = before[1], after[1]
+        if "learning_rate" in getattr(after, "hyperparams", ()):  # optax's only public record
+            return abs(jnp.asarray(after.hyperparams["learning_rate"], float))
+        if (rate := internals.rate_in_closures(self._given, before, after)) is None:
+            raise ValueError(
+                "The learning rate of this optimizer cannot be read. Leave out that metric, or "
+                "build the optimizer as optax.inject_hyperparams(optax.adamw)(learning_rate=...) "
+                "does."
+            )
+        return rate
 
 
 def injected_hyperparameters(state: Any) -> list[int]:
     """The indices of the leaves in which `optax.inject_hyperparams` keeps its options."""
     field = jax.tree_util.GetAttrKey("hyperparams")
     return [i for i, (path, _) in enumerate(jax.tree.leaves_with_path(state)) if field in path]
-
-
-def _is_per_example(x: Any) -> bool:
-    """Whether `x` is one of optax's aggregators of per-example gradients, or the state of one."""
-    return type(x).__name__.startswith(("DifferentiallyPrivate", "Aggregator", "PerElement"))
 
 
 def _accepted_by(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,400 @@
+"""What Ferrax reads of JAX and optax that they do not publish, with a self-test for each piece.
+
+A self-test runs once in a process, when its piece is first needed. If it fails, Ferrax says so and
+does without the piece. optax is imported late, as the ops do not need it.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Guard:
+    """A self-test of what a library does not promise, and what Ferrax loses if it fails."""
+
+    def __init__(self, test: Callable[[], bool], library: str, loss: str) -> None:
+        self._test, self._library, self._loss = test, library, loss
+        self._passed: bool | None = None
+        self._has_warned = False
+
+    def holds(self) -> bool:
+        """Whether the test passes, for a caller that has a fallback. The first failure warns."""
+        if not (self._passes() or self._has_warned):
+            warnings.warn(self._message(), RuntimeWarning, stacklevel=2)
+            self._has_warned = True
+        return self._passes()
+
+    def require(self) -> None:
+        """Raise unless the test passes."""
+        if not self._passes():
+            raise RuntimeError(self._message())
+
+    def _passes(self) -> bool:
+        if self._passed is None:
+            # A new thread has none of the caller's traces, meshes and settings.
+            with ThreadPoolExecutor(1) as thread:
+                result = thread.submit(jax.transfer_guard("allow")(self._test))
+            self._passed = result.exception() is None and bool(result.result())
+        return self._passed
+
+    def _message(self) -> str:
+        version = importlib.import_module(self._library).__version__
+        return (
+            f"{self._library} {version} differs from the versions that Ferrax knows, so "
+            f"{self._loss}. Upgrade Ferrax, or install an earlier {self._library}."
+        )
+
+
+def guard(library: str, loss: str) -> Callable[[Callable[[], bool]], Guard]:
+    """Make a `Guard` of a self-test, which fails by returning `False` or by raising."""
+    return lambda test: Guard(test, library, loss)
+
+
+# JAX: the tracers of vmap
+
+
+def split_batch(x: Any) -> tuple[Any, int | None]:
+    """Within `vmap`, the batch that `x` is an example of, and its batch axis if it has one."""
+    batch_tracers.require()
+    return _split_batch(x)
+
+
+def _split_batch(x: Any) -> tuple[Any, int | None]:
+    is_mapped = isinstance(x, jax.core.Tracer) and hasattr(x, "batch_dim")
+    return (x.val, x.batch_dim) if is_mapped else (x, None)
+
+
+def is_mapped_numpy_array(x: Any) -> bool:
+    """Whether `vmap` maps `x` over a NumPy array. It needs no guard: a miss gives JAX's error."""
+    whole = x
+    while (outer := _split_batch(whole)[0]) is not whole:
+        whole = outer
+    return whole is not x and isinstance(whole, np.ndarray)
+
+
+@guard("jax", "the checker and higher derivatives cannot follow an op through vmap")
+def batch_tracers() -> bool:
+    found: list[Any] = []
+
+    def record(*xs: Array) -> None:
+        found.extend((whole.shape, axis) for whole, axis in map(_split_batch, xs))
+
+    x = jax.ShapeDtypeStruct((2, 3), np.float32)
+    jax.eval_shape(jax.vmap(record, (1, None)), x, x)
+    return found == [((2, 3), 1), ((2, 3), None)]
+
+
+# JAX: what a jaxpr records of its source
+
+
+def origin(function: Any) -> tuple[str, str]:
+    """The name and `file:line` of the function behind a jaxpr or a rule, or "?" and ""."""
+    origins.require()
+    return _origin(function)
+
+
+def _origin(function: Any) -> tuple[str, str]:
+    recorded = getattr(getattr(function, "debug_info", None), "func_src_info", None)
+    name, _, place = (recorded or "?").partition(" at ")
+    return name, place
+
+
+def with_outputs(jaxpr: Any, outputs: Any) -> Any:
+    """A jaxpr with other outputs, and so without the names of the old ones."""
+    return jaxpr.replace(outvars=outputs, debug_info=jaxpr.debug_info._replace(result_paths=None))
+
+
+@guard("jax", "Ferrax cannot tell which function or rule a part of a program comes from")
+def origins() -> bool:
+    def probe(x: Array) -> Array:
+        return -x
+
+    jaxpr = jax.make_jaxpr(probe)(0.0).jaxpr
+    place = f"{inspect.getfile(probe)}:{probe.__code__.co_firstlineno}"
+    return _origin(with_outputs(jaxpr, jaxpr.invars)) == ("probe", place)
+
+
+def _file(library: str, *parts: str) -> str:
+    spec: Any = importlib.util.find_spec(library)
+    return os.path.join(os.path.dirname(spec.origin), *parts)
+
+
+# The custom rules in these files call no code of the user's, and read no state.
+RULE_FILES = (
+    *(_file("jax", "_src", name) for name in ("nn", "numpy", "ops", "scipy")),
+    _file("jax", "_src", "lax", "other.py"),
+    _file("optax", "losses", ""),
+)
+DEFJVPS_FILE = _file("jax", "_src", "custom_derivatives.py")
+# The softmaxes and batch norms in these files stop gradients halfway, and return no such value.
+PATTERN_FILES = (
+    _file("jax", "_src", "nn", "functions.py"),
+    _file("jax", "_src", "ops", "special.py"),
+    _file("flax", "nnx", "nn", "normalization.py"),
+)
+# The `jit` calls within these functions have private names. If one changes, a pattern is missed.
+PUBLIC_NAMES = {"_take": "take", "_std": "std", "_nanstd": "nanstd"}
+
+
+@guard("jax", "fx.grad does not rewrite across JAX's own rules, such as that of relu")
+def source_files() -> bool:
+    relu, softmax, logsumexp, defjvps = (
+        inspect.getfile(inspect.unwrap(fn))
+        for fn in (jax.nn.relu, jax.nn.softmax, jax.nn.logsumexp, jax.custom_jvp.defjvps)
+    )
+    has_patterns = {softmax, logsumexp} <= set(PATTERN_FILES)
+    return has_patterns and relu.startswith(RULE_FILES) and defjvps == DEFJVPS_FILE
+
+
+# JAX: the rule of a custom_jvp. The self-test in `graph/ir/delaying.py` covers both functions.
+
+
+def tangent_jaxpr(rule: Any, arguments: int) -> Any:
+    """The jaxpr of the `jvp_jaxpr_fun` of an equation, with a tangent for each argument."""
+    return rule.call_wrapped(*[False] * arguments)[0]
+
+
+def forget_calls(rule: Any) -> None:
+    """Make the rule that a trace was handed look as if it had never been traced."""
+    for store in filter(None, rule.stores):
+        store.reset()
+
+
+# JAX: classes that it does not export. They need no guard: under another name, a collective counts
+# as impure, and a rewrite that meets the error gives a RewriteWarning.
+
+
+def is_named_axis_effect(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_sharding_error(error: Exception) -> bool:
+    return type(error).__name__ == "ShardingTypeError"
+
+
+# optax: the learning rate
+
+# For each of optax's wrappers: its variable for the inner optimizer, and the field for its state.
+_WRAPPERS = {
+    "masked": ("inner", "inner_state"),
+    "apply_if_finite": ("inner", "inner_state"),
+    "conditionally_transform": ("inner", "inner_state"),
+    "conditionally_mask": ("inner", "inner_state"),
+    "flatten": ("inner", None),
+    "with_extra_args_support": ("tx", None),
+    "sam": ("optimizer", "opt_state"),
+}
+
+
+class _Unknown(Exception):
+    """A part of the optimizer has a rate that cannot be read."""
+
+
+def rate_in_closures(optimizer: Any, before: Any, after: Any) -> Array | None:
+    """The rate of the update between two states, or `None` if it cannot be read.
+
+    It is the factor of each `scale` and `scale_by_schedule` in the chain. Of several groups of
+    weights, it is the largest.
+    """
+    with contextlib.suppress(_Unknown):
+        if optax_rates.holds() and (factors := _factors(optimizer.update, before, after)):
+            return _product(factors)
+    return None
+
+
+def _factors(update: Callable[..., Any], before: Any, after: Any) -> list[Any]:
+    """The numbers whose product is the rate. There are none if `update` applies no rate."""
+    own, maker = _closure(update), _maker(update)
+    if "learning_rate" in getattr(after, "hyperparams", ()):
+        return [after.hyperparams["learning_rate"]]
+    if maker == "inject_hyperparams":
+        inner = own["inner_factory"](**own["other_hps"], **after.hyperparams)
+        return _factors(inner.update, before.inner_state, after.inner_state)
+    if maker in ("scale", "scale_by_schedule"):
+        return [update(jnp.ones(()), before)[0]]
+    if maker == "reduce_on_plateau":
+        return [after.scale]
+    if maker == "scale_by_optimistic_gradient":  # `optimistic_adam` passes its rate as alpha
+        if callable(own["alpha"]):
+            raise _Unknown
+        return [own["alpha"]]
+    if maker == "chain":
+        return _of_members(own["update_fns"], before, after)
+    if maker == "named_chain":
+        updates = [member.update for _, member in own["transforms"]]
+        names = [name for name, _ in own["transforms"]]
+        return _of_members(updates, *([state[n] for n in names] for state in (before, after)))
+    if maker == "partition":
+        return _largest_of_groups(own["transforms"], before.inner_states, after.inner_states)
+    if maker == "MultiSteps":
+        inner = update.__self__.inner_opt  # type: ignore[attr-defined]
+        return _factors(inner.update, before.inner_opt_state, after.inner_opt_state)
+    if maker in _WRAPPERS and (name := _WRAPPERS[maker][0]) in own:
+        field = _WRAPPERS[maker][1]
+        states = (getattr(state, field) if field else state for state in (before, after))
+        return _factors(own[name].update, *states)
+    names = [*own, *getattr(after, "_fields", ())]
+    hides_a_rate = any("learning_rate" in name or "step_size" in name for name in names)
+    if hides_a_rate or any(hasattr(x, "update") and hasattr(x, "init") for x in own.values()):
+        raise _Unknown
+    return []
+
+
+def _of_members(updates: Any, before: Any, after: Any) -> list[Any]:
+    return [x for member in zip(updates, before, after, strict=True) for x in _factors(*member)]
+
+
+def _largest_of_groups(groups: Any, before: Any, after: Any) -> list[Any]:
+    found = [
+        _factors(group.update, before[label].inner_state, after[label].inner_state)
+        for label, group in groups.items()
+    ]
+    rates = [_product(factors) for factors in found if factors]
+    return [jnp.max(jnp.stack(rates))] if rates else []
+
+
+def _product(factors: list[Any]) -> Array:
+    return abs(jnp.asarray(math.prod(factors), float))
+
+
+def _closure(fn: Callable[..., Any]) -> dict[str, Any]:
+    cells, found = getattr(fn, "__closure__", None) or (), {}
+    for name, cell in zip(fn.__code__.co_freevars if cells else (), cells, strict=True):
+        with contextlib.suppress(ValueError):  # a variable that was never assigned
+            found[name] = cell.cell_contents
+    return found
+
+
+def _maker(fn: Callable[..., Any]) -> str:
+    """The name of the function or class within which `fn` is defined."""
+    return getattr(fn, "__qualname__", "").partition(".")[0]
+
+
+def _wrapped(inner: Any) -> list[Any]:
+    """An optimizer by itself, and within optax's wrappers."""
+    import optax
+
+    return [
+        inner,
+        optax.named_chain(("a", inner)),
+        optax.partition({"a": inner}, "a"),
+        optax.MultiSteps(inner, 2),
+        optax.masked(inner, True),
+        optax.apply_if_finite(inner, 1),
+        optax.conditionally_transform(inner, bool),
+        optax.conditionally_mask(inner, bool),
+        optax.flatten(inner),
+    ]
+
+
+@guard("optax", "the learning rate can be read only from optax.inject_hyperparams")
+def optax_rates() -> bool:
+    import optax
+
+    def factors(optimizer: Any) -> list[float]:
+        state = optimizer.init(np.zeros(1, np.float32))
+        return [abs(float(x)) for x in _factors(optimizer.update, state, state)]
+
+    with_a_quarter = [
+        *_wrapped(optax.sgd(0.25)),
+        optax.contrib.sam(optax.sgd(0.25), optax.identity(), opaque_mode=True),
+        optax.sgd(lambda count: 0.25),
+        optax.inject_hyperparams(optax.scale)(0.25),
+        optax.scale_by_optimistic_gradient(0.25),
+    ]
+    has_rates = all(factors(each) == [0.25] for each in with_a_quarter)
+    return has_rates and factors(optax.contrib.reduce_on_plateau()) == [1]
+
+
+# optax: which transformations an optimizer is made of
+
+_NOT_RULES = ("chain", "with_extra_args_support", "init_empty_state")
+
+
+def transformations(fn: Callable[..., Any]) -> list[str] | None:
+    """The sorted names of the transformations behind an optimizer's `init` or `update`.
+
+    Checkpoints store these names. `None` means that they cannot be read.
+    """
+    return sorted(set(_factories(fn, set()))) if optax_names.holds() else None
+
+
+def _factories(x: Any, seen: set[int]) -> Iterator[str]:
+    """The names of optax's functions that `x` was made by, or that it refers to."""
+    import optax
+
+    if id(x) in seen:
+        return
+    seen.add(id(x))
+    inner: list[Any] = []
+    if isinstance(x, tuple | list | dict):
+        inner = [*(x.values() if isinstance(x, dict) else x)]
+    elif isinstance(x, functools.partial):
+        inner = [x.func]
+    elif isinstance(x, optax.MultiSteps):
+        inner = [x.inner_opt]
+    elif inspect.ismethod(x):
+        inner = [x.__self__]
+    elif inspect.isfunction(x) and _is_rule(x):
+        closure, factory = _closure(x), _maker(x)
+        inner = list(closure.values())
+        if str(x.__module__).startswith("optax.") and factory not in _NOT_RULES:
+            yield factory + " with Nesterov momentum" * (closure.get("nesterov") is True)
+    for each in inner:
+        yield from _factories(each, seen)
+
+
+def _is_rule(fn: Any) -> bool:
+    """A schedule is not one. `inject_hyperparams` holds an alias, such as `optax.adam`."""
+    return bool(fn.__name__.startswith(("init", "update")) or str(fn.__module__).endswith(".alias"))
+
+
+@guard("optax", "a resumed run cannot check that its optimizer is the same")
+def optax_names() -> bool:
+    import optax
+
+    def names(alias: Any, part: str) -> list[set[str]]:
+        optimizers = [*_wrapped(alias(0.5)), optax.inject_hyperparams(alias)(0.5)]
+        return [set(_factories(getattr(each, part), set())) for each in optimizers]
+
+    def differ(other: Any, part: str) -> bool:
+        return all(a - b for a, b in zip(names(other, part), names(optax.adam, part), strict=True))
+
+    nesterov = set(_factories(optax.nadam(0.5).update, set())) - names(optax.adam, "update")[0]
+    return differ(optax.adamax, "init") and differ(optax.adamw, "update") and bool(nesterov)
+
+
+# optax: optimizers of per-example gradients, which share no base class
+
+
+def needs_each_example(optimizer: Any, state: Any) -> bool:
+    """Whether an optimizer, or a part of it, aggregates a gradient for each example."""
+    return optax_aggregators.holds() and _has_aggregator(optimizer, state)
+
+
+def _has_aggregator(*trees: Any) -> bool:
+    def is_aggregator(x: Any) -> bool:
+        return type(x).__name__.startswith(("DifferentiallyPrivate", "Aggregator", "PerElement"))
+
+    return any(map(is_aggregator, jax.tree.leaves(trees, is_leaf=is_aggregator)))
+
+
+@guard("optax", "fit cannot refuse an optimizer that needs a gradient for each example")
+def optax_aggregators() -> bool:
+    import optax
+
+    state = jax.eval_shape(lambda: optax.contrib.dpsgd(0.5, 1.0, 1.0, key=0).init(0.0))
+    aggregator = optax.experimental.aggregating.Aggregator(*optax.identity())
+    return _has_aggregator(state) and _has_aggregator(aggregator)

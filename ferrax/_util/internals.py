@@ -43,11 +43,14 @@ class Guard:
 
     def _passes(self) -> bool:
         if self._passed is None:
-            # A new thread has none of the caller's traces, meshes and settings.
-            with ThreadPoolExecutor(1) as thread:
-                result = thread.submit(jax.transfer_guard("allow")(self._test))
+            with ThreadPoolExecutor(1) as thread:  # which has none of the caller's traces or meshes
+                result = thread.submit(self._run)
             self._passed = result.exception() is None and bool(result.result())
         return self._passed
+
+    def _run(self) -> bool:
+        with jax.transfer_guard("allow"), jax.debug_infs(False):  # these may be set for all threads
+            return self._test()
 
     def _message(self) -> str:
         version = importlib.import_module(self._library).__version__

@@ -46,12 +46,12 @@ def both_passes(f, **options):
 
 
 def assert_close(got, want, *, terms=1, dtype=np.float32):
-    """Equal to within 8 roundings for each of `terms` terms, relative to the largest element."""
+    """Each leaf equal to within 8 roundings a term, relative to that leaf's largest element."""
     got, want = (jax.tree.leaves(wide(tree)) for tree in (got, want))
     assert [x.shape for x in got] == [x.shape for x in want]
-    size = max(np.max(np.abs(x), initial=0, where=np.isfinite(x)) for x in want)
-    size = max(size, float(jnp.finfo(dtype).tiny))  # below this the spacing stays the same
     for a, b in zip(got, want, strict=True):
+        size = np.max(np.abs(b), initial=0, where=np.isfinite(b))
+        size = max(size, float(jnp.finfo(dtype).tiny))  # below this the spacing stays the same
         bound = 8 * terms * float(jnp.finfo(dtype).eps) * size
         np.testing.assert_allclose(a, b, rtol=0, atol=bound, equal_nan=False)
 
@@ -60,3 +60,13 @@ def assert_each_close(got, want, *, dtype=np.float32):
     """Each element equal to within 8 roundings of its own size, so a zero must be exact."""
     rtol = 8 * float(jnp.finfo(dtype).eps)
     np.testing.assert_allclose(wide(got), np.asarray(want, float), rtol=rtol, equal_nan=False)
+
+
+def join_key_bias(attention):
+    """In an attention layer's gradients, make the keys' bias one more row of their kernel.
+
+    A softmax ignores a shift of all its keys, so that gradient is 0 and has no scale of its own.
+    """
+    key = attention["key"]
+    if "bias" in key:
+        key["kernel"] = np.concatenate([key["kernel"][...], key.pop("bias")[...][None]])

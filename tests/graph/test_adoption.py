@@ -57,8 +57,7 @@ def test_attention_is_adopted_and_keeps_its_meaning(name):
     assert len(call.invars) == (arrays or 3)
     if name in ("nnx, grouped heads", "gemma"):
         assert [x.aval.shape[2] for x in call.invars] == [2, 4, 2]
-    for got, want in zip(*both_gradients(fn, Q, K, V), strict=True):
-        assert_close(got, want, terms=8 * 6)
+    assert_close(*both_gradients(fn, Q, K, V), terms=8 * 6)
 
 
 @pytest.mark.sampled
@@ -119,8 +118,7 @@ def test_a_padding_bias_as_low_as_the_fill_keeps_the_weights_of_jax():
 def assert_same_as_jax(fn, *args, terms):
     """For scores whose rounding is the point, so that float64 is no judge."""
     got, want = quick_jit(lambda *xs: [m.value_and_grad(fn)(*xs) for m in (fx, jax)])(*args)
-    for ours, plain in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        assert_close(ours, plain, terms=terms)
+    assert_close(got, want, terms=terms)
 
 
 @pytest.mark.sampled
@@ -169,8 +167,7 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
 
     arrays = normal(2, 3, 4), normal(4, 5), normal(5)
     assert "linear_into_cross_entropy" in fired(lambda xs, y: fn(*xs, y).sum(), arrays, labels)
-    for got, want in zip(*both_gradients(lambda *xs: fn(*xs, labels), *arrays), strict=True):
-        assert_close(got, want, terms=5 * 6)
+    assert_close(*both_gradients(lambda *xs: fn(*xs, labels), *arrays), terms=5 * 6)
 
 
 @pytest.mark.sampled
@@ -204,8 +201,7 @@ def test_a_broadcast_that_transposes_is_no_reshape(monkeypatch):
         masked = jax.nn.softmax(jnp.where(seen, (x @ x**2)[None], -1e9)) @ x
         return attended + masked + CROSS_ENTROPIES["optax"](transposed(x @ x), np.arange(4)[None])
 
-    for got, want in zip(*both_gradients(fn, normal(4, 4)), strict=True):
-        assert_close(got, want, terms=16)
+    assert_close(*both_gradients(fn, normal(4, 4)), terms=16)
 
 
 def test_explain_says_what_kept_the_logits_in_memory():
@@ -233,8 +229,7 @@ def test_a_batch_norm_over_devices_gets_the_stable_variance():
     norm = of_nnx(nnx.BatchNorm, axis_name="data")
     fn = jax.shard_map(norm, mesh=MESH, in_specs=jax.P("data"), out_specs=jax.P("data"))
     assert "variance" in fired(lambda x: fn(x).sum(), X)
-    for got, want in zip(*both_gradients(fn, X + np.float32(4096)), strict=True):
-        assert_close(got, want, terms=4096)
+    assert_close(*both_gradients(fn, X + np.float32(4096)), terms=4096)
 
 
 @pytest.mark.slow
@@ -314,8 +309,7 @@ def test_a_batch_norm_of_flax_joins_its_pool_and_keeps_its_running_statistics():
         return nnx.max_pool(nnx.relu(norm(x)), (2,)) + 100 * (norm.mean[...] + norm.var[...])
 
     assert fired(lambda x: fn(x).sum(), X) == {"batch_norm_into_pool"}
-    for got, want in zip(*both_gradients(fn, X), strict=True):
-        assert_close(got, want, terms=X.size)
+    assert_close(*both_gradients(fn, X), terms=X.size)
 
 
 @pytest.mark.slow

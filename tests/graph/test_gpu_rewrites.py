@@ -42,8 +42,7 @@ def assert_fires_and_matches_jax(name, ours, plain, arrays):
     traced = quick_jit(fx.value_and_grad(ours)).trace(arrays)
     assert name in rewrites_in(traced.jaxpr)
     got, want = traced.lower().compile()(arrays), in_float64(jax.value_and_grad(plain), arrays)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert_close(a, b, terms=X.size**0.5)
+    assert_close(got, want, terms=X.size**0.5)
 
 
 def total(y):

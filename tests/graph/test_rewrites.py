@@ -40,8 +40,7 @@ def test_each_rewrite_fires_can_be_switched_off_and_keeps_the_meaning(name, spel
         assert name not in fired(fn, X, rewrites={name: False})
     got = quick_jit(lambda x: [fx.value_and_grad(fn)(x) for fn in functions])(X)
     want = in_float64(lambda x: [jax.value_and_grad(fn)(x) for fn in functions], X)
-    for ours, plain in zip(got, want, strict=True):
-        assert_close(ours, plain, terms=X.size)
+    assert_close(got, want, terms=X.size)
 
 
 @pytest.mark.sampled
@@ -247,7 +246,8 @@ def test_modules_change_as_without_rewrites():
 
     def run(rewrites):
         rngs = nnx.Rngs(0)
-        model = nn.Sequential(nnx.BatchNorm(6, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        norm = nnx.BatchNorm(6, use_fast_variance=False, rngs=rngs)  # the fast one loses digits
+        model = nn.Sequential(norm, nnx.Dropout(0.5, rngs=rngs))
         grads, aux = fx.grad(loss, has_aux=True, rewrites=rewrites)(model)
         assert aux == {"model": model, "note": "text"}
         return grads, nnx.state(model, nnx.Not(nnx.RngKey))

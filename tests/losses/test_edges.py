@@ -183,8 +183,7 @@ def test_many_soft_labels_have_the_gradients_of_float64_to_second_order(spread):
     got = derivatives(ce, logits, labels, direction)
     with jax.enable_x64():
         want = derivatives(ce.rule.body, *map(np.float64, (logits, labels, direction)))
-    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        assert_close(a, b, terms=30)  # the root of the number of classes
+    assert_close(got, want, terms=30)  # the root of the number of classes
 
 
 @pytest.mark.slow

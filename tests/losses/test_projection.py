@@ -135,5 +135,4 @@ def test_the_classes_that_pad_a_gpu_product_take_no_probability(dtype, tied, smo
         got = quick_jit(jax.value_and_grad(lambda xs: ours(*xs)))(arrays)
     want = in_float64(jax.value_and_grad(lambda xs: plain(*xs)), arrays)
     assert got[0].dtype == np.float32
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert_close(a, b, dtype=dtype, terms=7 if dtype == np.float32 else 0.5)
+    assert_close(got, want, dtype=dtype, terms=7 if dtype == np.float32 else 0.5)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_close, normal, quick_jit
+from support import assert_close, join_key_bias, normal, quick_jit
 
 import ferrax as fx
 from ferrax.nn.attention import MultiHeadAttention
@@ -63,6 +63,8 @@ def test_twin(options, inputs, call):
     got, want = (outputs_and_gradients(layer, *inputs, **call) for layer in (ours, theirs))
     assert jax.tree.map(lambda x: x.dtype, got) == jax.tree.map(lambda x: x.dtype, want)
     dtype = options.get("dtype", np.float32)
+    for (grads, _), _ in (got, want):
+        join_key_bias(grads)
     assert_close(got, want, dtype=dtype, terms=TERMS if dtype == np.float32 else 0.5)
 
 

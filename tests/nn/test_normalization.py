@@ -97,8 +97,7 @@ def test_twin(name, options, call):
     got, want = (step(layer, X, lambda m, x: m(x, **call)) for layer in layers)
     assert jax.tree.map(lambda x: x.dtype, got) == jax.tree.map(lambda x: x.dtype, want)
     dtype = options.get("dtype", np.float32)
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert_close(ours, theirs, dtype=dtype, terms=12 if dtype == np.float32 else 0.5)
+    assert_close(got, want, dtype=dtype, terms=12 if dtype == np.float32 else 0.5)
 
 
 @pytest.mark.slow

@@ -91,8 +91,7 @@ def test_a_wide_batch_in_blocks_of_steps_and_a_rest(op, gates, states, reverse):
     options = {"seq_lengths": np.arange(128).reshape(batch) % 8, "reverse": reverse}
     got = quick_jit(with_gradients(lambda *a: op(*a, **options)))(*args)
     want = in_float64(with_gradients(lambda *a: op.rule.body(*a, **options)), *args)
-    for ours, plain in zip(*map(jax.tree.leaves, (got, want)), strict=True):
-        assert_close(ours, plain, terms=30)  # the root of a gradient's 896 terms
+    assert_close(got, want, terms=30)  # the root of a gradient's 896 terms
 
 
 @quick_jit

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from support import assert_close, normal, quick_jit
+from support import assert_close, join_key_bias, normal, quick_jit
 
 from ferrax.nn.positions import RoPE
 from ferrax.nn.transformer import TransformerDecoderBlock, TransformerEncoderBlock
@@ -95,6 +95,8 @@ def test_bfloat16_with_float32_parameters():
     (grads, y), want = results(jnp.bfloat16), results(jnp.float32)
     assert y.dtype == jnp.bfloat16
     assert {g.dtype for g in jax.tree.leaves(grads)} == {np.dtype(np.float32)}
+    for each in (grads, want[0]):
+        join_key_bias(each["attention"])
     assert_close((grads, y), want, dtype=jnp.bfloat16)
 
 

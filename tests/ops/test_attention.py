@@ -57,8 +57,7 @@ def draw(batch=(2,), length=5, keys=5, heads=2, key_heads=2, bias=None):
 def assert_matches(op, reference, arrays, **options):
     got = quick_jit(both_passes(op, **options))(*arrays)
     want = in_float64(both_passes(reference, **options), *arrays)
-    for ours, theirs in zip(got, want, strict=True):
-        assert_close(ours, theirs, terms=max(arrays[2].shape[-3], 4))
+    assert_close(got, want, terms=max(arrays[2].shape[-3], 4))
 
 
 @pytest.mark.slow

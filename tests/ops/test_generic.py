@@ -208,8 +208,7 @@ def test_vmap_along_the_last_axis_under_jit(case):
     xs = (np.moveaxis(case.batch, 0, -1), *case.xs[1:])
     got = quick_jit(functools.partial(derivatives, case.call))(xs)
     want = in_float64(functools.partial(derivatives, case.body), xs)
-    for ours, plain in zip(got, want, strict=True):
-        assert_close(ours, plain, terms=TERMS)
+    assert_close(got, want, terms=TERMS)
 
 
 @pytest.mark.sampled
@@ -227,8 +226,7 @@ def test_two_vmaps_along_the_last_axes_under_jit(case):
     xs = (np.moveaxis(square, (0, 1), (-2, -1)), *case.xs[1:])
     got = quick_jit(functools.partial(value_and_grad, case.call))(xs)
     want = in_float64(functools.partial(value_and_grad, case.body), xs)
-    for ours, plain in zip(got, want, strict=True):
-        assert_close(ours, plain, terms=TERMS)
+    assert_close(got, want, terms=TERMS)
 
 
 @pytest.mark.slow
@@ -245,8 +243,7 @@ def test_hessian_inside_scan_and_forward_mode(case):
 
     got = quick_jit(functools.partial(derivatives, case.call, fx.forward_mode))(case.xs)
     want = in_float64(functools.partial(derivatives, case.body, lambda f: f), case.xs)
-    for ours, plain in zip(got, want, strict=True):
-        assert_close(ours, plain, terms=TERMS)
+    assert_close(got, want, terms=TERMS)
 
 
 @pytest.mark.sampled
@@ -301,9 +298,8 @@ def test_each_float_dtype(case):
         results = quick_jit(lambda inputs: [both(case.call, loss, xs) for xs in inputs])(inputs)
     for dtype, got in zip(dtypes, results, strict=True):
         assert {x.dtype for x in jax.tree.leaves(got)} == {jnp.dtype(dtype)}
-        for ours, plain in zip(got, want, strict=True):
-            # Half precision rounds the cotangent and the result, and nothing in between.
-            assert_close(ours, plain, dtype=dtype, terms=TERMS if dtype == jnp.float64 else 0.5)
+        # Half precision rounds the cotangent and the result, and nothing in between.
+        assert_close(got, want, dtype=dtype, terms=TERMS if dtype == jnp.float64 else 0.5)
 
 
 def test_complex_input_is_refused_by_name_and_shape(case):

@@ -1,7 +1,5 @@
-import collections
-import itertools
+import hashlib
 import os
-import time
 
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is most of the time
@@ -19,26 +17,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-# These test files, text and messages. What they compute with JAX, other tests compute too.
-SAME_ON_ANY_JAX = {"cli", "data", "test_hub.py", "test_imports.py", "test_mistakes.py"}
+# These test files, text and messages, or put together ops and layers that have tests of their own.
+SAME_ON_ANY_JAX = {
+    *("cli", "data", "models", "weights", "test_docs.py", "test_docstrings.py"),
+    *("test_imports.py", "test_mistakes.py", "test_notebooks.py", "test_public_names.py"),
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    places = collections.defaultdict(itertools.count)
     for item in items:
         if SAME_ON_ANY_JAX & {item.path.name, item.path.parent.name}:
             item.add_marker(pytest.mark.same_on_any_jax)
-        marks = {mark.name for mark in item.iter_markers()}
-        sampled = marks & {"sampled", "slow", "exhaustive"} == {"sampled"}
-        if sampled and next(places[item.path, item.originalname]) % 3:
-            item.add_marker(pytest.mark.slow)
+        for mark in list(item.iter_markers("sampled")):
+            _sample(item, *mark.args, **mark.kwargs)
 
 
-@pytest.hookimpl(tryfirst=True)  # before any fixture
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("FERRAX_TEST_DEADLINE", "inf")):
-        pytest.skip("NOT RUN, as this machine was too slow for CI's time limit: use .ci/run --all")
+def _sample(item, one_in=3, rest="slow"):
+    """Choose by the name alone, so that a new case does not change which of the others run."""
+    if int(hashlib.sha256(item.name.encode()).hexdigest(), 16) % one_in:
+        item.add_marker(rest)
 
 
 @pytest.fixture(autouse=True, scope="session")

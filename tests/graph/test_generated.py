@@ -31,8 +31,13 @@ def test_ten_programs_agree_with_jax():
     assert_no_difference(range(10))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("first", range(10, 210, 10))
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=pytest.mark.slow if first < 40 else pytest.mark.exhaustive)
+        for first in range(10, 210, 10)
+    ],
+)
 def test_more_programs_agree_with_jax(first):
     assert_no_difference(range(first, first + 10))
 

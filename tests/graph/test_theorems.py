@@ -340,7 +340,7 @@ def assert_no_faults(splices):
 
 def cases():
     """float32 for each program and half precision for some in CI, and the rest when exhaustive."""
-    for i, name in enumerate(PROGRAMS):
+    for name in PROGRAMS:
         is_quick = name in (
             "softmax 0",
             "sqrt",
@@ -349,10 +349,9 @@ def cases():
         yield pytest.param(name, "float32", marks=[pytest.mark.slow] * (not is_quick))
         # On a CPU, jax 0.10 refuses the products in float16 that these ask for.
         has_float16 = not name.startswith(("attention, nnx", "attention, jax.nn"))
-        for j, dtype in enumerate(("bfloat16", "float16")[: 1 + has_float16]):
-            yield pytest.param(
-                name, dtype, marks=pytest.mark.slow if i % 6 == 3 * j else pytest.mark.exhaustive
-            )
+        for dtype in ("bfloat16", "float16")[: 1 + has_float16]:
+            marks = [pytest.mark.slow, pytest.mark.sampled(10, rest="exhaustive")]
+            yield pytest.param(name, dtype, marks=marks)
 
 
 @pytest.fixture(autouse=True)

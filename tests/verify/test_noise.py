@@ -41,9 +41,8 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(EXACT)]
-)
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", EXACT)
 def test_a_comparison_with_an_exact_copy_is_not_noise(name):
     assert fx.check(floored_square(EXACT[name], 1), X, quick=True).verdict == "pass"
     assert fx.check(floored_square(EXACT[name], -1), X, quick=True).verdict == "wrong"

@@ -6,7 +6,7 @@ noise that `_rounding` measures.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,13 @@ from jax.extend.core import Primitive, primitives
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
 from ferrax.rules.kernel_call import KERNEL_CALL
+from ferrax.verify.numerics._numpy_program import NumpyProgram, without_optimization
 
 # The cap on a while_loop, because the search can reach inputs at which it never ends.
 MAX_ITERATIONS = 10_000
 FLOAT64_EPSILON = 2.0**-52
+# On fewer elements than this, compiling takes far longer than all the runs of a check together.
+_SMALL = 10_000
 
 
 def names(text: str) -> frozenset[str]:
@@ -44,10 +47,12 @@ _CALLS_AND_CONTROL_FLOW = frozenset(
 _JAX_PRIMITIVES = {p for p in vars(primitives).values() if isinstance(p, Primitive)}
 
 
+@functools.cache
 def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+@functools.cache
 def _widened(dtype: Any) -> Any:
     if not is_inexact(dtype):
         return dtype
@@ -196,10 +201,14 @@ class Float64Interpreter(BoundedInterpreter):
 
 
 class Program:
-    """Traced functions of the same arguments, compiled together on first use.
+    """Traced functions of the same arguments, prepared together on first use.
 
     It takes and returns NumPy arrays, with floats in float64. `runs` pairs each jaxpr with the
     interpreter for it, and a call returns a list of outputs for each.
+
+    A program in its own dtypes is compiled as `jax.jit` would compile it, because XLA's
+    optimizations change its rounding. One in float64 needs none of them, and runs in NumPy if it
+    is small.
     """
 
     def __init__(self, *runs: tuple[Any, Interpreter]) -> None:
@@ -210,12 +219,7 @@ class Program:
         if self._float64:
             self._dtypes = list(map(_widened, self._dtypes))
         self._x64 = self._float64 or jax.enable_x64.value
-        # On small arrays, compiling takes far longer than all the runs together, so the CPU back
-        # end does not optimize them.
-        small = sum(aval.size for aval in runs[0][0].in_avals) < 10_000
-        quick = self._float64 and small and jax.default_backend() == "cpu"
-        options = {"xla_backend_optimization_level": 0} if quick else None
-        self._compiled = jax.jit(self._run, compiler_options=options)
+        self._prepared: Callable[..., list[list[Any]]] | None = None
 
     def __call__(self, *args: Any) -> list[list[np.ndarray]]:
         with jax.enable_x64(self._x64), np.errstate(over="ignore"):
@@ -223,13 +227,38 @@ class Program:
                 np.asarray(x).astype(dtype) if is_inexact(dtype) else x
                 for x, dtype in zip(args, self._dtypes, strict=True)
             ]
-            results = self._compiled(self._consts, *cast)
+            self._prepared = self._prepared or self._prepare(cast)
+            results = self._prepared(*cast)
             return [
                 [np.asarray(x).astype(_widened(x.dtype)) for x in outputs] for outputs in results
             ]
+
+    def _prepare(self, args: Sequence[Any]) -> Callable[..., list[list[Any]]]:
+        jaxprs = [jaxpr for jaxpr, _ in self._runs]
+        small = self._float64 and sum(aval.size for aval in jaxprs[0].in_avals) < _SMALL
+        if small and all(map(_suits_numpy, jaxprs)):
+            run = functools.partial(self._run, self._consts)
+            traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
+            program, tree = NumpyProgram(traced), jax.tree.structure(shapes)
+            return lambda *args: tree.unflatten(program(*args))
+        compiled = jax.jit(self._run, compiler_options=without_optimization() if small else None)
+        return functools.partial(compiled, self._consts)
 
     def _run(self, consts: list[list[Any]], *args: Any) -> list[list[Any]]:
         return [
             interpreter.run(jaxpr, *args, consts=list(map(interpreter.constant, own)))
             for (jaxpr, interpreter), own in zip(self._runs, consts, strict=True)
         ]
+
+
+def _suits_numpy(jaxpr: Any) -> bool:
+    """Whether it is pure, has no kernel, and holds only small real arrays that are on no mesh."""
+    steps = list(equations(jaxpr))
+    avals = {v.aval for equation in steps for v in (*equation.invars, *equation.outvars)}
+    return not (jaxpr.effects or any(map(is_opaque, steps))) and all(
+        isinstance(aval, jax.core.ShapedArray)
+        and aval.size < _SMALL
+        and aval.sharding.mesh.empty
+        and not jnp.issubdtype(aval.dtype, jnp.complexfloating)
+        for aval in avals
+    )

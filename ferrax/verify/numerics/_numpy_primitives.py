@@ -1,0 +1,143 @@
+"""NumPy functions that compute what JAX's common primitives do."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive, primitives
+
+Function = Callable[..., Any]
+
+# These treat each element alone, and broadcast as NumPy does.
+_FOR_ANY_DTYPE: dict[str, Function] = {
+    "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
+    "abs": np.abs, "sign": np.sign, "square": np.square, "max": np.maximum, "min": np.minimum,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
+    "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "not": np.invert,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+}  # fmt: skip
+_FOR_FLOATS: dict[str, Function] = {
+    "div": np.divide, "rem": np.fmod, "pow": np.power, "sqrt": np.sqrt, "exp": np.exp,
+    "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin,
+    "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
+    "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
+    "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh, "floor": np.floor,
+    "ceil": np.ceil, "is_finite": np.isfinite,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+}  # fmt: skip
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "reduce_sum": np.add, "reduce_prod": np.multiply, "reduce_max": np.maximum,
+    "reduce_min": np.minimum, "reduce_and": np.bitwise_and, "reduce_or": np.bitwise_or,
+}  # fmt: skip
+_CASTS = ("convert_element_type", "bitcast_convert_type")
+
+
+def numpy_function(equation: Any) -> Function | None:
+    """A function from an equation's operands to its result, or `None` if there is none here.
+
+    Arithmetic on floats narrower than float64 is left to XLA, whose rounding it has to show.
+    """
+    name, avals = equation.primitive.name, [v.aval for v in (*equation.invars, *equation.outvars)]
+    floats = (np.float32, np.float64) if name in _CASTS else (np.float64,)
+    if equation.primitive not in _own_primitives() or not all(
+        isinstance(x.dtype, np.dtype) and (x.dtype.kind in "biu" or x.dtype in floats)
+        for x in avals
+    ):
+        return None
+    if name in _FOR_ANY_DTYPE:
+        widens = equation.params.get("out_dtype") not in (None, avals[0].dtype)
+        return None if widens else _FOR_ANY_DTYPE[name]
+    if name in _FOR_FLOATS:
+        return _FOR_FLOATS[name] if avals[0].dtype == np.float64 else None
+    return _with_parameters(name, equation.params, avals[:-1], avals[-1])
+
+
+@functools.cache
+def _own_primitives() -> set[Any]:
+    """JAX's primitives. A user's may have the same name as one of them."""
+    members = (*vars(jax.lax).values(), *vars(primitives).values())
+    return {member for member in members if isinstance(member, Primitive)}
+
+
+def _with_parameters(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Function | None:
+    shape, dtype = output.shape, output.dtype
+    match name:
+        case "convert_element_type" if inputs[0].dtype.kind != "f" or dtype.kind in "fb":
+            return lambda x: x.astype(dtype)  # from a float to an integer, only XLA saturates
+        case "bitcast_convert_type" if inputs[0].shape == shape:
+            return lambda x: x.view(dtype)
+        case "integer_pow" if dtype.kind == "f":
+            return lambda x: np.power(x, float(params["y"]))
+        case "select_n" if len(inputs) == 3:
+            return lambda which, first, second: np.where(which, second, first)
+        case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
+            return lambda x: x.reshape(shape)
+        case "transpose":
+            return lambda x: x.transpose(params["permutation"])
+        case "rev":
+            return lambda x: np.flip(x, params["dimensions"]).copy()
+        case "concatenate":
+            return lambda *xs: np.concatenate(xs, params["dimension"])
+        case "stack":
+            return lambda *xs: np.stack(xs, params["axis"])
+        case "empty" | "empty2":
+            return lambda: np.zeros(shape, dtype)
+        case "iota":
+            return lambda: np.indices(shape, dtype)[params["dimension"]]
+        case "slice":
+            strides = params["strides"] or [1] * len(shape)
+            window = tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
+            return lambda x: x[window]
+        case "split":
+            cuts = np.cumsum(params["sizes"][:-1], dtype=int)
+            return lambda x: np.split(x, cuts, params["axis"])
+        case "dynamic_slice":
+            return lambda x, *starts: x[_window(x.shape, starts, shape)]
+        case "dynamic_update_slice":
+            return lambda x, new, *starts: _written(x.copy(), _window(shape, starts, new.shape), new)
+        case "pad" if all(min(config) >= 0 for config in params["padding_config"]):
+            pairs = zip(params["padding_config"], shape, strict=True)
+            inside = tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in pairs)
+            return lambda x, padding: _written(np.full(shape, padding), inside, x)
+        case "broadcast_in_dim":
+            sizes = dict(zip(params["broadcast_dimensions"], inputs[0].shape, strict=True))
+            if list(sizes) == sorted(sizes):
+                if output.size == inputs[0].size > 0:
+                    return lambda x: x.reshape(shape)
+                kept = [sizes.get(axis, 1) for axis in range(len(shape))]
+                return lambda x: _written(np.empty(shape, dtype), ..., x.reshape(kept))
+        case "dot_general" if all(x.dtype == np.float64 for x in inputs):
+            return _dot(params["dimension_numbers"], [x.shape for x in inputs], shape)
+        case _ if name in _REDUCTIONS and inputs[0].size:
+            return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=dtype)
+    return None
+
+
+def _written(x: np.ndarray, where: Any, new: Any) -> np.ndarray:
+    x[where] = new
+    return x
+
+
+def _window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple[slice, ...]:
+    """A window that would reach outside the array is moved inside it."""
+    axes = zip(shape, starts, sizes, strict=True)
+    moved = (min(max(int(start), 0), n - size) for n, start, size in axes)
+    return tuple(slice(start, start + size) for start, size in zip(moved, sizes, strict=True))
+
+
+def _dot(numbers: Any, shapes: Sequence[tuple[int, ...]], result: tuple[int, ...]) -> Function:
+    def as_matrices(side: int) -> Function:
+        """Gives an operand the shape (batch, free, contracted)."""
+        contracted, batch, shape = numbers[0][side], numbers[1][side], shapes[side]
+        free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
+        sizes = [math.prod(shape[axis] for axis in axes) for axes in (batch, free, contracted)]
+        return lambda x: x.transpose((*batch, *free, *contracted)).reshape(sizes)
+
+    left, right = as_matrices(0), as_matrices(1)
+    return lambda a, b: (left(a) @ right(b).swapaxes(1, 2)).reshape(result)

@@ -185,6 +185,12 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="of those arrays"
     )
     check.add_argument("--strict", action="store_true", help="fail fragile rules too")
+    check.add_argument(
+        "--jobs", **_COUNT, help="without a TARGET, ops at a time. By default one a core, up to 4"
+    )
+    check.add_argument(
+        "--no-progress", dest="progress", action="store_false", help="do not show progress"
+    )
     check.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="default: 0")
 
     rules = command("rules", "list each op with its gradient formula")

@@ -2,26 +2,28 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 from rich.text import Text
 
 from ferrax.cli._output import STYLES, BadInput, console, one_line
+from ferrax.cli._workers import processes, usable_cores
 from ferrax.rules import Op
 from ferrax.rules.selection import PORTABLE
+from ferrax.verify.report import progress
 from ferrax.verify.report.results import NOT_RUN, SEVERITY, Report
 from ferrax.verify.targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
 
 MAX_ELEMENTS = 10_000_000  # the largest array that --shape may ask for
+_MAX_JOBS = 4  # by default, as each worker takes about 1 GB
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,17 +31,21 @@ def run(args: argparse.Namespace) -> int:
     # What the user's code prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr) if args.json else contextlib.nullcontext():
         targets = _targets(args)
-        reports = _reports(targets, args)
-        if args.json or len(targets) == 1:
-            done = list(reports)
-        else:
-            done = _print_table(reports, max(map(_width, targets)))
+        name = targets[0].name if len(targets) == 1 else args.target or "Ferrax"
+        with progress.task(name, len(targets), args.progress), _checks(targets, args) as results:
+            reports = _announced(targets, results)
+            if args.json or len(targets) == 1:
+                done = list(reports)
+            else:
+                done = _print_table(reports, max(map(_width, targets)))
     ok = all(report.ok(strict=args.strict) for report in done)
     if args.json:
         verdict = min((report.verdict for report in done), key=SEVERITY.index)
         summary = {"ok": ok, "verdict": verdict, "reports": [report.to_dict() for report in done]}
         print(json.dumps(summary, allow_nan=False), file=out)
     else:
+        if len(done) > 1:
+            _print_totals(done)
         for report in done:
             if len(done) == 1 or report.findings:
                 text = Text("\n" * (len(done) > 1) + str(report))
@@ -69,32 +75,55 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _reports(targets: Sequence[Target], args: argparse.Namespace) -> Iterator[Report]:
+@contextlib.contextmanager
+def _checks(targets: Sequence[Target], args: argparse.Namespace) -> Iterator[Iterator[Report]]:
+    """The report on each target, in order. Leaving the block cancels those that remain."""
+    jobs = min(args.jobs or min(usable_cores(), _MAX_JOBS), len(targets))
+    if args.target is not None or jobs == 1:
+        yield (_check(target, args) for target in targets)
+    elif jax.default_backend() == "cpu":  # tracing holds the GIL, so threads would take turns
+        with processes(jobs) as pool:
+            futures = [pool.submit(_check_built_in, target.name, args) for target in targets]
+            try:
+                yield (future.result() for future in futures)
+            except BrokenExecutor as error:
+                raise BadInput(
+                    "A worker process ended early, perhaps for lack of memory. Try --jobs 1."
+                ) from error
+    else:  # a process takes most of a GPU's memory, and the whole of a TPU
+        threads = ThreadPoolExecutor(jobs)
+        try:
+            yield threads.map(lambda target: _check(target, args), targets)
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
+def _announced(targets: Sequence[Target], reports: Iterator[Report]) -> Iterator[Report]:
+    for number, target in enumerate(targets, 1):
+        progress.step(f"rule {number} of {len(targets)}: {target.name}" if targets[1:] else "")
+        yield next(reports)
+
+
+def _check(target: Target, args: argparse.Namespace) -> Report:
     dtype = jnp.dtype(args.dtype or "float32")
     example = [random_array(_shape(text), dtype, i) for i, text in enumerate(args.shape)]
-
-    def check(target: Target) -> Report:
-        try:
-            with jax.enable_x64(dtype == jnp.float64 or jax.enable_x64.value):
-                return target.check(example, seed=args.seed)
-        except Exception as error:  # the user's function may raise anything on the example
-            guessed = not (example or target.example or isinstance(target.fn, Op))
-            hint = f" Its arguments were guessed as arrays of shape {DEFAULT_SHAPE}." * guessed
-            raise BadInput(
-                f"{target.name} fails on the example: {type(error).__name__}: {error}{hint} "
-                "Describe its arguments with --shape, or in FERRAX_EXAMPLES beside it."
-            ) from error
-
-    return _in_parallel(check, targets) if args.target is None else map(check, targets)
-
-
-def _in_parallel(check: Any, targets: Sequence[Target]) -> Iterator[Report]:
-    """Run checks in threads. Much of a check is XLA compilation, which releases the GIL."""
-    pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1))
     try:
-        yield from pool.map(check, targets)
-    finally:
-        pool.shutdown(cancel_futures=True)
+        with jax.enable_x64(dtype == jnp.float64 or jax.enable_x64.value):
+            return target.check(example, seed=args.seed, progress=False)  # the command shows it
+    except Exception as error:  # the user's function may raise anything on the example
+        guessed = not (example or target.example or isinstance(target.fn, Op))
+        hint = f" Its arguments were guessed as arrays of shape {DEFAULT_SHAPE}." * guessed
+        raise BadInput(
+            f"{target.name} fails on the example: {type(error).__name__}: {error}{hint} "
+            "Describe its arguments with --shape, or in FERRAX_EXAMPLES beside it."
+        ) from error
+
+
+def _check_built_in(name: str, args: argparse.Namespace) -> Report:
+    """Runs in a worker. A finding's function cannot leave it, and the command has no use for it."""
+    report = _check(resolve(name)[0], args)
+    findings = (dataclasses.replace(finding, function=None) for finding in report.findings)
+    return dataclasses.replace(report, findings=tuple(findings))
 
 
 def _width(target: Target) -> int:
@@ -117,10 +146,16 @@ def _print_table(reports: Iterator[Report], width: int) -> list[Report]:
         )
         row = Text(f"{one_line(report.name):<{width}}  ")
         row.append(f"{report.verdict:<12}", STYLES[report.verdict])
-        out.print(row + f"  {report.probes:>6}  {saved:>11}  {plain:>14}")
-        for name, outcome in report.implementations.items():
-            if not outcome.startswith(NOT_RUN):
-                out.print(Text.assemble(f"  {name:<{width - 2}}  ", (outcome, STYLES[outcome])))
+        with progress.paused():
+            out.print(row + f"  {report.probes:>6}  {saved:>11}  {plain:>14}")
+            for name, how in report.implementations.items():
+                if not how.startswith(NOT_RUN):
+                    out.print(Text.assemble(f"  {name:<{width - 2}}  ", (how, STYLES[how])))
+    return done
+
+
+def _print_totals(done: Sequence[Report]) -> None:
+    out = console()
     verdicts = [report.verdict for report in done]
     counts = ", ".join(f"{verdicts.count(v)} {v}" for v in reversed(SEVERITY) if v in verdicts)
     out.print(f"\n{len(done)} rules: {counts}")
@@ -128,4 +163,3 @@ def _print_table(reports: Iterator[Report], width: int) -> list[Report]:
         for name, outcome in report.implementations.items():
             if outcome.startswith(NOT_RUN):
                 out.print(one_line(f"{report.name} ({name}) was {outcome}"), soft_wrap=True)
-    return done

@@ -9,11 +9,12 @@ import numpy as np
 
 from ferrax.rules import Op, registry
 from ferrax.rules.selection import current
-from ferrax.verify.checks._suite import Call, Suite
+from ferrax.verify.checks._suite import SIZES, Call, Suite
 from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, name_of
 from ferrax.verify.inputs._custom_rules import has_surrogate, is_ferrax, outer_rules
+from ferrax.verify.report.progress import step, task
 from ferrax.verify.report.results import Report
 
 
@@ -28,6 +29,7 @@ def check(
     quick: bool = False,
     examples: Callable[[int], Any] | None = None,
     sizes: Iterable[int] | None = None,
+    progress: bool = True,
 ) -> Report:
     """Test the custom gradient rules in a function or a module.
 
@@ -57,6 +59,7 @@ def check(
             may stand in place of `example_args`. A size that `fn` refuses gives a warning.
         sizes: The sizes to pass to it. By default, one that the usual block sizes divide, two that
             leave a partial block, and one that is less than a block.
+        progress: Show what a long check is doing, on standard error or in the notebook.
     """
     if not callable(fn):
         raise TypeError(f"check takes a function or a module, not {type(fn).__name__}.")
@@ -67,9 +70,17 @@ def check(
         calls = [(example_args, kwargs or {})]
     elif not examples:
         calls = _declared_calls(fn, suite.rng)
-    with np.errstate(all="ignore"), jax.debug_nans(False), jax.debug_infs(False):
-        for call in calls[: 1 if quick else None]:
+    calls = calls[: 1 if quick else None]
+    steps = len(calls) + (len(sizes or SIZES) if examples else 0)
+    with (
+        task(name_of(fn), steps, progress),
+        np.errstate(all="ignore"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        for number, call in enumerate(calls, 1):
             if not suite.is_wrong:
+                step(f"example {number} of {len(calls)}" if calls[1:] else "")
                 suite.add(call)
         if examples:
             suite.add_sizes(examples, sizes, kwargs or {})
@@ -117,6 +128,7 @@ def _deliberate_ops(forward: Any, seed: int) -> Iterator[Report]:
     """
     for rule in outer_rules(forward):
         if has_surrogate(rule) and not is_ferrax(rule):
+            step(rule.name)
             try:
                 report = check(registry()[rule.name], seed=seed, quick=True)
             except TypeError as error:

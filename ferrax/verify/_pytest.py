@@ -51,7 +51,7 @@ class _Rule(pytest.Item):
         self.target = target
 
     def runtest(self) -> None:
-        report = self.target.check()
+        report = self.target.check(progress=False)
         if not report.ok(strict=self.config.getoption("--ferrax-strict")):
             pytest.fail(str(report), pytrace=False)
 

@@ -32,6 +32,7 @@ from ferrax.verify.numerics._float64 import (
     opaque_epsilon,
 )
 from ferrax.verify.numerics._rounding import PerturbedInterpreter
+from ferrax.verify.report import progress as shown
 from ferrax.verify.report.results import SEVERITY
 from ferrax.verify.report.rewrites import Difference, RewriteReport
 
@@ -56,6 +57,7 @@ def check_rewrites(
     argnums: Argnums = 0,
     has_aux: bool = False,
     rewrites: Rewrites = True,
+    progress: bool = True,
     **kwargs: Any,
 ) -> RewriteReport:
     """Compare `ferrax.value_and_grad(fn)` with JAX's own on these arguments.
@@ -66,7 +68,7 @@ def check_rewrites(
 
     JAX's gradient in float64 judges each difference, and finite differences do where that is NaN
     too. Each rewrite that fired is then tried alone, to name the one behind it. The arguments do
-    not change, and every run gets the same random numbers. It compiles four programs, and one more
+    not change, and every run gets the same random numbers. It runs four programs, and one more
     for each rewrite if there is a difference, so use a small batch.
 
     Args:
@@ -75,15 +77,32 @@ def check_rewrites(
         argnums: As in `ferrax.grad`.
         has_aux: As in `ferrax.grad`. The auxiliary results are not compared.
         rewrites: As in `ferrax.grad`.
+        progress: Show what a long check is doing, on standard error or in the notebook.
     """
-    call = _Call(fn, args, kwargs, argnums, has_aux)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    with shown.task(name, 6, progress):
+        return _compare(name, _Call(fn, args, kwargs, argnums, has_aux), rewrites)
+
+
+def _compare(name: str, call: "_Call", rewrites: Rewrites) -> RewriteReport:
+    shown.step("tracing")
     traced, plain = call.trace(rewrites), call.trace(False)
     fired = rewrites_in(traced)
     exact = _runner(plain, Float64Interpreter())
     inputs = [call.scaled(factor) for factor in _NEARBY]
-    runs = [list(map(run, inputs)) for run in (_runner(traced), _runner(plain), exact)]
+    programs = {
+        "with rewrites": _runner(traced),
+        "without rewrites": _runner(plain),
+        "in float64": exact,
+    }
+    runs = []
+    for label, run in programs.items():
+        shown.step(f"the gradient {label}")
+        runs.append(list(map(run, inputs)))
+    shown.step("the rounding noise")
     perturbed = _runner(plain, PerturbedInterpreter(np.random.default_rng(0), False))(call.arrays)
 
+    shown.step("comparing")
     dtypes = {getattr(v.aval, "dtype", bool) for e in equations(plain) for v in e.outvars}
     coarsest = max((float(jnp.finfo(t).eps) for t in dtypes if is_inexact(t)), default=0.0)
     results = []
@@ -105,8 +124,10 @@ def check_rewrites(
                 outcome, verdict = "unjudged", "inconclusive"  # part of it cannot run in float64
             found.append((i, where, outcome, verdict))
 
-    needs_names = found and len(fired) > 1
-    alone = {name: _runner(call.trace([name]))(call.arrays) for name in fired if needs_names}
+    alone: dict[str, list[np.ndarray]] = {}
+    for rewrite in fired if found and len(fired) > 1 else ():
+        shown.doing(f"{rewrite} alone", len(alone) / len(fired))
+        alone[rewrite] = _runner(call.trace([rewrite]))(call.arrays)
     differences = [
         Difference(
             call.names[i],
@@ -118,7 +139,7 @@ def check_rewrites(
         for i, where, outcome, verdict in found
     ]
     differences.sort(key=lambda each: SEVERITY.index(each.verdict))
-    return RewriteReport(getattr(fn, "__name__", type(fn).__name__), fired, tuple(differences))
+    return RewriteReport(name, fired, tuple(differences))
 
 
 class _Call:

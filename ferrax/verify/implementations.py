@@ -17,6 +17,7 @@ from ferrax.verify._check import check
 from ferrax.verify.inputs import samples
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._merging import merged
+from ferrax.verify.report.progress import step, task
 from ferrax.verify.report.results import NOT_RUN, Report
 
 
@@ -43,19 +44,22 @@ def check_implementations(op: Op[...], example: Sequence[Any] = (), **options: A
     if not op.rule.implementations:
         return check(op, *example, **options)
     reports, outcomes = [], {}
-    for name, candidate in [(PORTABLE, None), *((c.name, c) for c in op.rule.implementations)]:
-        with implementation(name):
-            reason = candidate and _why_not_run(op, candidate, example)
-            if not reason:
-                report = check(op, *example, **options)
-            elif candidate and not example and _lacks_only_a_sample(candidate):
-                advice = "Add one that it supports to its samples="
-                report = Report("", (Finding("inconclusive", f"{reason}. {advice}"),))
-            else:
-                outcomes[name] = f"{NOT_RUN}: {reason}"
-                continue
-        outcomes[name] = report.verdict
-        reports.append(_labelled(report, name))
+    candidates = [(PORTABLE, None), *((c.name, c) for c in op.rule.implementations)]
+    with task(op.rule.name, len(candidates), options.get("progress", True)):
+        for name, candidate in candidates:
+            step(name)
+            with implementation(name):
+                reason = candidate and _why_not_run(op, candidate, example)
+                if not reason:
+                    report = check(op, *example, **options)
+                elif candidate and not example and _lacks_only_a_sample(candidate):
+                    advice = "Add one that it supports to its samples="
+                    report = Report("", (Finding("inconclusive", f"{reason}. {advice}"),))
+                else:
+                    outcomes[name] = f"{NOT_RUN}: {reason}"
+                    continue
+            outcomes[name] = report.verdict
+            reports.append(_labelled(report, name))
     return dataclasses.replace(merged(reports), implementations=outcomes)
 
 

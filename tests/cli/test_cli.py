@@ -1,12 +1,15 @@
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import BrokenExecutor
 
 import pytest
 from support import OPS
 
-from ferrax.cli import _check, _train, main
+from ferrax.cli import _check, _train, _workers, main
 from ferrax.rules.selection import current
 from ferrax.verify import Finding, Report
 
@@ -91,12 +94,42 @@ def test_rules_lists_every_op(capsys):
 
 
 def test_check_alone_covers_the_registry(monkeypatch, capsys):
-    def only_tanh_fails(target, example, seed):
+    def only_tanh_fails(target, example, **options):
         return Report(target.name, (Finding("wrong", "no"),) * (target.fn is OPS["tanh"]))
 
     monkeypatch.setattr(_check.Target, "check", only_tanh_fails)
-    assert main(["check"]) == 1
+    assert main(["check", "--jobs", "1"]) == 1
     assert f"{len(OPS)} rules: {len(OPS) - 1} pass, 1 wrong" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_reports_and_end_with_the_command(monkeypatch, capsys):
+    chosen = [target for target in _check.built_in() if target.name in ("relu", "neg")]
+    monkeypatch.setattr(_check, "built_in", lambda: chosen)
+    outputs = []
+    for jobs in "12":
+        assert main(["check", "--json", "--no-progress", "--jobs", jobs]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
+    assert [report["name"] for report in json.loads(outputs[1])["reports"]] == ["neg", "relu"]
+    assert not multiprocessing.active_children()
+
+
+def test_a_report_with_findings_can_leave_a_worker(monkeypatch):
+    failed = Report("relu", (Finding("wrong", "no", function=lambda x: x),))
+    monkeypatch.setattr(_check, "_check", lambda *_: failed)
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs:
+        theirs.send(_check._check_built_in("relu", None))
+        assert ours.recv().to_dict() == failed.to_dict()
+
+
+def test_leaving_a_pool_stops_a_worker_in_the_middle_of_its_job():
+    with _workers.processes(1) as pool:
+        pool.submit(os.getpid).result()
+        endless = pool.submit(time.sleep, 1e6)
+    assert isinstance(endless.exception(), BrokenExecutor)
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.sampled

@@ -1,16 +1,15 @@
 """Progress: a live bar in a terminal or a notebook, and a few lines in a log."""
 
 import contextlib
-import html
 import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from ferrax._util.display import NotebookBar, destination
 from ferrax._util.text import printable
 from ferrax.train.loop._objective import Means
 
@@ -104,30 +103,23 @@ class _Terminal(_Live):
 
 
 class _Notebook(_Live):
-    """Updates one output in place, so that a saved notebook holds only the final state."""
-
-    _handle: Any = None
+    def __init__(self, epochs: int, length: int | None) -> None:
+        super().__init__(epochs, length)
+        self._bar = NotebookBar()
 
     def _draw(self, epoch: int, scores: Mapping[str, float], batch: int | None) -> None:
         text = f"epoch {epoch}/{self._epochs}  {_format(scores, self._rate)}"
-        bar = f'<progress value="{self._epochs_done:.4g}" max="{self._epochs}"></progress>'
-        code = f'<code style="white-space:pre-wrap">{html.escape(text)}</code>'
-        bundle = {"text/plain": text, "text/html": f"{bar} {code}"}
-        if self._handle is None:
-            self._handle = sys.modules["IPython.display"].display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+        self._bar.draw(text, self._epochs_done, self._epochs)
 
 
 @contextlib.contextmanager
 def display_for(epochs: int, length: int | None, enabled: bool) -> Iterator[Display]:
     console = Console(stderr=True, force_jupyter=False)
-    shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if not enabled:
         display = Display(epochs, length)
-    elif hasattr(shell, "kernel"):
+    elif destination(console) == "notebook":
         display = _Notebook(epochs, length)
-    elif console.is_interactive and sys.stderr.isatty():
+    elif destination(console) == "terminal":
         display = _Terminal(epochs, length, console)
     else:
         display = _Log(epochs, length)

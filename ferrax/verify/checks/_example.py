@@ -38,7 +38,15 @@ from ferrax.verify.inputs._custom_rules import (
 from ferrax.verify.inputs._search import Search, thresholds
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program
 from ferrax.verify.numerics._honest_error import coarsest_dtype
-from ferrax.verify.numerics._traced import TOLERANCE, Probe, TracedFunction, max_abs, pullback_of
+from ferrax.verify.numerics._traced import (
+    LIKE_EXAMPLE,
+    TOLERANCE,
+    Probe,
+    TracedFunction,
+    max_abs,
+    pullback_of,
+)
+from ferrax.verify.report import progress
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._measurements import curves, saved_bytes
 from ferrax.verify.report.results import Report
@@ -75,6 +83,7 @@ class ExampleCheck:
 
     def report(self, thorough: bool) -> Report:
         """Run the check. Unless `thorough`, test only the first derivative near the example."""
+        progress.doing("tracing")
         if failure := self._tracing_failure():
             return Report(self.name, (failure,))
         self.traced.reference  # noqa: B018  (outside the try, so that a bad reference= raises)
@@ -185,8 +194,16 @@ class ExampleCheck:
         rng = self.rng.spawn(1)[0] if traced.iterates else self.rng
         search = Search(traced, self.call.example, self.domains, varied, kinks, rng)
         large = sum(x.value.size for x in inputs) > _LARGE_INPUT
+        chosen = [
+            i
+            for i, kind in enumerate(search.kinds)
+            if kind in LIKE_EXAMPLE or (thorough and (not large or i % 4 == 0))
+        ]
         for i, probe in enumerate(search):
-            if probe.like_example or (thorough and (not large or i % 4 == 0)):
+            if i in chosen:
+                done = chosen.index(i)
+                # The checks after the search count as one more input.
+                progress.doing(f"input {done + 1} of {len(chosen)}", done / (len(chosen) + 1))
                 yield probe
         if thorough:
             yield from search.hidden_terms()

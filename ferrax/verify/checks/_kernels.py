@@ -16,6 +16,7 @@ from ferrax.verify.numerics._derivative import along_ties
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_opaque
 from ferrax.verify.numerics._honest_error import Expected, Reference, Tolerance
 from ferrax.verify.numerics._traced import TOLERANCE, Arrays, Probe, max_abs
+from ferrax.verify.report import progress
 from ferrax.verify.report._finding import Finding, Verdict
 from ferrax.verify.report._places import describe, tilings
 from ferrax.verify.report.results import KernelError
@@ -81,6 +82,7 @@ class KernelCheck:
             self._add(self._unit.finding("inconclusive", message))
         self._add(_transforms.cotangent_dtypes(self._unit))
         if transforms and generic and not self._is_wrong:
+            progress.doing("vmap and the second derivative")
             self._check_transforms(generic)
 
     @property

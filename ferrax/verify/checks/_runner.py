@@ -19,6 +19,7 @@ from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
 from ferrax.verify.numerics._float64 import is_opaque
 from ferrax.verify.numerics._traced import Probe, TracedFunction
+from ferrax.verify.report import progress
 from ferrax.verify.report._finding import Finding
 
 _ORDINARY = ("example", "generic", "scaled")
@@ -113,6 +114,7 @@ class Runner:
             if precision and self.targets and not self.surrogate:
                 self._check_precision()
         if transforms and ordinary and not self._all_rules_wrong:
+            progress.doing("vmap and the second derivative")
             self._check_transforms(ordinary, formula)
 
     @property

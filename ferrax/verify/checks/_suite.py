@@ -14,6 +14,7 @@ from ferrax.verify.checks._example import ExampleCheck
 from ferrax.verify.checks._transforms import brief
 from ferrax.verify.inputs._call import Domain, example_call_of
 from ferrax.verify.inputs._discrete import Variation, variations
+from ferrax.verify.report import progress
 from ferrax.verify.report._finding import Finding
 from ferrax.verify.report._merging import merged
 from ferrax.verify.report._places import tilings
@@ -54,6 +55,7 @@ class Suite:
         for size in pending:
             if self.is_wrong:
                 return
+            progress.step(f"size {size}")
             args = make(size)
             example_check = self._check_of((args if isinstance(args, tuple) else (args,), kwargs))
             report = None if example_check.refusal() else example_check.report(self._is_thorough)
@@ -81,6 +83,7 @@ class Suite:
             return
         for variation in variations((first.call.args, first.call.kwargs), first.traced.forward):
             if not self.is_wrong:
+                progress.step(variation.description)
                 self._add_variation(variation)
 
     def report(self) -> Report:

@@ -13,6 +13,7 @@ from ferrax.verify.numerics._float64 import is_inexact
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, finfo
 
 Interval = tuple[float, float]
+_Recipe = tuple[str, Callable[[], Probe]]  # the kind of a probe, and a function that makes it
 EVERYWHERE = (-math.inf, math.inf)
 
 # The input magnitudes of the "scaled" and the "extreme" probes.
@@ -81,10 +82,18 @@ class Search:
 
     def __iter__(self) -> Iterator[Probe]:
         yield Probe("example", self.example, cotangents(self.traced, self.rng))
+        yield from (make() for _, make in self._recipes())
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kind of each probe, without making any."""
+        return ["example", *(kind for kind, _ in self._recipes())]
+
+    def _recipes(self) -> Iterator[_Recipe]:
         # Cotangents of several sizes expose a rule that is not linear in the cotangent.
         for size in (1, 1e3, 1e-3):
-            yield self._probe("generic", self._similar, cotangent=size)
-        yield self._probe("scaled", lambda x: self._similar(x) * self._signs(x))
+            yield self._recipe("generic", self._similar, cotangent=size)
+        yield self._recipe("scaled", lambda x: self._similar(x) * self._signs(x))
         for scale in _SCALES:
             yield from self._rescaled("scaled", scale)
         yield from self._zeros_ties_and_thresholds()
@@ -125,20 +134,20 @@ class Search:
         signs = self._signs(x) if (x < 0).any() or not nonzero.size else 1
         return np.where(x == 0, fill * signs, x) * self.rng.uniform(0.5, 1, x.shape)
 
-    def _rescaled(self, kind: str, scale: float) -> Iterator[Probe]:
+    def _rescaled(self, kind: str, scale: float) -> Iterator[_Recipe]:
         # The first probe keeps the example's signs. With random signs, a function of many elements
         # may be undefined.
-        yield self._probe(kind, lambda x: scale * self._sizes(x) * np.where(x < 0, -1, 1))
+        yield self._recipe(kind, lambda x: scale * self._sizes(x) * np.where(x < 0, -1, 1))
         if kind == "scaled":
-            yield self._probe(kind, lambda x: 2 * scale * self._sizes(x) * self._signs(x))
+            yield self._recipe(kind, lambda x: 2 * scale * self._sizes(x) * self._signs(x))
             for i in self._varied_alone():
-                yield self._probe(kind, lambda x: scale * self._sizes(x) * self._signs(x), only=i)
+                yield self._recipe(kind, lambda x: scale * self._sizes(x) * self._signs(x), only=i)
 
     def _varied_alone(self) -> Sequence[int]:
         """The inputs that are also varied one at a time: the first three, if there are several."""
         return self.varied[:3] if len(self.varied) > 1 else []
 
-    def _zeros_ties_and_thresholds(self) -> Iterator[Probe]:
+    def _zeros_ties_and_thresholds(self) -> Iterator[_Recipe]:
         def partly_set(x: np.ndarray, value: Any) -> np.ndarray:
             return np.where(self.rng.random(x.shape) < 0.4, value, self._similar(x))
 
@@ -155,21 +164,21 @@ class Search:
         ]
         for only in (None, *self._varied_alone()):
             for make in zeros:
-                yield self._probe("zeros", make, only=only)
-        yield self._probe("ties", lambda x: np.full(x.shape, 0.75))
-        yield self._probe("ties", lambda x: self.rng.choice([0.25, 0.5], x.shape))
-        yield self._probe("ties", lambda x: self.rng.choice([-1.0, 0.5, 1.0], x.shape))
+                yield self._recipe("zeros", make, only=only)
+        yield self._recipe("ties", lambda x: np.full(x.shape, 0.75))
+        yield self._recipe("ties", lambda x: self.rng.choice([0.25, 0.5], x.shape))
+        yield self._recipe("ties", lambda x: self.rng.choice([-1.0, 0.5, 1.0], x.shape))
         for t in self.thresholds:
             ordinary = ORDINARY_SIZES[0] <= abs(t) <= ORDINARY_SIZES[1]
             # Try the threshold itself, and about 2% to either side of it.
             for kind, value in (("threshold", t), ("scaled", 1.02 * t), ("scaled", 0.98 * t)):
                 spread = 0 if kind == "threshold" else 0.01
-                yield self._probe(
+                yield self._recipe(
                     kind if ordinary else "extreme",
                     lambda x, v=value, s=spread: partly_set(x, v * (1 + s * self._sizes(x))),  # type: ignore[misc]
                 )
 
-    def _sweep(self) -> Iterator[Probe]:
+    def _sweep(self) -> Iterator[_Recipe]:
         """Probes that together take one input of an elementwise function along the real line."""
         sizes = np.concatenate(
             [np.geomspace(1e-4, 1e6, 41), np.linspace(0.15, 10, 34), [18, 30, 90]]
@@ -180,7 +189,12 @@ class Search:
         for start in range(0, len(pool), max(count, 1)):
             values = np.roll(pool, -start)
             for only in self._varied_alone() or self.varied[:1]:
-                yield self._probe("sweep", lambda x, v=values: np.resize(v, x.shape), only=only)  # type: ignore[misc]
+                yield self._recipe("sweep", lambda x, v=values: np.resize(v, x.shape), only=only)  # type: ignore[misc]
+
+    def _recipe(
+        self, kind: str, make: Callable[[np.ndarray], np.ndarray], **options: Any
+    ) -> _Recipe:
+        return kind, lambda: self._probe(kind, make, **options)
 
     def _probe(
         self,

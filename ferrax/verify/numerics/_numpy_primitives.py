@@ -17,7 +17,7 @@ _FOR_ANY_DTYPE: dict[str, Function] = {
     "abs": np.abs, "sign": np.sign, "square": np.square, "max": np.maximum, "min": np.minimum,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
     "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "not": np.invert,
+    "not": np.invert, "shift_left": np.left_shift,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
 }  # fmt: skip
 _FOR_FLOATS: dict[str, Function] = {
@@ -35,7 +35,6 @@ _REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_sum": np.add, "reduce_prod": np.multiply, "reduce_max": np.maximum,
     "reduce_min": np.minimum, "reduce_and": np.bitwise_and, "reduce_or": np.bitwise_or,
 }  # fmt: skip
-_CASTS = ("convert_element_type", "bitcast_convert_type")
 
 
 def numpy_function(equation: Any) -> Function | None:
@@ -44,18 +43,21 @@ def numpy_function(equation: Any) -> Function | None:
     Arithmetic on floats narrower than float64 is left to XLA, whose rounding it has to show.
     """
     name, avals = equation.primitive.name, [v.aval for v in (*equation.invars, *equation.outvars)]
-    floats = (np.float32, np.float64) if name in _CASTS else (np.float64,)
-    if equation.primitive not in _own_primitives() or not all(
-        isinstance(x.dtype, np.dtype) and (x.dtype.kind in "biu" or x.dtype in floats)
-        for x in avals
-    ):
+    if equation.primitive not in _own_primitives():
+        return None
+    if not all(isinstance(aval.dtype, np.dtype) for aval in avals):  # such as random keys
+        return None
+    if function := _moving(name, equation.params, avals[: len(equation.invars)], avals[-1]):
+        return function
+    floats = (np.float32, np.float64) if name == "convert_element_type" else (np.float64,)
+    if not all(aval.dtype.kind in "biu" or aval.dtype in floats for aval in avals):
         return None
     if name in _FOR_ANY_DTYPE:
         widens = equation.params.get("out_dtype") not in (None, avals[0].dtype)
         return None if widens else _FOR_ANY_DTYPE[name]
     if name in _FOR_FLOATS:
         return _FOR_FLOATS[name] if avals[0].dtype == np.float64 else None
-    return _with_parameters(name, equation.params, avals[:-1], avals[-1])
+    return _computing(name, equation.params, avals[:-1], avals[-1])
 
 
 @functools.cache
@@ -65,15 +67,29 @@ def _own_primitives() -> set[Any]:
     return {member for member in members if isinstance(member, Primitive)}
 
 
-def _with_parameters(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Function | None:
+def _computing(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Function | None:
     shape, dtype = output.shape, output.dtype
     match name:
         case "convert_element_type" if inputs[0].dtype.kind != "f" or dtype.kind in "fb":
             return lambda x: x.astype(dtype)  # from a float to an integer, only XLA saturates
-        case "bitcast_convert_type" if inputs[0].shape == shape:
-            return lambda x: x.view(dtype)
         case "integer_pow" if dtype.kind == "f":
             return lambda x: np.power(x, float(params["y"]))
+        case "shift_right_arithmetic" | "shift_right_logical":
+            kind = np.dtype(f"{'u' if name.endswith('logical') else 'i'}{dtype.itemsize}")
+            return lambda x, places: (x.view(kind) >> places.view(kind)).view(dtype)
+        case "dot_general" if all(x.dtype == np.float64 for x in inputs):
+            return _dot(params["dimension_numbers"], [x.shape for x in inputs], shape)
+        case _ if name in _REDUCTIONS and inputs[0].size:
+            return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=dtype)
+    return None
+
+
+def _moving(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Function | None:
+    """A function for a primitive that does no arithmetic, and so takes any dtype."""
+    shape, dtype = output.shape, output.dtype
+    match name:
+        case "bitcast_convert_type" if inputs[0].shape == shape:
+            return lambda x: x.view(dtype)
         case "select_n" if len(inputs) == 3:
             return lambda which, first, second: np.where(which, second, first)
         case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
@@ -100,7 +116,9 @@ def _with_parameters(name: str, params: Any, inputs: Sequence[Any], output: Any)
         case "dynamic_slice":
             return lambda x, *starts: x[_window(x.shape, starts, shape)]
         case "dynamic_update_slice":
-            return lambda x, new, *starts: _written(x.copy(), _window(shape, starts, new.shape), new)
+            return lambda x, new, *starts: _written(
+                x.copy(), _window(shape, starts, new.shape), new
+            )
         case "pad" if all(min(config) >= 0 for config in params["padding_config"]):
             pairs = zip(params["padding_config"], shape, strict=True)
             inside = tuple(slice(low, n - high, gap + 1) for (low, high, gap), n in pairs)
@@ -112,10 +130,6 @@ def _with_parameters(name: str, params: Any, inputs: Sequence[Any], output: Any)
                     return lambda x: x.reshape(shape)
                 kept = [sizes.get(axis, 1) for axis in range(len(shape))]
                 return lambda x: _written(np.empty(shape, dtype), ..., x.reshape(kept))
-        case "dot_general" if all(x.dtype == np.float64 for x in inputs):
-            return _dot(params["dimension_numbers"], [x.shape for x in inputs], shape)
-        case _ if name in _REDUCTIONS and inputs[0].size:
-            return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=dtype)
     return None
 
 

@@ -40,11 +40,8 @@ class NumpyProgram:
     def __init__(self, jaxpr: Any) -> None:
         plan = _Plan()
         self._inputs = [plan.slot() for _ in jaxpr.in_avals]
-        self._outputs = plan.run(jaxpr, *self._inputs)
-        live = set(self._outputs)
-        for slot, _, operands in reversed(plan.steps):
-            live.update(operands if slot in live else ())
-        self._steps = [step for step in plan.steps if step[0] in live]
+        outputs = plan.run(jaxpr, *self._inputs)
+        self._steps, self._outputs = _compacted(plan.steps, outputs)
         self._values = plan.values
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -53,6 +50,26 @@ class NumpyProgram:
             values[slot] = _flushed(_on_host(x))
         _execute(self._steps, values)
         return [values[slot] for slot in self._outputs]
+
+
+def _compacted(steps: Sequence[_Step], outputs: Sequence[int]) -> tuple[list[_Step], list[int]]:
+    """The steps that the outputs need, and the slots of the outputs.
+
+    A result takes the slot of one that has had its last use, and so frees its memory.
+    """
+    last_use = dict.fromkeys(outputs, -1)
+    for slot, _, operands in reversed(steps):
+        for operand in operands if slot in last_use else ():
+            last_use.setdefault(operand, slot)
+    kept: list[_Step] = []
+    moved: dict[int, int] = {}
+    free: list[int] = []
+    for slot, function, operands in steps:
+        if slot in last_use:
+            free += {moved[i] for i in operands if i in moved and last_use[i] == slot}
+            moved[slot] = free.pop() if free else slot
+            kept.append((moved[slot], function, [moved.get(i, i) for i in operands]))
+    return kept, [moved.get(i, i) for i in outputs]
 
 
 def _execute(steps: Sequence[_Step], values: list[Any]) -> None:

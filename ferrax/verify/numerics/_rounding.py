@@ -9,9 +9,9 @@ so the perturbations preserve both.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
@@ -88,13 +88,14 @@ class PerturbedInterpreter(Float64Interpreter):
             return y * self._factor(key, float(jnp.finfo(dtype).eps) / 2)
         if name not in ROUNDING or (name in _REDUCTIONS and y.size == args[0].size):
             return y
-        perturbed = y * self._factor(key, FLOAT64_EPSILON)
+        # Tracing an operation of jax.lax takes a fraction of the time of one of jax.numpy.
+        perturbed = lax.mul(y, np.asarray(self._factor(key, FLOAT64_EPSILON), y.dtype))
         if jnp.iscomplexobj(y):  # each part is only as accurate as the larger one
             perturbed += 1j * (perturbed - y)
         if name in EXPONENTIALS:
             perturbed = jnp.where(jnp.isinf(y), jnp.nan, perturbed)
         exact = _where_exact(name, args) if y.dtype == np.float64 else None
-        return perturbed if exact is None else jnp.where(exact, y, perturbed)
+        return perturbed if exact is None else lax.select(_like(exact, y), y, perturbed)
 
     def _factor(self, key: Hashable, size: float) -> float:
         """One plus a small random multiple of `size`, which is the same for the same key."""
@@ -106,15 +107,23 @@ class PerturbedInterpreter(Float64Interpreter):
 def _where_exact(name: str, args: Sequence[Any]) -> Any:
     """The elements that an operation gives without rounding. `None` if it can round anywhere."""
     if name in EXPONENTIALS:
-        return args[0] == 0
+        return _is_zero(args[0])
     if name in ("add", "add_any", "sub"):
-        return (args[0] == 0) | (args[1] == 0)
+        return lax.bitwise_or(*map(_is_zero, args))
     if name == "mul":
-        return _is_power_of_two(args[0]) | _is_power_of_two(args[1])
+        return lax.bitwise_or(*map(_is_power_of_two, args))
     return _is_power_of_two(args[1]) if name == "div" else None
 
 
 def _is_power_of_two(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return np.abs(np.frexp(x)[0]) == 0.5
-    return jax.lax.bitcast_convert_type(x, np.uint64) & _FRACTION_BITS == 0
+    return _is_zero(lax.bitwise_and(lax.bitcast_convert_type(x, np.uint64), _FRACTION_BITS))
+
+
+def _is_zero(x: Any) -> Any:
+    return x == 0 if isinstance(x, np.ndarray) else lax.eq(x, np.zeros((), x.dtype))
+
+
+def _like(mask: Any, y: Any) -> Any:
+    return mask if mask.shape in ((), y.shape) else jnp.broadcast_to(mask, y.shape)

@@ -31,6 +31,7 @@ FlatFunction = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 Pullback = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
 
 TOLERANCE = 1e-4
+LIKE_EXAMPLE = ("example", "generic")  # kinds of probe
 
 _ELEMENTWISE = ARITHMETIC | {*CALLS, *RULES} | names(
     "neg abs sign max min clamp floor ceil round is_finite eq ne lt le gt ge and or not xor "
@@ -62,7 +63,7 @@ class Probe:
 
     @property
     def like_example(self) -> bool:
-        return self.kind in ("example", "generic")
+        return self.kind in LIKE_EXAMPLE
 
     def at(self, xs: Arrays) -> "Probe":
         return dataclasses.replace(self, xs=xs)

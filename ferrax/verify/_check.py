@@ -41,15 +41,80 @@ def check(
     >>> fx.check(tanh, jnp.array([0.5, 1.0])).verdict
     'wrong'
 
+    The rules under test are yours and those of other libraries, that of a new `Primitive` included.
+    If there are none, they are Ferrax's, or else JAX's. `Report` explains the verdicts.
+
+    **Inputs.** Cotangents are random and of three sizes, and each of up to 8 outputs is also tested
+    alone. A scalar parameter or Python float is moved a little, as a 1 or a 0 hides a missing
+    factor. A module's parameters stay near their values. A rule that takes values from behind a
+    `stop_gradient`, such as the factors of its matrix, is judged within the function.
+
+    **Masks and indices.** The example is tried again with partly false masks, fully masked rows,
+    flipped boolean scalars and repeated indices. Integers that are all 1 count as a mask. A failure
+    there is `wrong`, or `inconclusive` if the indices were a permutation. Indices are left alone if
+    the function passes `unique_indices=True`. To keep an array fixed, such as one-hot targets or
+    group sizes, close over it.
+
+    **Complex numbers.** An array counts as its parts, such as `z.real` and `z.imag`, which `domain`
+    bounds separately. JAX's rule for a holomorphic `f` is `g * f'(z)`. PyTorch's conjugate is
+    `wrong`, and is named as the cause.
+
+    **Kernels.** Given a reference, or the body of a declared op, a kernel runs on JAX's default
+    device and is compared with the reference in float64. Without one, a float32 kernel is checked
+    by finite differences, and one that runs only in half precision is at best `inconclusive`.
+
+    - For the tolerance, the reference runs many times with one rounding error, in the kernel's
+      coarsest dtype, added to every input and intermediate value. A sum gets one for each 128
+      terms, up to 3 times the error, and that of a float32 accumulator. An element is wrong if it
+      lies 6 standard deviations beyond all those runs, and an array if the norm of its error is
+      over 3 times their largest.
+    - Inputs go up to 250 (50 in float16), which gives logits in the thousands. NaN is `wrong`
+      wherever the reference in the same dtype is finite.
+    - Each input is run twice. Interpret mode runs one program at a time, so a race shows only on
+      the device.
+    - In half precision, the second derivative is not tested.
+
+    **Implementations.** One that is selected by name gets its own `samples` and those of the op
+    that it supports: in float32, or else in half precision, or else with longer axes. If it
+    supports none, for a reason other than the device, `ferrax check` calls it `inconclusive`.
+
+    **Solvers.** An implicit rule is the derivative of a solver's limit, not of its last iterate. If
+    it differs from finite differences, the loop is run for about 300 more steps and compared again.
+    A `while_loop`, `fori_loop` or `scan` counts as a solver if it does not walk over data, and
+    those steps change the results at the example by under 1%. If they change a result by over 4
+    parts in 10,000, the verdict depends on where:
+
+    - Near the example, in the value: `inconclusive`.
+    - Near the example, in the gradient alone: `wrong`, as the backward solve stops short.
+    - Far from it, and the rule is right for the limit or there is none: a warning.
+
+    **Limits.**
+
+    - A `while_loop` is cut off after 10,000 iterations. Running a solver on takes further
+      compilations, so a function with several loops, such as `special.hyp1f1`, is slow to check.
+    - An adaptive integrator's steps are not refined. Its adjoint is `wrong` if the tolerances are
+      too loose for it to match the derivative of the computed solution.
+    - If a solver's answer is piecewise constant, as with bisection, its jumps count as noise and
+      limit the accuracy of the check.
+    - A rule under an inner `jax.grad` is found from tracebacks, which can miss a `custom_jvp`
+      inside `jit`.
+    - If a half-precision function cannot also be traced in float32, its rounded constants limit the
+      tolerance to 8 times that dtype's epsilon, and the report says so.
+    - If a rule compares two values that are equal up to rounding, as in `x @ identity == x`, one
+      rounding can change its whole gradient. If that seems wrong near the example, or for an
+      elementwise rule at magnitudes of 0.01 to 30, the verdict is `inconclusive`. Elsewhere, a
+      difference within the noise passes.
+
     Args:
         fn: Any JAX function, or an NNX or Equinox module, whose parameters are then checked too
             and whose state is left as it is.
         *example_args: One call. Real and complex arrays are differentiated and varied, also inside
             pytrees. Masks and indices get a few other values, and all else stays fixed. A declared
             op needs no example, as it has its own samples.
-        reference: A function of the same arguments whose `jax.grad` is right. For a module it
-            takes the module first. By default, `fn` with each rule replaced by its plain body.
-            With a reference, a Pallas, FFI or library kernel is run as it is, in its own dtype.
+        reference: A function of the same arguments whose `jax.grad` is right. Use it for a kernel,
+            or for a deliberate gradient, such as `lambda x: x` for straight-through rounding. For a
+            module it takes the module first. It may not contain the rule under test. By default,
+            `fn` with each rule replaced by its plain body.
         domain: An open interval `(low, high)` for all inputs, or a dict of them by name or
             position. By default, wherever the function is finite.
         seed: The seed of the random inputs and cotangents.
@@ -57,8 +122,8 @@ def check(
         quick: Test only the first derivative, and only at inputs like the first example.
         examples: A function from a size, such as a number of tokens, to a tuple of arguments. It
             may stand in place of `example_args`. A size that `fn` refuses gives a warning.
-        sizes: The sizes to pass to it. By default, one that the usual block sizes divide, two that
-            leave a partial block, and one that is less than a block.
+        sizes: The sizes to pass to it. By default 256, which the usual block sizes divide, 129 and
+            191, which leave a partial block, and 5. A Pallas block longer than 128 adds two more.
         progress: Show what a long check is doing, on standard error or in the notebook.
     """
     if not callable(fn):

@@ -240,7 +240,7 @@ class Program:
             run = functools.partial(self._run, self._consts)
             traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
             program, tree = NumpyProgram(traced), jax.tree.structure(shapes)
-            return lambda *args: tree.unflatten(program(*args))
+            return lambda *args: jax.tree.unflatten(tree, program(*args))
         compiled = jax.jit(self._run, compiler_options=without_optimization() if small else None)
         return functools.partial(compiled, self._consts)
 

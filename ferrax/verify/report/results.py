@@ -63,6 +63,33 @@ class KernelError:
 class Report(HasVerdict):
     """The result of `check`. It prints as text, and shows as HTML in a notebook.
 
+    There it also plots an elementwise rule's derivative beside the true one. The verdicts are:
+
+    - `wrong`: the gradient differs from the derivative by over 1 part in 10,000, is NaN where the
+      slope is finite, has the wrong shape or dtype, raises where the function does not, or changes
+      without `jit` or under `vmap`. Or the second derivative is wrong, or the forward pass returns
+      another value than the function.
+    - `fragile`: the formula is right, but in its own dtype it gives NaN or infinity, or loses all
+      its digits. Or its second derivative is NaN, or it is wrong only at inputs below 1e-4 or above
+      1e7, as with an epsilon in a denominator.
+    - `inconclusive`: something was not confirmed. For example, no input took the branch that holds
+      a rule, a rule is behind `stop_gradient` or under an inner `jax.grad`, both the rule and the
+      reference give NaN, or rounding noise could hide a clear difference.
+    - `pass`: every rule under test was exercised and agreed.
+
+    A warning names something that cannot make this call's gradient silently wrong:
+
+    - An unused parameter, or your own `stop_gradient`: the code asks for that gradient.
+    - A Python float that gets no gradient: it is a constant. Pass an array to test it.
+    - A library's rule that no gradient goes through.
+    - A rule that cannot be batched or differentiated twice, or refuses a size or mask: JAX raises.
+    - A rule that is the derivative only along the changes that the function can make, as one for
+      symmetric matrices is: it was confirmed along those.
+    - A reference that disagrees where finite differences agree: the rule is the more accurate.
+    - A solver that does not converge far from the example: there is no answer to differentiate.
+    - Two runs of a kernel that differ by rounding: both are within the tolerance.
+    - A kernel that rounds to a coarser dtype inside: `errors` shows what that costs.
+
     Attributes:
         name: What was checked.
         findings: The problems that were found, the worst first.

@@ -122,6 +122,7 @@ def marks(name):
     [pytest.param(*g, marks=marks(g[0])) for g in GRADIENTS],
 )
 def test_every_mutant_of_a_ferrax_rule_is_caught(name, argument, change):
-    report = fx.check(mutant(OPS[name], argument, change))
+    with fx.implementation("portable"):  # another implementation has its own, unchanged passes
+        report = fx.check(mutant(OPS[name], argument, change))
     assert report.verdict == "wrong", report
     assert report.findings[0].argument == argument

@@ -23,7 +23,7 @@ from ferrax.verify.report.results import NOT_RUN, SEVERITY, Report
 from ferrax.verify.targets import DEFAULT_SHAPE, Target, built_in, random_array, resolve
 
 MAX_ELEMENTS = 10_000_000  # the largest array that --shape may ask for
-_MAX_JOBS = 4  # by default, as each worker takes about 1 GB
+_MAX_JOBS = 4  # by default, as each worker takes over half a gigabyte
 
 
 def run(args: argparse.Namespace) -> int:

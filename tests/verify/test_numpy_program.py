@@ -117,3 +117,12 @@ def test_only_small_plain_float64_programs_leave_xla(monkeypatch, fn, size, inte
     x = np.ones(size, np.float32)
     Program((jax.make_jaxpr(fn)(x), interpreter()))(x)
     assert bool(made) == in_numpy
+
+
+def test_a_program_that_runs_often_is_compiled(monkeypatch):
+    runs, call = [], NumpyProgram.__call__
+    monkeypatch.setattr(_float64, "_NUMPY_RUNS", 2)
+    monkeypatch.setattr(NumpyProgram, "__call__", lambda *args: runs.append(args) or call(*args))
+    program = Program((jax.make_jaxpr(jnp.square)(np.float32(0)), Float64Interpreter()))
+    assert [program(x) for x in (1.0, 2.0, 3.0, 4.0)] == [[[1]], [[4]], [[9]], [[16]]]
+    assert len(runs) == 2

@@ -65,10 +65,12 @@ def slopes_of(
         max_step: The longest step to take.
         summed: Whether to sum over all outputs. If not, each element of the first has a slope.
     """
+    # `exact.ys` come from another program, whose last digits may differ.
+    start = traced.values(probe)
 
     def change(step: np.ndarray) -> np.ndarray:
         xs = [x + step * directions[i] if i in directions else x for i, x in enumerate(probe.xs)]
-        outputs = zip(traced.values(probe.at(xs)), exact.ys, probe.gs, strict=True)
+        outputs = zip(traced.values(probe.at(xs)), start, probe.gs, strict=True)
         terms = [np.where((new == y) | (g == 0), 0, g * (new - y)) for new, y, g in outputs]
         return np.sum([term.sum() for term in terms]) if summed else terms[0]
 

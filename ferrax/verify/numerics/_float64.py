@@ -22,8 +22,10 @@ from ferrax.verify.numerics._numpy_program import NumpyProgram, without_optimiza
 # The cap on a while_loop, because the search can reach inputs at which it never ends.
 MAX_ITERATIONS = 10_000
 FLOAT64_EPSILON = 2.0**-52
-# On fewer elements than this, compiling takes far longer than all the runs of a check together.
+# On fewer elements than this, a run takes a small fraction of the time of a compilation.
 _SMALL = 10_000
+# After this many runs, NumPy has taken about as long as a compilation, so the program is compiled.
+_NUMPY_RUNS = 1_000
 
 
 def names(text: str) -> frozenset[str]:
@@ -207,19 +209,23 @@ class Program:
     interpreter for it, and a call returns a list of outputs for each.
 
     A program in its own dtypes is compiled as `jax.jit` would compile it, because XLA's
-    optimizations change its rounding. One in float64 needs none of them, and runs in NumPy if it
-    is small.
+    optimizations change its rounding. One in float64 needs none of them, and starts in NumPy if
+    it is small, unless `compiled`. NumPy and XLA may differ in the last digits.
     """
 
-    def __init__(self, *runs: tuple[Any, Interpreter]) -> None:
+    def __init__(self, *runs: tuple[Any, Interpreter], compiled: bool = False) -> None:
         self._runs = runs
+        self._numpy_runs_left = 0 if compiled else _NUMPY_RUNS
         self._float64 = isinstance(runs[0][1], Float64Interpreter)
         self._consts = [jaxpr.consts for jaxpr, _ in runs]
         self._dtypes = [aval.dtype for aval in runs[0][0].in_avals]
         if self._float64:
             self._dtypes = list(map(_widened, self._dtypes))
         self._x64 = self._float64 or jax.enable_x64.value
-        self._prepared: Callable[..., list[list[Any]]] | None = None
+        self._small = self._float64 and sum(aval.size for aval in runs[0][0].in_avals) < _SMALL
+        options = without_optimization() if self._small else None
+        self._compiled = jax.jit(self._run, compiler_options=options)
+        self._in_numpy: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> list[list[np.ndarray]]:
         with jax.enable_x64(self._x64), np.errstate(over="ignore"):
@@ -227,22 +233,25 @@ class Program:
                 np.asarray(x).astype(dtype) if is_inexact(dtype) else x
                 for x, dtype in zip(args, self._dtypes, strict=True)
             ]
-            self._prepared = self._prepared or self._prepare(cast)
-            results = self._prepared(*cast)
+            if self._numpy_runs_left and self._suits_numpy:
+                self._numpy_runs_left -= 1
+                self._in_numpy = self._in_numpy or self._numpy_function(cast)
+                results = self._in_numpy(*cast)
+            else:
+                results = self._compiled(self._consts, *cast)
             return [
                 [np.asarray(x).astype(_widened(x.dtype)) for x in outputs] for outputs in results
             ]
 
-    def _prepare(self, args: Sequence[Any]) -> Callable[..., list[list[Any]]]:
-        jaxprs = [jaxpr for jaxpr, _ in self._runs]
-        small = self._float64 and sum(aval.size for aval in jaxprs[0].in_avals) < _SMALL
-        if small and all(map(_suits_numpy, jaxprs)):
-            run = functools.partial(self._run, self._consts)
-            traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
-            program, tree = NumpyProgram(traced), jax.tree.structure(shapes)
-            return lambda *args: jax.tree.unflatten(tree, program(*args))
-        compiled = jax.jit(self._run, compiler_options=without_optimization() if small else None)
-        return functools.partial(compiled, self._consts)
+    @functools.cached_property
+    def _suits_numpy(self) -> bool:
+        return self._small and all(_is_plain(jaxpr) for jaxpr, _ in self._runs)
+
+    def _numpy_function(self, args: Sequence[Any]) -> Callable[..., Any]:
+        run = functools.partial(self._run, self._consts)
+        traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
+        program, tree = NumpyProgram(traced), jax.tree.structure(shapes)
+        return lambda *args: jax.tree.unflatten(tree, program(*args))
 
     def _run(self, consts: list[list[Any]], *args: Any) -> list[list[Any]]:
         return [
@@ -251,7 +260,7 @@ class Program:
         ]
 
 
-def _suits_numpy(jaxpr: Any) -> bool:
+def _is_plain(jaxpr: Any) -> bool:
     """Whether it is pure, has no kernel, and holds only small real arrays that are on no mesh."""
     steps = list(equations(jaxpr))
     avals = {v.aval for equation in steps for v in (*equation.invars, *equation.outvars)}

@@ -236,11 +236,11 @@ class TracedFunction:
 
     @functools.cached_property
     def _float64(self) -> Program:
-        return Program(*((jaxpr, Float64Interpreter()) for jaxpr in self._jaxprs))
+        return self._program(*((jaxpr, Float64Interpreter()) for jaxpr in self._jaxprs))
 
     @functools.cached_property
     def _values(self) -> Program:
-        return Program((self.forward, Float64Interpreter()))
+        return self._program((self.forward, Float64Interpreter()))
 
     @functools.cached_property
     def _working(self) -> Program:
@@ -251,13 +251,18 @@ class TracedFunction:
         # The function itself (i = 0) keeps its constants. A rounded constant shifts it smoothly,
         # which adds no noise to finite differences.
         rng = np.random.default_rng(0)
-        return Program(
+        return self._program(
             *(
                 (j, PerturbedInterpreter(rng, i > 0))
                 for _ in range(2)
                 for i, j in enumerate(self._jaxprs)
             )
         )
+
+    def _program(self, *runs: tuple[Any, Interpreter]) -> Program:
+        # A solver's steps are told from a slope by results that are equal to the last bit, so its
+        # runs must not change from NumPy to XLA. Its loops would have to be compiled anyway.
+        return Program(*runs, compiled=self.iterates)
 
     def _arguments(self, probe: Probe) -> list[Any]:
         return [*probe.xs, *probe.rest, *probe.gs]

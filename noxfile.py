@@ -1,6 +1,6 @@
 """Development tasks. `nox -l` lists them."""
 
-import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,16 +10,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
-nox.options.sessions = ["lint", "types", "tests", "torch", "pretrained", "notebooks", "docs"]
-nox.options.error_on_missing_interpreters = False  # such a session is skipped, and says so
+nox.options.sessions = ["lint", "types", "docs", "oldest", "newest", "peers", "notebooks"]
+nox.options.error_on_missing_interpreters = True
 
 ROOT = Path(__file__).parent
-NOTEBOOK_SECONDS = 180  # with two cores to itself
 TORCH = "torch==2.13.0"
 OLDEST = ["jax==0.10.2", "flax==0.12.8", "optax==0.2.9"]
 # Colab's image of August 2026, and a numba that allows no NumPy past 2.2.
 COLAB = ["jax==0.7.2", "flax==0.11.2", "numpy==2.1.3", "numba==0.61.2", "matplotlib", "pandas"]
+
+NOTEBOOKS = set(ROOT.glob("notebooks/*.ipynb"))
+DOWNLOADING_NOTEBOOKS = {
+    path for path in NOTEBOOKS if re.search(rb"from_pretrained\(|models\.load\(", path.read_bytes())
+}
+# pytest's arguments for each part of a release. Together they hold every exhaustive test.
+EXHAUSTIVE = {
+    "readme": ["tests/pretrained/test_readme.py"],
+    "checkpoints": ["tests/pretrained", "--ignore=tests/pretrained/test_readme.py"],
+    "ops": ["-n", "auto", "tests/ops"],
+    "checker": ["-n", "auto", "tests/verify"],
+    "rest": ["-n", "auto", "--ignore=tests/ops", "--ignore=tests/verify"],
+}
 
 
 def _newer_pythons() -> list[str]:
@@ -33,18 +46,65 @@ def _newer_pythons() -> list[str]:
 NEWER_PYTHON = next(iter(_newer_pythons()), "3.13")
 
 
-@nox.session(python=["3.11", "3.12", "3.13"])
-def tests(session: nox.Session) -> None:
-    """Test the installed package: the oldest JAX on Python 3.11, and the newest on the others."""
-    session.install(".[test]", *(OLDEST if session.python == "3.11" else []))
+def _install(session: nox.Session, *packages: str) -> None:
+    """Unlike `session.install`, this works under `--no-venv`, where sessions share what is there."""
+    session.run_install("python", "-m", "pip", "install", *packages, silent=True)
+
+
+def _install_peers(session: nox.Session) -> None:
+    peers = ["captum", "datasets", "peft", "pillow", "torch_geometric"]
+    _install(session, ".[test,all]", TORCH, *peers)
+    _install(session, "--no-deps", "timm")  # its ResNet needs no torchvision
+
+
+@nox.session(python=NEWER_PYTHON)
+def newest(session: nox.Session) -> None:
+    """On the newest JAX, run the slow tests, and the quick ones that can differ on it."""
+    _install(session, ".[test,plots,hub]")
+    chosen = "not exhaustive and (slow or not same_on_any_jax)"
+    session.run("pytest", "-n", "auto", "-m", chosen, *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the quick tests on the oldest JAX and Flax, which Python 3.11 also gets by itself."""
+    _install(session, ".[test]", *OLDEST)
     session.run("pytest", "-n", "auto", *session.posargs)
 
 
 @nox.session
-def exhaustive(session: nox.Session) -> None:
-    """Put every op through every transformation, and every gradient through its mutants."""
-    session.install(".[test]")
-    session.run("pytest", "-n", "auto", "-m", "exhaustive", *session.posargs)
+def peers(session: nox.Session) -> None:
+    """Compare layers, losses and tiny models with PyTorch, transformers, PEFT and timm."""
+    _install_peers(session)
+    options = ["-m", "not exhaustive", "tests/torch", "tests/pretrained", *session.posargs]
+    session.run("pytest", *options, env={"HF_HUB_OFFLINE": "1"})
+
+
+@nox.session(python=NEWER_PYTHON)
+def target(session: nox.Session) -> None:
+    """Compile small models for an H100 and a T4. It needs no GPU."""
+    _install(session, ".[test,target]")
+    session.run("pytest", "tests/target", *session.posargs, env={"JAX_PLATFORMS": "cpu"})
+
+
+@nox.session
+def release(session: nox.Session) -> None:
+    """Run all that is too long for CI, or the parts named, as in `-- readme checkpoints`."""
+    known = [*EXHAUSTIVE, "notebooks"]
+    if unknown := set(session.posargs) - set(known):
+        session.error(f"No part is named {', '.join(unknown)}. The parts are {', '.join(known)}.")
+    _install_peers(session)
+    failed = []
+    for part in session.posargs or known:
+        try:
+            if part == "notebooks":
+                _run_notebooks(session, DOWNLOADING_NOTEBOOKS)
+            else:
+                session.run("pytest", "-m", "exhaustive", *EXHAUSTIVE[part])
+        except CommandFailed:
+            failed.append(part)
+    if failed:
+        session.error(f"Failed: {', '.join(failed)}")
 
 
 @nox.session
@@ -52,30 +112,6 @@ def generated(session: nox.Session) -> None:
     """Compare gradients with JAX's on generated programs, as in `-- --seeds 3000 --first 0`."""
     session.install(".[test]")
     session.run("python", "-m", "generated", *session.posargs, env={"PYTHONPATH": "tests"})
-
-
-@nox.session
-def torch(session: nox.Session) -> None:
-    """Compare layers, losses and weight files with PyTorch's."""
-    session.install(".[test]", TORCH, "transformers", "datasets", "torch_geometric", "captum")
-    session.run("pytest", "-n", "auto", "-o", "addopts=--import-mode=importlib", "tests/torch")
-
-
-@nox.session
-def pretrained(session: nox.Session) -> None:
-    """Download real models, and compare them with transformers and timm."""
-    session.install(".[test,hub,text]", TORCH, "peft", "pillow")
-    session.install("--no-deps", "timm")  # its ResNet needs no torchvision
-    paths = ["tests/pretrained", "tests/models/test_hub.py"]  # part of the latter needs the extra
-    session.run("pytest", "-o", "addopts=--import-mode=importlib", *paths, *session.posargs)
-
-
-@nox.session(python=NEWER_PYTHON)
-def target(session: nox.Session) -> None:
-    """Compile small models for an H100 and a T4. It needs no GPU."""
-    session.install(".[test,target]")
-    options = ["-o", "addopts=--import-mode=importlib", "tests/target", *session.posargs]
-    session.run("pytest", *options, env={"JAX_PLATFORMS": "cpu"})
 
 
 @nox.session(python=NEWER_PYTHON)
@@ -96,7 +132,7 @@ def fashion_mnist(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, tests and notebooks."""
-    session.install("ruff~=0.17.8")
+    _install(session, "ruff~=0.17.8")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 
@@ -104,49 +140,49 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Run mypy on the package."""
-    session.install(".", "equinox", "pytest", "mypy~=2.5.0")
+    _install(session, ".[test]", "mypy~=2.5.0")
     session.run("mypy")
 
 
 @nox.session
 def notebooks(session: nox.Session) -> None:
-    """Run the notebooks, or those named, as in `-- 1 text`. With `--save`, keep the outputs."""
-    every = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    """Run the notebooks that download nothing, or those named. With `--save`, keep the outputs."""
     chosen = set()
     for name in set(session.posargs) - {"--save"}:
-        if not (matches := [path for path in every if Path(name).name in path.name]):
+        if not (matches := [path for path in NOTEBOOKS if Path(name).name in path.name]):
             session.error(f"No notebook has {name} in its name.")
         chosen.update(matches)
-    session.install(".[all]", "nbconvert", "ipykernel")
-    env = {**os.environ, "PATH": session.bin + os.pathsep + os.environ["PATH"]}
+    chosen = chosen or NOTEBOOKS - DOWNLOADING_NOTEBOOKS
+    _run_notebooks(session, chosen, save="--save" in session.posargs)
 
-    queue = sorted(chosen or every, reverse=True)  # the later ones take longer
-    at_once = min(len(queue), 2)
-    limit = NOTEBOOK_SECONDS * at_once
+
+def _run_notebooks(session: nox.Session, notebooks: set[Path], *, save: bool = False) -> None:
+    """Run each from an empty folder, two at a time."""
+    _install(session, ".[all]", "nbconvert", "ipykernel")
+    queue = sorted(notebooks, reverse=True)  # the later ones take longer
 
     def execute(notebook: Path) -> bool:
-        command = [Path(session.bin, "jupyter-nbconvert"), "--execute", "--inplace"]
-        command += ["--ExecutePreprocessor.record_timing=False", "--log-level=WARN"]
+        command = ["jupyter-nbconvert", "--execute", "--inplace", "--log-level=WARN"]
+        command += ["--ExecutePreprocessor.record_timing=False"]
+        command += ["--ExecutePreprocessor.timeout=900"]  # only a cell that hangs takes so long
         command += ["--Exporter.preprocessors=nbconvert.preprocessors.CoalesceStreamsPreprocessor"]
         start = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copy(notebook, folder)
-            try:  # a kernel ends by itself when its parent is killed
-                subprocess.run([*command, copy], env=env, timeout=limit, check=True)
-            except subprocess.TimeoutExpired:
-                session.warn(f"{notebook.name} took more than {limit} s")
+            try:
+                session.run(*command, copy, log=False)
+            except CommandFailed:
                 return False
-            except subprocess.CalledProcessError:
-                return False
-            if "--save" in session.posargs:
+            if save:
                 shutil.copy(copy, notebook)
         session.log(f"{notebook.name} ran in {time.monotonic() - start:.0f} s")
         return True
 
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(2) as pool:
         passed = list(pool.map(execute, queue))
     if failed := [path.name for path, ok in zip(queue, passed, strict=True) if not ok]:
-        session.error(f"Failed: {', '.join(failed)}")
+        session.warn(f"Failed: {', '.join(failed)}")
+        raise CommandFailed
 
 
 @nox.session(python=NEWER_PYTHON, reuse_venv=False)
@@ -175,7 +211,7 @@ def lower_bounds(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into build/manual. A warning, such as a broken link, is an error."""
-    session.install(".", "sphinx~=9.0", "myst-parser~=5.2", "furo~=2025.12")
+    _install(session, ".", "sphinx~=9.0", "myst-parser~=5.2", "furo~=2025.12")
     session.run(
         *("sphinx-build", "--fail-on-warning", "--fresh-env", "--quiet", "--conf-dir", "docs"),
         *(".", "build/manual"),

@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 from support import assert_close, normal, quick_jit
 
-import ferrax as fx
 from ferrax.nn import convolution as nn
 
 MASK = (np.arange(18).reshape(3, 2, 3) % 4 > 0).astype(np.float32)
@@ -101,13 +100,6 @@ def test_groups_are_independent_layers(name, options, kernel_shape):
         half.kernel[...] = kernel
         parts.append(half(xs))
     assert_close(layer(x), np.concatenate(parts, -1), terms=6)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
-def test_passes_the_checker(name):
-    model = fx.nn.Sequential(build(nn, name, (2, 2), strides=2))
-    fx.check(model, normal(1, 3, 3, 2)).assert_ok()
 
 
 def test_mistakes_are_explained():

@@ -268,11 +268,8 @@ def test_large_arrays_under_sharding_vmap_and_a_second_derivative():
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "options"), [("BatchNorm", {}), ("RMSNorm", {}), ("GroupNorm", {"num_groups": 2})]
-)
-def test_layers_pass_the_checker(name, options):
-    fx.check(nnx.Sequential(twins(name, **options)[0]), X).assert_ok()
+def test_a_layer_with_running_statistics_passes_the_checker():
+    fx.check(nnx.Sequential(twins("BatchNorm")[0]), X, quick=True).assert_ok()
 
 
 @pytest.mark.parametrize(

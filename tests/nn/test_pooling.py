@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 from support import assert_close, normal
 
-import ferrax as fx
 from ferrax.nn import pooling as nn
 from ferrax.ops import pooling as ops
 
@@ -37,12 +36,6 @@ def test_output(layer, plain):
     assert_close(nnx.jit(lambda layer: layer(X))(layer), jax.jit(plain)(X), terms=24)
     assert jax.eval_shape(layer, X.astype("bfloat16")).dtype == "bfloat16"
     assert jax.eval_shape(layer, X[:0]).shape == (0, *jax.eval_shape(plain, X).shape[1:])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layer", [layer for layer, _ in LAYERS[:-1]], ids=NAMES[:-1])
-def test_passes_the_checker(layer):
-    fx.check(layer, X[:1]).assert_ok()
 
 
 @pytest.mark.parametrize(

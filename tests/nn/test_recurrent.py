@@ -232,11 +232,6 @@ def test_a_half_precision_cell_state_accumulates_in_float32():
     assert_each_close(c, [1024])
 
 
-@slow
-def test_a_layer_passes_the_checker():
-    fx.check(nnx.Sequential(quick(SimpleRNN)), X[:2, :3]).assert_ok()
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

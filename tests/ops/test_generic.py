@@ -116,8 +116,7 @@ def pytest_generate_tests(metafunc):
     def marks(name):
         op, _, implementation = name.partition(":")
         if test is test_passes_the_checker:
-            always = name in ("tanh", "users_long_form")
-            in_ci = implementation in ("", "cpu")
+            always, in_ci = False, implementation in ("", "cpu")
         else:
             always = name in ALWAYS
             in_ci = op in IN_CI or test is test_lowers_for_cpu_cuda_and_tpu

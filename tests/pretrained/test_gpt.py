@@ -1,6 +1,5 @@
 """GPT against transformers, on published checkpoints and on folders that it writes."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -19,11 +19,8 @@ from ferrax.rules.signatures import supply
 from ferrax.verify.inputs.samples import calls
 
 
-def every_sixteenth_unless_slow(names):
-    return [pytest.param(n, marks=[pytest.mark.slow] * bool(i % 16)) for i, n in enumerate(names)]
-
-
-@pytest.mark.parametrize("name", every_sixteenth_unless_slow(FAULTY))
+@pytest.mark.sampled(16)
+@pytest.mark.parametrize("name", FAULTY)
 def test_faulty(name):
     fn, args, phrase = FAULTY[name]
     report = fx.check(fn, *args)
@@ -32,7 +29,7 @@ def test_faulty(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", every_sixteenth_unless_slow(CORRECT))
+@pytest.mark.parametrize("name", CORRECT)
 def test_correct(name):
     fn, args, verdict = CORRECT[name]
     report = fx.check(fn, *args)

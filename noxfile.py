@@ -47,7 +47,7 @@ NEWER_PYTHON = next(iter(_newer_pythons()), "3.13")
 
 
 def _install(session: nox.Session, *packages: str) -> None:
-    """Unlike `session.install`, this works under `--no-venv`, where sessions share what is there."""
+    """Unlike `session.install`, this works under `--no-venv`, with which sessions share one."""
     session.run_install("python", "-m", "pip", "install", *packages, silent=True)
 
 

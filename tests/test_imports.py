@@ -237,10 +237,6 @@ def test_own_and_public_names_are_not_taken_for_insides():
 EXCEPTIONS = {
     "graph.inspect._labels": {"_ferrax_label"},  # Ferrax's own, on a class that it makes
     "models.language": {"_from_model_config"},  # a key in generation_config.json
-    # The checker says where a rule was written, and finds applied rules in tracebacks.
-    "verify.checks._unit": {"__code__", "_src"},
-    "verify.inputs._custom_rules": {"_flatten_jvp"},
-    "verify.inputs._definitions": {"__code__"},
 }
 
 

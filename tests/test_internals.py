@@ -17,10 +17,12 @@ from ferrax._util import internals
 from ferrax.graph.ir import delaying
 from ferrax.graph.jit._snapshot import snapshots_are_reliable
 from ferrax.rules._batch_axes import with_batch_axes_of
+from ferrax.verify.inputs._custom_rules import applied_rules_show
 
 GUARDS = {name: x for name, x in vars(internals).items() if isinstance(x, internals.Guard)} | {
     "delaying": delaying.delaying_is_transparent,
     "snapshots": snapshots_are_reliable,
+    "applied rules": applied_rules_show,
 }
 X = np.float32([-1.0, 0.5, 2.0])
 
@@ -104,6 +106,17 @@ def assert_grad_is_right(message, rewrites):
         grad = fx.grad(loss)(X)
     assert_close(grad, (X > 0) / np.cosh(np.float64(X)) ** 2, terms=16)
     assert fired(loss, X) == rewrites
+
+
+@pytest.mark.parametrize("frame", ["JVP_RULE_CALLER", "VJP_CALLER"])
+def test_a_jax_that_renames_the_caller_of_a_rule(monkeypatch, frame):
+    monkeypatch.setattr(internals, frame, "renamed")
+    wrong = jax.custom_vjp(jnp.sin)
+    wrong.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (2 * g * jnp.cos(x),))
+    with pytest.warns(RuntimeWarning, match="inner jax.grad"):
+        report = fx.check(jax.grad(lambda x: wrong(x).sum()), X, quick=True)
+    assert report.verdict == "inconclusive"
+    assert fx.check(wrong, X, quick=True).verdict == "wrong"
 
 
 def test_a_jax_that_calls_a_trace_in_another_way(monkeypatch):

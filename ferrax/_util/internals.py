@@ -119,14 +119,18 @@ def with_outputs(jaxpr: Any, outputs: Any) -> Any:
     return jaxpr.replace(outvars=outputs, debug_info=jaxpr.debug_info._replace(result_paths=None))
 
 
+def place_of(fn: Any) -> str | None:
+    """The `file:line` of a Python function, in the form that `origin` gives."""
+    return f"{inspect.getfile(fn)}:{fn.__code__.co_firstlineno}" if inspect.isfunction(fn) else None
+
+
 @guard("jax", "Ferrax cannot tell which function or rule a part of a program comes from")
 def origins() -> bool:
     def probe(x: Array) -> Array:
         return -x
 
     jaxpr = jax.make_jaxpr(probe)(0.0).jaxpr
-    place = f"{inspect.getfile(probe)}:{probe.__code__.co_firstlineno}"
-    return _origin(with_outputs(jaxpr, jaxpr.invars)) == ("probe", place)
+    return _origin(with_outputs(jaxpr, jaxpr.invars)) == ("probe", place_of(probe))
 
 
 def _file(library: str, *parts: str) -> str:
@@ -149,6 +153,11 @@ PATTERN_FILES = (
 )
 # The `jit` calls within these functions have private names. If one changes, a pattern is missed.
 PUBLIC_NAMES = {"_take": "take", "_std": "std", "_nanstd": "nanstd"}
+# The frames that call a custom_jvp's rule and a custom_vjp. `verify/inputs` has their self-test.
+JVP_RULE_CALLER, VJP_CALLER = "_flatten_jvp", "custom_vjp.__call__"
+# Equinox wraps each of its custom rules in a function from this file. If that moves, the checker
+# gives the wrapper's name for the rule's.
+EQUINOX_WRAPPERS = f"{os.sep}equinox{os.sep}_ad.py"
 
 
 @guard("jax", "fx.grad does not rewrite across JAX's own rules, such as that of relu")

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax import rules
+from ferrax._util.internals import place_of
 from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule
 from ferrax.rules.selection import selecting_for
 from ferrax.verify.inputs._custom_rules import is_declared
+from ferrax.verify.inputs._definitions import JAX
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of
 from ferrax.verify.report._finding import THIS_FINDING, Finding, Verdict
@@ -151,7 +153,6 @@ def _takes_scalars(traced: TracedFunction) -> bool:
 
 def _location(rule: CustomRule) -> str:
     op = rules.registry().get(rule.name) if is_declared(rule) else None
-    if op is not None and (code := getattr(inspect.unwrap(op.rule.body), "__code__", None)):
-        return f"{code.co_filename}:{code.co_firstlineno}"
-    internal = rule.backward is None or "/jax/_src/" in rule.backward.replace("\\", "/")
-    return rule.defined if internal or rule.backward is None else rule.backward
+    if op is not None and (place := place_of(inspect.unwrap(op.rule.body))):
+        return place
+    return rule.backward if rule.backward and not rule.backward.startswith(JAX) else rule.defined

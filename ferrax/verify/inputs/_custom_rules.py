@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ferrax import rules
+from ferrax._util import internals
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, scope
 from ferrax.verify.inputs._definitions import JAX, rule_of
@@ -95,19 +96,39 @@ def applied_rules(jaxpr: Any) -> Iterator[str]:
 
     Such a rule is no longer in the jaxpr, and shows only in the tracebacks of its equations.
     """
-    steps = list(equations(jaxpr, is_transparent))
-    if not any("jvp(" in scope(equation) for equation in steps):
+    can_tell = applied_rules_show.holds()
+    if not any("jvp(" in scope(equation) for equation in equations(jaxpr, is_transparent)):
         return
-    for equation in filter(is_transparent, steps):
+    if not can_tell:
+        yield "(or may have)"
+    for frame in _callers_of_rules(jaxpr):
+        if frame is None or not _is_installed(frame.file_name):
+            yield f"at {frame.file_name}:{frame.line_num}" if frame else "under jit"
+
+
+def _callers_of_rules(jaxpr: Any) -> Iterator[Any]:
+    """For each equation that a rule has made, the nearest frame outside JAX, or `None`."""
+    for equation in filter(is_transparent, equations(jaxpr, is_transparent)):
         frames = getattr(equation.source_info.traceback, "frames", [])
         within_jax = list(itertools.takewhile(lambda f: f.file_name.startswith(JAX), frames))
         outside = frames[len(within_jax) :]  # a traceback ends at the nearest jit
-        if outside and _is_installed(outside[0].file_name):
-            continue
-        is_jvp_rule = "_flatten_jvp" in (frame.function_name for frame in outside[1:2])
-        is_vjp_rule = "custom_vjp.__call__" in (frame.function_name for frame in within_jax)
+        is_jvp_rule = internals.JVP_RULE_CALLER in (frame.function_name for frame in outside[1:2])
+        is_vjp_rule = internals.VJP_CALLER in (frame.function_name for frame in within_jax)
         if is_vjp_rule or (is_jvp_rule and "jvp(" in scope(equation)):
-            yield f"at {outside[0].file_name}:{outside[0].line_num}" if outside else "under jit"
+            yield outside[0] if outside else None
+
+
+@internals.guard("jax", "the checker cannot tell whether an inner jax.grad has applied a rule")
+def applied_rules_show() -> bool:
+    def shows(fn: Any) -> bool:
+        jaxpr = jax.make_jaxpr(jax.grad(lambda x: fn(x)))(1.0)
+        has_scope = any("jvp(" in scope(equation) for equation in equations(jaxpr))
+        return has_scope and bool(list(_callers_of_rules(jaxpr)))
+
+    forward, reverse = jax.custom_jvp(lambda x: x), jax.custom_vjp(lambda x: x)
+    forward.defjvp(lambda xs, tangents: (xs[0], jax.lax.neg(tangents[0])))
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (jax.lax.neg(g),))
+    return shows(forward) and shows(reverse) and not shows(jax.lax.sin)
 
 
 class _WithoutRules(Interpreter):

@@ -1,7 +1,6 @@
 """Which gradient rule an equation uses, and where that rule was written."""
 
 import functools
-import inspect
 import itertools
 import os
 from collections.abc import Iterator
@@ -10,19 +9,18 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from ferrax._util.internals import EQUINOX_WRAPPERS, place_of
 from ferrax.graph.ir.jaxprs import CustomRule, custom_rule, equations
 from ferrax.verify.numerics._float64 import is_inexact
 
 JAX = os.path.dirname(jax.__file__) + os.sep
-# Equinox's `filter_custom_vjp` and `filter_custom_jvp` wrap every function in one from this file.
-_EQUINOX_WRAPPERS = f"{os.sep}equinox{os.sep}_ad.py"
 
 
 def rule_of(equation: Any) -> CustomRule | None:
     """The `custom_vjp` or `custom_jvp` that an equation calls, or the rule of a new primitive."""
     rule = custom_rule(equation)
     if rule is not None:
-        return _unwrapped(rule, equation) if _EQUINOX_WRAPPERS in rule.defined else rule
+        return _unwrapped(rule, equation) if EQUINOX_WRAPPERS in rule.defined else rule
     primitive = equation.primitive
     if primitive not in ad.primitive_jvps:
         return None
@@ -42,8 +40,8 @@ def _places(x: Any) -> Iterator[str]:
     elif isinstance(x, tuple | list):
         for item in x:
             yield from _places(item)
-    elif inspect.isfunction(x):
-        yield f"{x.__code__.co_filename}:{x.__code__.co_firstlineno}"
+    elif place := place_of(x):
+        yield place
 
 
 def _unwrapped(rule: CustomRule, equation: Any) -> CustomRule:
@@ -52,7 +50,7 @@ def _unwrapped(rule: CustomRule, equation: Any) -> CustomRule:
         traceback = step.source_info.traceback
         for called, caller in itertools.pairwise(traceback.frames if traceback else ()):
             is_wrapper = caller.function_name.endswith(rule.name)
-            if is_wrapper and caller.file_name.endswith(_EQUINOX_WRAPPERS):
+            if is_wrapper and caller.file_name.endswith(EQUINOX_WRAPPERS):
                 name = called.function_name.rpartition(".")[2]
                 return CustomRule(name, f"{called.file_name}:{called.function_start_line}", None)
     return rule

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
-from support import assert_close, normal, quick_jit
+from support import assert_close, join_key_bias, normal, quick_jit
 
 from ferrax.nn.transformer import TransformerDecoderBlock, TransformerEncoderBlock
 
@@ -93,4 +93,8 @@ def test_block(decoder, norm_first, activation, use_bias):
     output, grads, input_grads = quick_jit(both)(state, inputs)
     assert_close(output, y.detach().numpy(), terms=12)
     assert_close(input_grads, [x.grad.numpy() for x in tensors], terms=12)
-    assert_close(nnx.to_pure_dict(grads), converted(layer, lambda p: p.grad), terms=12)
+    got, want = nnx.to_pure_dict(grads), converted(layer, lambda p: p.grad)
+    for each in (got, want):
+        for name in each.keys() & {"attention", "cross_attention"}:
+            join_key_bias(each[name])
+    assert_close(got, want, terms=12)

@@ -28,7 +28,7 @@ DOWNLOADING_NOTEBOOKS = {
 # pytest's arguments for each part of a release. Together they hold every exhaustive test.
 EXHAUSTIVE = {
     "readme": ["tests/pretrained/test_readme.py"],
-    "checkpoints": ["tests/pretrained", "--ignore=tests/pretrained/test_readme.py"],
+    "checkpoints": ["tests/pretrained", "tests/torch", "--ignore=tests/pretrained/test_readme.py"],
     "ops": ["-n", "auto", "tests/ops"],
     "checker": ["-n", "auto", "tests/verify"],
     "rest": ["-n", "auto", "--ignore=tests/ops", "--ignore=tests/verify"],

@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import settings
 from program_cache import keep_programs_in
 
+gc.set_threshold(50_000)  # tracing makes many objects that live long
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")  # or a GPU rounds operands to TF32
 

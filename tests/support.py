@@ -13,8 +13,14 @@ OPS = {op.rule.name: op for op in rules.registry("ferrax").values()}
 
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
+
+def in_ci(one_in):
+    """The marks of slow cases of which CI runs only a sample."""
+    return [pytest.mark.slow, pytest.mark.sampled(one_in, rest="exhaustive")]
+
+
 # An eager gradient compiles each of its primitives on its own, which takes several times as long.
-_EAGER = pytest.param(lambda f: f, marks=pytest.mark.slow)
+_EAGER = pytest.param(lambda f: f, marks=in_ci(3))
 eager_and_jit = pytest.mark.parametrize("run", [_EAGER, jax.jit], ids=["eager", "jit"])
 
 

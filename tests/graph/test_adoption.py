@@ -170,6 +170,7 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
     assert_close(*both_gradients(lambda *xs: fn(*xs, labels), *arrays), terms=5 * 6)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.sampled(10)
 @pytest.mark.parametrize("name", CROSS_ENTROPIES)
 @pytest.mark.parametrize("large", [0, 2**21])

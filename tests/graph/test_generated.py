@@ -31,13 +31,8 @@ def test_ten_programs_agree_with_jax():
     assert_no_difference(range(10))
 
 
-@pytest.mark.parametrize(
-    "first",
-    [
-        pytest.param(first, marks=pytest.mark.slow if first < 40 else pytest.mark.exhaustive)
-        for first in range(10, 210, 10)
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("first", range(10, 210, 10))
 def test_more_programs_agree_with_jax(first):
     assert_no_difference(range(first, first + 10))
 
@@ -113,7 +108,7 @@ def test_a_planted_fault_is_found(name):
     assert kinds(written(loss), with_gradient(change)) == {kind}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_planted_fault_is_found_in_generated_programs():
     """A tenth of a percent is far beyond the rounding of float32."""
     programs = (

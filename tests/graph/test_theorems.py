@@ -16,7 +16,7 @@ from devices import as_on_a_gpu
 from jax.nn import log_sigmoid, log_softmax, softplus
 from spellings import attention, functions, norms
 from spellings.losses import CROSS_ENTROPIES
-from support import normal
+from support import in_ci, normal
 
 import ferrax as fx
 from ferrax.graph.ir import splicing
@@ -339,19 +339,18 @@ def assert_no_faults(splices):
 
 
 def cases():
-    """float32 for each program and half precision for some in CI, and the rest when exhaustive."""
+    """CI takes a third of the programs in float32, and a tenth in each half precision."""
     for name in PROGRAMS:
         is_quick = name in (
             "softmax 0",
             "sqrt",
             "attention, given a mask and a bias, with -1000000000.0",
         )
-        yield pytest.param(name, "float32", marks=[pytest.mark.slow] * (not is_quick))
+        yield pytest.param(name, "float32", marks=[] if is_quick else in_ci(3))
         # On a CPU, jax 0.10 refuses the products in float16 that these ask for.
         has_float16 = not name.startswith(("attention, nnx", "attention, jax.nn"))
         for dtype in ("bfloat16", "float16")[: 1 + has_float16]:
-            marks = [pytest.mark.slow, pytest.mark.sampled(10, rest="exhaustive")]
-            yield pytest.param(name, dtype, marks=marks)
+            yield pytest.param(name, dtype, marks=in_ci(10))
 
 
 @pytest.fixture(autouse=True)

@@ -213,6 +213,7 @@ def test_every_loss_has_a_case():
     assert {name.split("-")[0] for name in CASES} == set(losses.__all__)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @each_loss
 def test_weighted_mean_and_all_its_gradients(name):

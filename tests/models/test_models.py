@@ -82,6 +82,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TWINS)
 def test_the_loss_curve_is_that_of_the_flax_twin(name):

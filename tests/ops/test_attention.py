@@ -102,6 +102,7 @@ each_budget = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @each_budget
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ CALLS = {
 ALWAYS = ("odd", "window", "lengths", "mask for each head")
 
 
+@pytest.mark.sampled(3, rest="exhaustive")
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [strict_attention, pytest.param(xla_attention, marks=slow)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] * (n not in ALWAYS)) for n in CALLS])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from devices import chosen, running
 from jax.sharding import AxisType, NamedSharding
-from support import OPS, assert_close, in_float64, normal, quick_jit, wide
+from support import OPS, assert_close, in_ci, in_float64, normal, quick_jit, wide
 
 import ferrax as fx
 from ferrax import ops
@@ -102,7 +102,7 @@ CASES = [
 ]
 
 ALWAYS = {"tanh", "div", "sum", "softmax", "matmul", "layer_norm:cpu", "users_long_form"}
-# CI puts one op of each kind, in each implementation, through everything. It lowers and checks all.
+# CI lowers and checks every op. It puts these, one of each kind, through a third of the rest.
 IN_CI = {
     *("gelu", "prelu", "prod", "cross_entropy", "straight_through", "users_short_form"),
     *("dot_product_attention", "conv", "layer_norm", "batch_norm", "group_norm", "lstm"),
@@ -116,11 +116,12 @@ def pytest_generate_tests(metafunc):
     def marks(name):
         op, _, implementation = name.partition(":")
         if test is test_passes_the_checker:
-            always, in_ci = False, implementation in ("", "cpu")
-        else:
-            always = name in ALWAYS
-            in_ci = op in IN_CI or test is test_lowers_for_cpu_cuda_and_tpu
-        return [] if always else [pytest.mark.slow if in_ci else pytest.mark.exhaustive]
+            return [] if implementation in ("", "cpu") else [pytest.mark.exhaustive]
+        if name in ALWAYS:
+            return []
+        if test is test_lowers_for_cpu_cuda_and_tpu:
+            return [pytest.mark.slow]
+        return in_ci(3) if op in IN_CI else [pytest.mark.exhaustive]
 
     params = [pytest.param(name, marks=marks(name)) for name in CASES]
     metafunc.parametrize("case", params, indirect=True, scope="module")

@@ -44,6 +44,7 @@ def filled(model):
     return arrays
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SMALL)
 def test_ferrax_flax_and_pytorch_agree(name):
     workload = SMALL[name].but(dtype=np.float32)

@@ -63,6 +63,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",

@@ -127,7 +127,7 @@ def through_a_symmetric_matrix(method, factor=1.0, second_order=lambda x: x):
     return lambda m, b: solve(m @ m.T + jnp.eye(3), b)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("method", [library_cg, pytest.param(written_out_cg, marks=exhaustive)])
 def test_a_rule_may_rely_on_a_structure_that_the_function_keeps(method):
     report = fx.check(through_a_symmetric_matrix(method), normal(3, 3), X)

@@ -63,6 +63,7 @@ CASES = {
     "windows": lambda x: lax.dynamic_update_slice(
         x, lax.dynamic_slice(x, (1, 9, 1), (1, 2, 2)), (5, 0, 3)
     ),
+    "window of a scalar": lambda x: lax.dynamic_update_slice(x.sum(), x.prod(), ()),
     "products": lambda x: (jnp.einsum("abc,adc->adb", x, x), jnp.einsum("abc,abd->dc", x, x)),
     "reductions": lambda x: (x.sum((0, 2)), x.prod(1), x.max(), x.min(0), (x > 0).all(0)),
     "no elements": lambda x: (x[:0].sum(0), jnp.max(x[:0], 0, initial=1.0), x[..., :0] @ x[0, :0]),
@@ -89,6 +90,32 @@ def test_a_primitive_is_not_known_by_its_name():
     impostor.def_abstract_eval(lambda x: x)
     mlir.register_lowering(impostor, mlir.lower_fun(jnp.cos, multiple_results=False))
     assert_same_as_xla(impostor.bind, X)
+
+
+def test_parameters_are_told_apart_by_name():
+    affine = Primitive("affine")
+    affine.def_abstract_eval(lambda x, **_: x)
+    lowering = mlir.lower_fun(lambda x, a, b: a * x + b, multiple_results=False)
+    mlir.register_lowering(affine, lowering)
+    assert_same_as_xla(lambda x: (affine.bind(x, a=2, b=3), affine.bind(x, b=2, a=3)), X)
+
+
+def test_the_sign_of_zero():
+    def reciprocals(a, b):
+        pair = jnp.stack([a, b])
+        extremes = lax.max(a, b), lax.min(a, b), pair.max(0), pair.min(0)
+        return [1 / y for y in (*extremes, lax.clamp(a, b, 1.0), lax.sign(a), a**0.5)]
+
+    values = np.array([0.0, -0.0, 1, -1, -np.inf, np.nan])
+    assert_same_as_xla(reciprocals, *np.meshgrid(values, values))
+
+
+def test_a_discarded_nan_is_no_error_under_debug_nans():
+    def masked(x):
+        return jnp.sum(x * jnp.where(x > 0, lax.stop_gradient(lax.erf(jnp.log(x))), 0))
+
+    with jax.debug_nans(True):
+        assert fx.check_rewrites(masked, np.float32([0.5, -1, 2])).verdict == "pass"
 
 
 def test_subnormal_results_do_not_make_a_right_rule_wrong():

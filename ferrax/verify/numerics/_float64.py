@@ -228,7 +228,13 @@ class Program:
         self._in_numpy: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> list[list[np.ndarray]]:
-        with jax.enable_x64(self._x64), np.errstate(over="ignore"):
+        # An equation that is compiled alone may give a NaN that the program then discards.
+        with (
+            jax.enable_x64(self._x64),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            np.errstate(over="ignore"),
+        ):
             cast = [
                 np.asarray(x).astype(dtype) if is_inexact(dtype) else x
                 for x, dtype in zip(args, self._dtypes, strict=True)

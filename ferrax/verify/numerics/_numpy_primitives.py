@@ -11,6 +11,21 @@ from jax.extend.core import Primitive, primitives
 
 Function = Callable[..., Any]
 
+
+def _maximum(a: Any, b: Any) -> Any:
+    """XLA counts -0 as less than 0, and NumPy as equal. A later `1 / x` tells them apart."""
+    return np.where((a == b) & np.signbit(b), a, np.where(a == b, b, np.maximum(a, b)))
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return -_maximum(-a, -b)
+
+
+def _largest(x: Any, axes: tuple[int, ...]) -> Any:
+    largest = np.maximum.reduce(x, axes)
+    return np.where(np.signbit(x).all(axes), largest, largest + 0.0)  # -0 + 0 is 0
+
+
 # These treat each element alone, and broadcast as NumPy does.
 _FOR_ANY_DTYPE: dict[str, Function] = {
     "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative,
@@ -21,12 +36,15 @@ _FOR_ANY_DTYPE: dict[str, Function] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
 }  # fmt: skip
 _FOR_FLOATS: dict[str, Function] = {
-    "div": np.divide, "rem": np.fmod, "pow": np.power, "sqrt": np.sqrt, "exp": np.exp,
+    "div": np.divide, "rem": np.fmod, "sqrt": np.sqrt, "exp": np.exp,
     "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sin": np.sin,
     "cos": np.cos, "tan": np.tan, "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
     "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan, "atan2": np.arctan2,
     "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh, "floor": np.floor,
-    "ceil": np.ceil, "is_finite": np.isfinite,
+    "ceil": np.ceil, "is_finite": np.isfinite, "max": _maximum, "min": _minimum,
+    "pow": np.float_power,  # np.power takes a square root for 0.5, which differs at -0 and -inf
+    "clamp": lambda low, x, high: _minimum(_maximum(x, low), high),
+    "sign": lambda x: np.copysign(np.sign(x), x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
@@ -52,11 +70,11 @@ def numpy_function(equation: Any) -> Function | None:
     floats = (np.float32, np.float64) if name == "convert_element_type" else (np.float64,)
     if not all(aval.dtype.kind in "biu" or aval.dtype in floats for aval in avals):
         return None
+    if name in _FOR_FLOATS and avals[0].dtype == np.float64:
+        return _FOR_FLOATS[name]
     if name in _FOR_ANY_DTYPE:
         widens = equation.params.get("out_dtype") not in (None, avals[0].dtype)
         return None if widens else _FOR_ANY_DTYPE[name]
-    if name in _FOR_FLOATS:
-        return _FOR_FLOATS[name] if avals[0].dtype == np.float64 else None
     return _computing(name, equation.params, avals[:-1], avals[-1])
 
 
@@ -79,6 +97,10 @@ def _computing(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Fu
             return lambda x, places: (x.view(kind) >> places.view(kind)).view(dtype)
         case "dot_general" if all(x.dtype == np.float64 for x in inputs):
             return _dot(params["dimension_numbers"], [x.shape for x in inputs], shape)
+        case "reduce_max" if dtype.kind == "f" and inputs[0].size:
+            return lambda x: _largest(x, params["axes"])
+        case "reduce_min" if dtype.kind == "f" and inputs[0].size:
+            return lambda x: -_largest(-x, params["axes"])
         case _ if name in _REDUCTIONS and inputs[0].size:
             return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=dtype)
     return None
@@ -117,7 +139,7 @@ def _moving(name: str, params: Any, inputs: Sequence[Any], output: Any) -> Funct
             return lambda x, *starts: x[_window(x.shape, starts, shape)]
         case "dynamic_update_slice":
             return lambda x, new, *starts: _written(
-                x.copy(), _window(shape, starts, new.shape), new
+                np.array(x), _window(shape, starts, new.shape), new
             )
         case "pad" if all(min(config) >= 0 for config in params["padding_config"]):
             pairs = zip(params["padding_config"], shape, strict=True)

@@ -195,7 +195,8 @@ class _Operation:
     @classmethod
     def of(cls, equation: Any) -> "_Operation":
         # Each scatter has its own copy of the jaxpr that combines two elements.
-        params = tuple(str(v) if k == "update_jaxpr" else v for k, v in equation.params.items())
+        items = equation.params.items()
+        params = tuple((k, str(v) if k == "update_jaxpr" else v) for k, v in items)
         return cls(equation.primitive, (params, equation.ctx), len(equation.outvars), equation)
 
 

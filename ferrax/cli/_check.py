@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from rich.text import Text
 
 from ferrax.cli._output import STYLES, BadInput, console, one_line
-from ferrax.cli._workers import processes, usable_cores
+from ferrax.cli._workers import is_the_command, processes, usable_cores
 from ferrax.rules import Op
 from ferrax.rules.selection import PORTABLE
 from ferrax.verify.report import progress
@@ -81,10 +81,10 @@ def _checks(targets: Sequence[Target], args: argparse.Namespace) -> Iterator[Ite
     jobs = min(args.jobs or min(usable_cores(), _MAX_JOBS), len(targets))
     if args.target is not None or jobs == 1:
         yield (_check(target, args) for target in targets)
-    elif jax.default_backend() == "cpu":  # tracing holds the GIL, so threads would take turns
-        with processes(jobs) as pool:
-            futures = [pool.submit(_check_built_in, target.name, args) for target in targets]
+    elif jax.default_backend() == "cpu" and is_the_command():
+        with processes(jobs) as pool:  # tracing holds the GIL, so threads would take turns
             try:
+                futures = [pool.submit(_check_built_in, target.name, args) for target in targets]
                 yield (future.result() for future in futures)
             except BrokenExecutor as error:
                 raise BadInput(

@@ -6,9 +6,11 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 
@@ -16,12 +18,22 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_the_command() -> bool:
+    """Whether this process is `ferrax` or `python -m ferrax`, and not a program that calls `main`.
+
+    A worker would run such a program again, and would lack the settings and the implementations
+    that it has made.
+    """
+    path = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    launcher = path.parent if path.name == "__main__.py" else path
+    return launcher.name in ("ferrax", "ferrax.exe")
+
+
 @contextlib.contextmanager
 def processes(count: int) -> Iterator[Executor]:
     """A pool whose workers stop at once when the block is left, or when this process is killed."""
-    context = multiprocessing.get_context(
-        "spawn"
-    )  # a fork would copy locks that JAX's threads hold
+    # A fork would copy locks that JAX's threads hold.
+    context = multiprocessing.get_context("spawn")
     watched, held = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(count, context, _start, (watched,))
     with pool, watched, held:

@@ -98,7 +98,7 @@ def test_check_alone_covers_the_registry(monkeypatch, capsys):
         return Report(target.name, (Finding("wrong", "no"),) * (target.fn is OPS["tanh"]))
 
     monkeypatch.setattr(_check.Target, "check", only_tanh_fails)
-    assert main(["check", "--jobs", "1"]) == 1
+    assert main(["check", "--jobs", "2"]) == 1  # a worker process would not see the change
     assert f"{len(OPS)} rules: {len(OPS) - 1} pass, 1 wrong" in capsys.readouterr().out
 
 
@@ -106,6 +106,7 @@ def test_check_alone_covers_the_registry(monkeypatch, capsys):
 def test_workers_give_the_same_reports_and_end_with_the_command(monkeypatch, capsys):
     chosen = [target for target in _check.built_in() if target.name in ("relu", "neg")]
     monkeypatch.setattr(_check, "built_in", lambda: chosen)
+    monkeypatch.setattr(_check, "is_the_command", lambda: True)
     outputs = []
     for jobs in "12":
         assert main(["check", "--json", "--no-progress", "--jobs", jobs]) == 0
@@ -113,6 +114,22 @@ def test_workers_give_the_same_reports_and_end_with_the_command(monkeypatch, cap
     assert outputs[0] == outputs[1]
     assert [report["name"] for report in json.loads(outputs[1])["reports"]] == ["neg", "relu"]
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("venv/bin/ferrax", True),
+        ("venv/Scripts/ferrax.exe/__main__.py", True),
+        ("site-packages/ferrax/__main__.py", True),
+        ("ferrax/script.py", False),
+        ("<stdin>", False),
+        (None, False),
+    ],
+)
+def test_only_the_command_itself_starts_workers(monkeypatch, file, expected):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", file, raising=False)
+    assert _workers.is_the_command() == expected
 
 
 def test_a_report_with_findings_can_leave_a_worker(monkeypatch):

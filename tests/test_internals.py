@@ -3,6 +3,9 @@
 Each test imitates such a change, and then checks the message and the results.
 """
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,6 +56,23 @@ def test_a_self_test_that_raises_has_failed_and_warns_once():
     assert len(seen) == 1
     with pytest.raises(RuntimeError, match="something is lost"):
         guard.require()
+
+
+AFTER_MAIN = """
+import threading
+from ferrax._util.internals import origins
+
+def later():
+    threading.main_thread().join()
+    print(origins.holds())
+
+threading.Thread(target=later).start()
+"""
+
+
+def test_a_self_test_runs_after_the_main_thread_has_ended():
+    done = subprocess.run([sys.executable, "-c", AFTER_MAIN], capture_output=True, text=True)
+    assert done.stdout == "True\n", done.stderr
 
 
 # Flax

@@ -1,4 +1,4 @@
-"""What Ferrax reads of JAX and optax that they do not publish, with a self-test for each piece.
+"""What Ferrax uses of JAX, Flax and optax that they do not publish, with a self-test for each.
 
 A self-test runs once in a process, when its piece is first needed. If it fails, Ferrax says so and
 does without the piece. optax is imported late, as the ops do not need it.
@@ -10,9 +10,9 @@ import importlib.util
 import inspect
 import math
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -43,14 +43,19 @@ class Guard:
 
     def _passes(self) -> bool:
         if self._passed is None:
-            with ThreadPoolExecutor(1) as thread:  # which has none of the caller's traces or meshes
-                result = thread.submit(self._run)
-            self._passed = result.exception() is None and bool(result.result())
-        return self._passed
+            # A new thread has none of the caller's traces or meshes. A pool would refuse the job
+            # once the main thread has ended.
+            thread = threading.Thread(target=self._run)
+            thread.start()
+            thread.join()
+        return bool(self._passed)
 
-    def _run(self) -> bool:
-        with jax.transfer_guard("allow"), jax.debug_infs(False):  # these may be set for all threads
-            return self._test()
+    def _run(self) -> None:
+        try:
+            with jax.transfer_guard("allow"), jax.debug_infs(False):  # they may be set globally
+                self._passed = bool(self._test())
+        except Exception:
+            self._passed = False
 
     def _message(self) -> str:
         version = importlib.import_module(self._library).__version__
@@ -194,6 +199,22 @@ def is_named_axis_effect(effect: Any) -> bool:
 
 def is_sharding_error(error: Exception) -> bool:
     return type(error).__name__ == "ShardingTypeError"
+
+
+# Flax: writing to a variable that belongs to another trace
+
+
+def write_unchecked(variable: Any, value: Any) -> None:
+    object.__setattr__(variable, "_raw_value", value)
+
+
+@guard("flax", "within grad or vmap, a compiled function cannot update a module from outside")
+def unchecked_writes() -> bool:
+    from flax import nnx
+
+    variable = nnx.Variable(1)
+    jax.eval_shape(lambda: write_unchecked(variable, 2))
+    return variable.get_raw_value() == 2
 
 
 # optax: the learning rate

@@ -262,3 +262,26 @@ def test_a_model_on_its_back_end_can_be_closed_over_within_a_transformation():
     compiled = fx.compile(model, backend=x.device)
     grad = jax.grad(lambda x: compiled(x).sum())(x)
     assert_close(grad, np.sum(model.kernel[...], 1), terms=2)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_state_that_holds_no_tracer_is_updated_from_another_trace(donate):
+    @fx.compile(donate=donate)
+    def counted(model, x):
+        model.calls[...] += 1
+        return model.weight[...] * x
+
+    def build():
+        model = nnx.Module()
+        model.weight, model.calls = nnx.Param(jnp.array(3.0)), nnx.Variable(jnp.array(0))
+        return model
+
+    model = build()
+    assert jax.grad(lambda x: counted(model, x))(1.0) == 3
+    assert jax.vmap(lambda x: counted(model, x))(jnp.arange(2.0)).tolist() == [0, 3]
+    assert model.calls[...] == 2
+
+    built_in_a_trace = []
+    jax.grad(lambda x: built_in_a_trace.append(build()) or x)(1.0)
+    (model,) = built_in_a_trace
+    assert [counted(model, 2.0), model.weight[...], model.calls[...]] == [6, 3, 1]

@@ -347,9 +347,8 @@ def compile(
     share a model too. Two functions that share a model across threads need a lock of yours.
     `jax.clear_caches()` frees what a function remembers of its models.
 
-    Two shortcuts rely on behaviour that JAX and Flax do not promise: writing results straight into
-    variables, and caching `nnx.split`. Each is tested at its first use in a process. If the test
-    fails, `Variable.set_raw_value` or `nnx.jit` is used instead, at more overhead for each call.
+    Caching `nnx.split` relies on behaviour that Flax does not promise, so it is tested at its first
+    use in a process. If the test fails, `nnx.jit` is used instead, at more overhead for each call.
     """
     if fn is None:
         return functools.partial(compile, backend=backend, donate=donate, cache=cache, **options)

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.errors import TraceContextError
 
+from ferrax._util.internals import unchecked_writes, write_unchecked
 from ferrax._util.nodes import is_node, is_variable
 
 
@@ -30,8 +32,17 @@ def if_changed(value: Any, old: tuple[list[Any], Any]) -> Any:
 def assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:
     """Store each value in its variable, unless it is `UNCHANGED`."""
     for variable, value in zip(variables, values, strict=True):
-        if value is not UNCHANGED:
+        if value is UNCHANGED:
+            continue
+        try:
             variable.set_raw_value(value)
+        except TraceContextError:
+            # Flax refuses any write from another trace, but only a tracer can leak. The result of
+            # a step must not be dropped, as the old value may have been donated.
+            has_tracers = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
+            if has_tracers or not unchecked_writes.holds():
+                raise
+            write_unchecked(variable, value)
 
 
 def copy_shared(values: list[Any], others: list[Any]) -> list[Any]:

@@ -60,7 +60,7 @@ def _install_peers(session: nox.Session) -> None:
 @nox.session(python=NEWER_PYTHON)
 def newest(session: nox.Session) -> None:
     """On the newest JAX, run the slow tests, and the quick ones that can differ on it."""
-    _install(session, ".[test,plots,hub]")
+    _install(session, ".[test]")
     chosen = "not exhaustive and (slow or not same_on_any_jax)"
     session.run("pytest", "-n", "auto", "-m", chosen, *session.posargs)
 

@@ -109,6 +109,7 @@ STABLE = {
     ],
 }
 STABLE = {f"{name} {i}": fn for name, fns in STABLE.items() for i, fn in enumerate(fns)}
+STABLE["attention, a softmax by hand"] = jax.nn.softmax
 
 
 def stable_squareplus(x, b):

@@ -162,6 +162,8 @@ def test_is_a_custom_vjp_with_a_scope_for_each_pass(case):
 
     # In half precision every pass has work to do, if only a cast.
     halves = jax.tree.map(lambda x: x.astype(jnp.bfloat16), (case.xs, case.g))
+    if case.rule.widen == "if_mixed" and case.xs[1:]:  # it casts only operands of different dtypes
+        halves = (halves[0][0], *case.xs[1:]), case.g
     text = jax.jit(both).lower(*halves).as_text(debug_info=True)
     assert f"{case.rule.label}.forward" in text
     assert f"{case.rule.label}.backward" in text

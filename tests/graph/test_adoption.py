@@ -171,7 +171,7 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
 
 
 @pytest.mark.sampled(2, rest="exhaustive")
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", CROSS_ENTROPIES)
 @pytest.mark.parametrize("large", [0, 2**21])
 @pytest.mark.parametrize("reduce", [jnp.mean, lambda rows: (rows * normal(*rows.shape)).sum()])

@@ -249,6 +249,7 @@ def test_with_nothing_to_rewrite_every_bit_is_that_of_jax():
     same_bits(*(library.value_and_grad(fn)(normal(50, 7)) for library in (fx, jax)))
 
 
+@pytest.mark.slow
 def test_no_tracer_outlives_the_call():
     with jax.checking_leaks():
         assert jax.jit(fx.grad(lambda x: jax.nn.softmax(x * x)[0]))(TABLE).shape == (3,)
@@ -310,6 +311,7 @@ def test_the_running_averages_of_a_batch_norm_can_be_looked_at():
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_product_with_a_mask_drops_the_loss_of_a_padding_label_as_in_jax():
     labels = jnp.array([1, -100, 0])
 

@@ -173,7 +173,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Nothing was trained")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(folder, damage):
@@ -268,6 +268,7 @@ def test_in_a_loop_of_ones_own(tmp_path):
         checkpoints.save(8, (old[0], optax.adam(0.1).init(X)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "options"), [(1, {}), (2, {"frozen": "layers.0"})])
 def test_a_checkpoint_of_each_format_resumes(tmp_path, version, options):
     """Each holds the first epoch of the job. The second has a folder of frozen weights."""

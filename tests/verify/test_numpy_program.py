@@ -80,6 +80,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_programs(name):
     assert_same_as_xla(CASES[name], X)

@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
             _sample(item, *mark.args, **mark.kwargs)
 
 
-def _sample(item, one_in=5, rest="slow"):
+def _sample(item, one_in=10, rest="slow"):
     """Choose by the name alone, so that a new case does not change which of the others run."""
     if int(hashlib.sha256(item.name.encode()).hexdigest(), 16) % one_in:
         item.add_marker(rest)

@@ -31,6 +31,7 @@ def if_changed(value: Any, old: tuple[list[Any], Any]) -> Any:
 
 def assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:
     """Store each value in its variable, unless it is `UNCHANGED`."""
+    is_safe = False
     for variable, value in zip(variables, values, strict=True):
         if value is UNCHANGED:
             continue
@@ -39,10 +40,14 @@ def assign(variables: Sequence[nnx.Variable], values: Sequence[Any]) -> None:
         except TraceContextError:
             # Flax refuses any write from another trace, but only a tracer can leak. The result of
             # a step must not be dropped, as the old value may have been donated.
-            has_tracers = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
-            if has_tracers or not unchecked_writes.holds():
+            is_safe = is_safe or (not _has_tracers(values) and unchecked_writes.holds())
+            if not is_safe:
                 raise
             write_unchecked(variable, value)
+
+
+def _has_tracers(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def copy_shared(values: list[Any], others: list[Any]) -> list[Any]:

@@ -139,6 +139,12 @@ def test_a_jax_that_renames_the_caller_of_a_rule(monkeypatch, frame):
     assert fx.check(wrong, X, quick=True).verdict == "wrong"
 
 
+def test_a_jax_that_keeps_a_custom_gradients_function_elsewhere(monkeypatch):
+    monkeypatch.setattr(jax, "custom_gradient", lambda fn: jax.custom_vjp(lambda x: fn(x)[0]))
+    with pytest.warns(RuntimeWarning, match="does not find the rules"):
+        assert not internals.custom_gradients.holds()
+
+
 def test_a_jax_that_calls_a_trace_in_another_way(monkeypatch):
     def without_the_rule(self, primitive, fn, forward, backward, args, **params):
         return fn.call_wrapped(*args)

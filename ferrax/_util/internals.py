@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import logging
 import math
 import os
 import threading
@@ -163,6 +164,40 @@ JVP_RULE_CALLER, VJP_CALLER = "_flatten_jvp", "custom_vjp.__call__"
 # Equinox wraps each of its custom rules in a function from this file. If that moves, the checker
 # gives the wrapper's name for the rule's.
 EQUINOX_WRAPPERS = f"{os.sep}equinox{os.sep}_ad.py"
+
+
+def users_function(fn: Any) -> Any:
+    """The function that `jax.custom_gradient` made `fn` from, or else `fn`."""
+    wrapper: Any = getattr(fn, "fun", None) if isinstance(fn, jax.custom_vjp) else None
+    if not (place_of(wrapper) or "").startswith(DEFJVPS_FILE):
+        return fn
+    return inspect.getclosurevars(wrapper).nonlocals.get("fun", fn)
+
+
+@guard("jax", "ferrax check does not find the rules that jax.custom_gradient made in a module")
+def custom_gradients() -> bool:
+    def probe(x: Array) -> Any:
+        return x, lambda g: g
+
+    return users_function(jax.custom_gradient(probe)) is probe
+
+
+@contextlib.contextmanager
+def quiet_callbacks() -> Iterator[None]:
+    """JAX logs a traceback for each error in a callback, and then raises it too.
+
+    This needs no guard, as a miss only leaves those tracebacks in the log.
+    """
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.exc_info is None
+
+    logger = logging.getLogger("jax._src.callback")
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 @guard("jax", "fx.grad does not rewrite across JAX's own rules, such as that of relu")

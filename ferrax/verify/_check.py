@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ferrax._util.internals import quiet_callbacks
 from ferrax.rules import Op, registry
 from ferrax.rules.selection import current
 from ferrax.verify.checks._suite import SIZES, Call, Suite
@@ -44,10 +45,23 @@ def check(
     The rules under test are yours and those of other libraries, that of a new `Primitive` included.
     If there are none, they are Ferrax's, or else JAX's. `Report` explains the verdicts.
 
-    **Inputs.** Cotangents are random and of three sizes, and each of up to 8 outputs is also tested
-    alone. A scalar parameter or Python float is moved a little, as a 1 or a 0 hides a missing
-    factor. A module's parameters stay near their values. A rule that takes values from behind a
-    `stop_gradient`, such as the factors of its matrix, is judged within the function.
+    **Inputs.** Cotangents are random and of three sizes, and also 0 in whole and in part. Each of
+    up to 8 outputs is tested alone too. A scalar parameter or Python float is moved a little, as a
+    1 or a 0 hides a missing factor. A module's parameters stay near their values. For up to 8
+    comparisons with a constant, such as `p > 1e-3`, inputs are sought just to each side.
+
+    **The example.** There, finite differences also confirm the gradient of the whole function, with
+    each `stop_gradient` as a constant. If it is off, every rule is tested alone, JAX's included. If
+    none is at fault, as in `relu(x) - relu(-x)` at 0, the verdict is `inconclusive`. With
+    `reference=` or a deliberate gradient, this finds only an error at that one point.
+
+    **Rules that make no sense alone** are judged within the function. That is one that takes values
+    from behind a `stop_gradient`, such as the factors of its matrix. It is also a solver or a
+    complex decomposition whose answer has an arbitrary shift or phase, which the function cancels.
+
+    **Code that cannot be traced**, such as a rule in NumPy, is run under an eager `jax.grad` and
+    checked as a whole by finite differences, in float64 if it keeps that. No `stop_gradient` can be
+    seen in it, so give one as `reference=`, which must be traceable.
 
     **Masks and indices.** The example is tried again with partly false masks, fully masked rows,
     flipped boolean scalars and repeated indices. Integers that are all 1 count as a mask. A failure
@@ -88,8 +102,12 @@ def check(
     - Near the example, in the gradient alone: `wrong`, as the backward solve stops short.
     - Far from it, and the rule is right for the limit or there is none: a warning.
 
+    An input at which a solver raises, as through Equinox's `error_if`, is left out with a warning.
+
     **Limits.**
 
+    - A comparison inside a kernel, a `while_loop` or a branch of `cond` does not guide the search,
+      unless it is of an input itself. Nor does one that has the same outcome at every other input.
     - A `while_loop` is cut off after 10,000 iterations. Running a solver on takes further
       compilations, so a function with several loops, such as `special.hyp1f1`, is slow to check.
     - An adaptive integrator's steps are not refined. Its adjoint is `wrong` if the tolerances are
@@ -128,6 +146,8 @@ def check(
     """
     if not callable(fn):
         raise TypeError(f"check takes a function or a module, not {type(fn).__name__}.")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed= must be an integer of at least 0, not {seed!r}.")
     sizes = _validated_sizes(examples, sizes)
     suite = Suite(fn, reference, domain, seed, quick)
     calls: list[Call] = []
@@ -142,6 +162,7 @@ def check(
         np.errstate(all="ignore"),
         jax.debug_nans(False),
         jax.debug_infs(False),
+        quiet_callbacks(),
     ):
         for number, call in enumerate(calls, 1):
             if not suite.is_wrong:

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ferrax._util.internals import custom_gradients, users_function
 from ferrax.rules import Op, registry
 from ferrax.verify._check import check
 from ferrax.verify.implementations import check_implementations
@@ -42,7 +43,7 @@ class Target:
         return dataclasses.replace(report, name=self.name)
 
     def _required(self) -> int:
-        parameters = inspect.signature(self.fn).parameters.values()
+        parameters = inspect.signature(users_function(self.fn)).parameters.values()
         positional = (
             p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
         )
@@ -88,10 +89,12 @@ def _as_arguments(example: Any) -> Sequence[Any] | None:
 def _rules_in(module: ModuleType) -> list[str]:
     """The rules that a module or its submodules define, each under one name."""
     found: dict[int, str] = {}
+    custom_gradients.holds()  # which warns if it does not
     for name, value in vars(module).items():
         if isinstance(value, Op | jax.custom_vjp | jax.custom_jvp):
+            rule = users_function(value)
             homes = [
-                getattr(getattr(value, part, value), "__module__", None) for part in ("fun", "bwd")
+                getattr(getattr(rule, part, rule), "__module__", None) for part in ("fun", "bwd")
             ]
             if any(f"{home}.".startswith(f"{module.__name__}.") for home in homes):
                 found.setdefault(id(value), name)

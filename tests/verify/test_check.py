@@ -3,6 +3,7 @@ import inspect
 import json
 import math
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 import ferrax as fx
 from ferrax import nn, ops
+from ferrax.verify.targets import resolve
 
 
 @jax.custom_vjp
@@ -170,12 +172,6 @@ def test_nan_on_both_sides_is_no_pass():
         report.assert_ok()
 
 
-def test_a_rule_that_needs_concrete_values_is_inconclusive():
-    report = fx.check(custom(jnp.sin, lambda g, y, x: g * np.cos(np.asarray(x))), V)
-    assert report.verdict == "inconclusive"
-    assert "without jit" in str(report)
-
-
 @pytest.mark.slow
 def test_a_callback_may_refuse_inputs():
     def log(x):
@@ -241,6 +237,59 @@ def test_the_notebook_view_plots_both_derivatives():
     assert true.count("L") > 100
     labels = {text.text for text in svg.iter("{http://www.w3.org/2000/svg}text")}
     assert {"-2", "0", "0.5", "1", "2"} <= labels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("low", "high"), [(50, 2000), (2e-4, 2e-3)])
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_plot_includes_the_failing_input(low, high, inside):
+    rule = custom(jnp.sin, lambda g, y, x: g * jnp.cos(x) * (1 + (x > low) * (x < high)))
+    report = fx.check((lambda x: rule(x).sum()) if inside else rule, V)
+    page = report._repr_html_()
+    svg = ET.fromstring(page[page.index("<svg") : page.index("</svg>") + 6])
+    assert low < float(page.partition("fails at ")[2].partition("<")[0]) <= high
+    marks = [c.attrib for c in svg.iter("{http://www.w3.org/2000/svg}circle")]
+    assert len({mark["cy"] for mark in marks}) == 2
+    assert all(60 < float(mark["cx"]) < 460 and 30 < float(mark["cy"]) < 190 for mark in marks)
+
+
+@pytest.mark.slow
+def test_a_report_gives_the_scale_of_a_large_input():
+    rule = custom(lambda x: x.sum(0), lambda g, y, x: g[None] * (jnp.abs(x).max() < 5) + 0 * x)
+    report = fx.check(rule, normal(80, 60) / 9)
+    (finding,) = report.findings
+    x = finding.inputs["arg0"]
+    assert f"float32 (80, 60), from {x.min():.3g} to {x.max():.3g}" in str(report)
+    assert f"{x[finding.index]!s} at {list(finding.index)}" in str(report)
+    assert report.to_dict()["findings"][0]["inputs"]["arg0"]["range"] == [x.min(), x.max()]
+
+
+@jax.custom_gradient
+def bad_square(x):
+    return x * x, lambda g: 3 * g * x
+
+
+@jax.custom_gradient
+def bad_identity(x):
+    return x, lambda g: 3 * g
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bad_square", "bad_identity"])
+def test_a_custom_gradient_is_the_users_rule(name):
+    rule, lines = globals()[name], Path(__file__).read_text().splitlines()
+    for fn in (rule, lambda x: sine()(rule(ops.tanh(x)))):
+        (finding,) = fx.check(fn, V).findings
+        assert (finding.verdict, finding.rule) == ("wrong", name)
+        file, _, line = finding.location.rpartition(":")
+        assert file == __file__
+        assert f"def {name}(x):" in lines[int(line) - 2 : int(line) + 1]
+    assert name in [target.name for target in resolve(__name__)]
+
+
+def test_a_negative_seed_is_refused():
+    with pytest.raises(ValueError, match="seed= must be"):
+        fx.check(bad_tanh, V, seed=-1)
 
 
 def test_json_holds_nan_as_a_string():

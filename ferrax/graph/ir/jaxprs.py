@@ -23,8 +23,8 @@ from ferrax.rules.kernel_call import KERNEL_CALL
 from ferrax.rules.tangents import WHOLE_CALL
 
 _FERRAX = ferrax.__path__[0] + os.sep
-_JAX = jax.__path__[0] + os.sep
-_LIBRARIES = (_FERRAX, _JAX, flax.__path__[0] + os.sep, optax.__path__[0] + os.sep)
+JAX = jax.__path__[0] + os.sep
+_LIBRARIES = (_FERRAX, JAX, flax.__path__[0] + os.sep, optax.__path__[0] + os.sep)
 _PATTERN_FILES = (*internals.PATTERN_FILES, os.path.join(_FERRAX, "nn", "normalization.py"))
 source_info_util.register_exclusion(_FERRAX)  # so that traces point at the line that called an op
 
@@ -90,7 +90,7 @@ def jax_function(equation: JaxprEqn) -> str | None:
         return None
     name, place = _source(inner)
     if equation.primitive.name not in RULES:
-        return internals.PUBLIC_NAMES.get(name, name) if place.startswith(_JAX) else None
+        return internals.PUBLIC_NAMES.get(name, name) if place.startswith(JAX) else None
     rule = equation.params.get("jvp_jaxpr_fun")
     if rule is None or not may_be_jax_rule(inner, rule):
         return None
@@ -104,7 +104,7 @@ def jax_function(equation: JaxprEqn) -> str | None:
         for inside, outside in itertools.pairwise(frame.file_name for frame in frames):
             if outside == DEFJVPS_FILE and inside.startswith(RULE_FILES):
                 return name
-            if not inside.startswith(_JAX):
+            if not inside.startswith(JAX):
                 break
     return None
 
@@ -226,7 +226,7 @@ def is_within_a_pattern(equation: JaxprEqn) -> bool:
     for frame in traceback.frames if traceback else ():
         if frame.file_name in _PATTERN_FILES:
             return True
-        if not frame.file_name.startswith((_JAX, os.path.dirname(__file__))):
+        if not frame.file_name.startswith((JAX, os.path.dirname(__file__))):
             break
     return False
 

@@ -20,8 +20,12 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
     probe, i = mismatch.probe, mismatch.argument
     exact = traced.evaluate(probe)
     got = exact.rule.grads[i]
+    if probe.kind == "masked":
+        return at_zero_cotangents(mismatch.got)
     if not np.isfinite(mismatch.got):
         return "0/0 or 0 * inf: guard the division, or avoid it"
+    if probe.beside_threshold:
+        return "a comparison with a constant in the rule, which takes the wrong branch here"
     if probe.kind in _PLACES:
         return f"right for ordinary inputs, but not {_PLACES[probe.kind]}"
     if _is_conjugated(traced, probe, i):
@@ -47,6 +51,11 @@ def likely_cause(traced: TracedFunction, mismatch: Mismatch) -> str | None:
     if want is None and mismatch.expected and np.isclose(mismatch.got, -mismatch.expected, 1e-3, 0):
         return "a flipped sign"
     return None
+
+
+def at_zero_cotangents(got: np.ndarray | float) -> str:
+    how = "0/0" if np.isnan(got).any() else "a special case"
+    return f"{how} where the cotangent is 0, as for an example that is masked or has no weight"
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

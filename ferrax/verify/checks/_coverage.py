@@ -3,10 +3,9 @@
 import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
-from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.graph.ir.jaxprs import JAX, CustomRule
 from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs._custom_rules import is_from_a_library
-from ferrax.verify.inputs._definitions import JAX
 from ferrax.verify.report._finding import Finding
 
 

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ from ferrax.verify.checks._kernels import KernelCheck, has_kernel
 from ferrax.verify.checks._runner import Runner
 from ferrax.verify.checks._transforms import brief
 from ferrax.verify.checks._trials import Trials
-from ferrax.verify.checks._unit import UnitUnderTest
+from ferrax.verify.checks._unit import UnitUnderTest, finding_about
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, ExampleCall, name_of, traced_function_of
 from ferrax.verify.inputs._custom_rules import (
@@ -35,8 +34,9 @@ from ferrax.verify.inputs._custom_rules import (
     stopped_gradients,
     without_rules,
 )
-from ferrax.verify.inputs._search import Search, thresholds
-from ferrax.verify.numerics._float64 import Float64Interpreter, Program
+from ferrax.verify.inputs._definitions import declared_on
+from ferrax.verify.inputs._search import EVERYWHERE, Search, thresholds
+from ferrax.verify.numerics._eager import EagerFunction
 from ferrax.verify.numerics._honest_error import coarsest_dtype
 from ferrax.verify.numerics._traced import (
     LIKE_EXAMPLE,
@@ -48,8 +48,9 @@ from ferrax.verify.numerics._traced import (
 )
 from ferrax.verify.report import progress
 from ferrax.verify.report._finding import Finding
-from ferrax.verify.report._measurements import curves, saved_bytes
-from ferrax.verify.report.results import Report
+from ferrax.verify.report._measurements import curves, curves_at_failure, saved_bytes
+from ferrax.verify.report._plot import Curves
+from ferrax.verify.report.results import SEVERITY, Report
 
 # Inputs with more elements than this get all probes near the example, and a quarter of the rest.
 _LARGE_INPUT = 100_000
@@ -72,35 +73,35 @@ class ExampleCheck:
         self.coverage = Coverage()
         self.is_undefined = False  # whether the function or its reference is NaN at the example
         self.error: Exception | None = None  # what it raised, if it could not be traced or run
+        self._eager_warnings: list[str] = []
 
     def refusal(self) -> Exception | None:
         """The error with which the function or its gradient refuses these arguments, if it does."""
-        try:
-            self.traced.rule  # noqa: B018
-        except Exception as error:  # the user's code may raise anything
-            self.error = error
-        return self.error
+        return self.error if self._tracing_failure else None
 
     def report(self, thorough: bool) -> Report:
         """Run the check. Unless `thorough`, test only the first derivative near the example."""
         progress.doing("tracing")
-        if failure := self._tracing_failure():
+        if failure := self._tracing_failure:
+            # If the function itself fails at the example, the user gets that error.
+            self.traced.fn([jnp.asarray(x.value) for x in self.call.inputs], [])
             return Report(self.name, (failure,))
         self.traced.reference  # noqa: B018  (outside the try, so that a bad reference= raises)
         try:
             report = self._check_kernel(thorough) if self._is_kernel else self._run_checks(thorough)
         except Exception as error:  # the function may contain any primitive or callback
             self.error = error
-            how = f"on this {jax.default_backend()}" if self._is_kernel else "in float64"
-            reason = f"it cannot be run {how} ({brief(error)})"
-            return Report(self.name, (Finding("inconclusive", reason),))
+            reason = f"it or its gradient cannot be run on this {jax.default_backend()}"
+            return Report(self.name, (Finding("inconclusive", f"{reason} ({brief(error)})"),))
         report = dataclasses.replace(
             report,
             findings=(*report.findings, *self._applied_rules()),
-            warnings=(*report.warnings, *self._fallbacks()),
+            warnings=(*report.warnings, *self._fallbacks(), *self._eager_warnings),
             rules=tuple(dict.fromkeys(rule.name for rule in self._targets)),
         )
-        return self._with_measurements(report) if thorough else report
+        if thorough and self.traced.has_jaxprs:
+            report = self._with_saved_bytes(report)
+        return dataclasses.replace(report, _curves=self._curves(report.findings, thorough))
 
     @functools.cached_property
     def _is_kernel(self) -> bool:
@@ -120,40 +121,42 @@ class ExampleCheck:
         forward = self.traced.forward
         return outer_rules(forward) if self.declaration else rules_to_test(forward)
 
+    @functools.cached_property
     def _tracing_failure(self) -> Finding | None:
-        """A finding if the function or its gradient cannot be traced."""
-        call, traced = self.call, self.traced
-        xs = [jnp.asarray(x.value) for x in call.inputs]
+        """A finding if the gradient raises. If it does so only when traced, it is run eagerly."""
+        traced, has_forward = self.traced, False
         try:
-            traced.forward  # noqa: B018
-        except Exception as error:
-            traced.fn(xs, [])  # if the call also fails without jit, the user gets that error
-            return Finding(
-                "inconclusive", f"it cannot be traced, so jit fails too ({brief(error)})"
-            )
-        if not traced.output_types:
-            raise TypeError(f"{self.name} returns no float array, so it has no gradient.")
-        try:
+            has_forward = traced.forward is not None
             traced.rule  # noqa: B018
-        except Exception as error:
-            return self._backward_failure(error, xs)
+        except Exception as error:  # the user's code may raise anything
+            self.error = error
+        if has_forward and not traced.output_types:
+            raise TypeError(f"{self.name} returns no float array, so it has no gradient.")
+        if self.error is None:
+            return None
+        self._targets = self._targets if has_forward else declared_on(self.call.fn)
+        try:
+            self.traced = EagerFunction(
+                traced,
+                self.call.example,
+                lambda eager: traced.reference if has_forward else self._given_reference(eager),
+            )
+        except Exception:
+            return self._failure_without_jit(self.error)
+        self._eager_warnings = [
+            f"it works only without jit, so it was checked as a whole ({brief(self.error)})"
+        ]
+        self.error = None
         return None
 
-    def _backward_failure(self, error: Exception, xs: list[Any]) -> Finding:
-        """The finding for a gradient that cannot be traced. It is wrong if it fails eagerly too."""
-        whole = self._runner(self.traced).whole
+    def _failure_without_jit(self, error: Exception) -> Finding:
         if not self._targets:
             return Finding("inconclusive", f"it cannot be differentiated ({brief(error)})")
-        try:
-            gs = [jnp.ones(y.shape, y.dtype) for y in self.traced.output_types]
-            pullback_of(self.traced.fn)(xs, [], gs)
-        except Exception:
-            cause = None
-            if "shape" in str(error):
-                cause = "a missing sum over a broadcast axis, or a missing transpose"
-            return whole.finding("wrong", f"the gradient raises {brief(error)}", cause=cause)
-        message = f"the rule works only without jit, so it cannot be analysed ({brief(error)})"
-        return whole.finding("inconclusive", message)
+        cause = None
+        if "shape" in str(error):
+            cause = "a missing sum over a broadcast axis, or a missing transpose"
+        rule = self._targets[0] if len(self._targets) == 1 else None
+        return finding_about(rule, "wrong", f"the gradient raises {brief(error)}", cause=cause)
 
     def _reference_of(self, traced: TracedFunction) -> Any:
         if self.reference is not None:
@@ -163,6 +166,8 @@ class ExampleCheck:
         return autodiff_reference(traced, self._targets)
 
     def _given_reference(self, traced: TracedFunction) -> Any:
+        if self.reference is None:
+            return None
         flat = self.call.flat(self.reference)
         forward = jax.make_jaxpr(flat)(traced.types, [])
         shared = set(all_rules(forward)) & set(self._targets)
@@ -197,16 +202,20 @@ class ExampleCheck:
         chosen = [
             i
             for i, kind in enumerate(search.kinds)
-            if kind in LIKE_EXAMPLE or (thorough and (not large or i % 4 == 0))
+            if kind in (*LIKE_EXAMPLE, "masked") or (thorough and (not large or i % 4 == 0))
         ]
+        ends = []
         for i, probe in enumerate(search):
             if i in chosen:
                 done = chosen.index(i)
                 # The checks after the search count as one more input.
                 progress.doing(f"input {done + 1} of {len(chosen)}", done / (len(chosen) + 1))
+                ends += [probe] * (probe.kind not in ("example", "extreme"))
                 yield probe
         if thorough:
             yield from search.hidden_terms()
+            if traced.has_jaxprs:
+                yield from search.beside_thresholds(ends, self.declaration is not None)
 
     def _reference_is_surrogate(self) -> bool:
         """Whether the reference defines an intended gradient that is not the derivative.
@@ -219,12 +228,12 @@ class ExampleCheck:
         forward = jax.make_jaxpr(self.call.flat(self.reference))(self.traced.types, [])
         if stopped_gradients(forward):
             return True
-        both = Program((self.traced.forward, Float64Interpreter()), (forward, Float64Interpreter()))
-        generic = [p for p in self._probes(self.traced, False) if p.kind == "generic"]
+        generic = (p for p in self._probes(self.traced, False) if p.kind == "generic")
         return any(
             np.any(np.abs(a - b) > 1e-3 * max_abs(a, b))
-            for probe in generic
-            for a, b in zip(*both(*probe.xs), strict=True)
+            for run in map(self.traced.evaluate, generic)
+            if run.reference
+            for a, b in zip(run.ys, run.reference.ys, strict=True)
         )
 
     def _in_float32(self) -> TracedFunction | None:
@@ -232,7 +241,7 @@ class ExampleCheck:
 
         The formula is checked on this trace, and the precision on the original one.
         """
-        if all(like.dtype.itemsize >= 4 for like in self.traced.types):
+        if not self.traced.has_jaxprs or all(x.dtype.itemsize >= 4 for x in self.traced.types):
             return None
         in_float32 = traced_function_of(self.call, jnp.float32, reference=self._reference_of)
         try:
@@ -251,14 +260,14 @@ class ExampleCheck:
         main = self._runner(in_float32 or traced, **options)
         main.run(
             self._probes(in_float32 or traced, thorough),
-            transforms=thorough,
+            transforms=thorough and traced.has_jaxprs,
             precision=not in_float32,
         )
-        findings = list(main.findings.values())
+        findings = main.findings
         if in_float32:
             half = self._runner(traced, **options)
             half.run(self._probes(traced, thorough), formula=False, transforms=thorough)
-            findings += half.findings.values()
+            findings += half.findings
         findings += self._unconfirmed(main)
         self.is_undefined = main.is_undefined
         self.coverage = Coverage(main.trials.variants, main.exercised, main.trials.without_gradient)
@@ -329,7 +338,7 @@ class ExampleCheck:
 
     def _warnings(self, main: Runner, surrogate: bool) -> Iterator[str]:
         forward = self.traced.forward
-        if not self._targets and self.reference is None:
+        if not self._targets and self.reference is None and self.traced.has_jaxprs:
             yield "it has no custom rule to test"
         if (tolerance := main.traced.tolerance) > TOLERANCE:
             yield f"it works only in half precision, so an error below {tolerance:.1%} would pass"
@@ -347,27 +356,26 @@ class ExampleCheck:
         if missed and not self.declaration and not main.findings:
             yield f"no gradient reaches {', '.join(missed)}: unused, flat, or behind stop_gradient"
 
-    def _with_measurements(self, report: Report) -> Report:
-        """Add the bytes saved for the backward pass, and the curves of an elementwise input."""
-        traced, plain, drawn = self.traced, None, None
+    def _with_saved_bytes(self, report: Report) -> Report:
+        traced, plain = self.traced, None
         if self.reference is None and traced.reference is not None:
             plain = saved_bytes(without_rules(traced, self._targets), traced)
-        elementwise = [
-            i for i, own in enumerate(traced.elementwise) if own and traced.types[i].size
-        ]
-        if elementwise and not self._is_kernel:
-            blamed = [f.argument for f in report.findings]
-            i = next((i for i in elementwise if traced.names[i] in blamed), elementwise[0])
-            # Plot over the domain. An infinite end is cut at -4 or 4, leaving a width of at least
-            # 8.
-            low, high = self.domains[i]
-            low = low if math.isfinite(low) else min(-4, high - 8)
-            span = (low, high if math.isfinite(high) else max(4, low + 8))
-            with contextlib.suppress(Exception):  # a callback may refuse an input with any error
-                drawn = curves(traced, next(self._probes(traced, False)), i, span)
-        return dataclasses.replace(
-            report,
-            saved_bytes=saved_bytes(traced.fn, traced),
-            plain_saved_bytes=plain,
-            _curves=drawn,
-        )
+        own = saved_bytes(traced.fn, traced)
+        return dataclasses.replace(report, saved_bytes=own, plain_saved_bytes=plain)
+
+    def _curves(self, findings: Sequence[Finding], thorough: bool) -> Curves | None:
+        """The plot of an elementwise rule around its worst failure, or else near the example."""
+        traced = self.traced
+        if self._is_kernel or not (thorough or findings):
+            return None
+        domains = dict(zip(traced.names, self.domains, strict=True))
+        with contextlib.suppress(Exception):  # a callback may refuse an input with any error
+            for finding in sorted(findings, key=lambda each: SEVERITY.index(each.verdict)):
+                if finding._failure:
+                    unit, found = finding._failure
+                    domain = domains.get(unit.names[found.argument], EVERYWHERE)
+                    return curves_at_failure(unit, found, domain)
+            for i, own in enumerate(traced.elementwise):
+                if own and traced.types[i].size:
+                    return curves(traced, next(self._probes(traced, False)), i, self.domains[i])
+        return None

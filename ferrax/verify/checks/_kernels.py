@@ -10,7 +10,9 @@ import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.verify.checks import _transforms
+from ferrax.verify.checks._causes import at_zero_cotangents
 from ferrax.verify.checks._unit import UnitUnderTest
+from ferrax.verify.checks._whole import check_beside_example
 from ferrax.verify.numerics._comparison import NOISE_MARGIN, Mismatch
 from ferrax.verify.numerics._derivative import along_ties
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_opaque
@@ -132,6 +134,8 @@ class KernelCheck:
                 self._add(f"the {self._labels[i]} differs from run to run, but only by rounding")
         if probe.kind in ("zeros", "ties"):
             self._add(self._compare_along_ties(expected, first))
+        if probe.kind == "example" and 0 in self._compared:
+            self._add(check_beside_example(self._unit, self._reference, expected, first, self._rng))
 
     def _note_example(self, expected: Expected, results: Arrays, values: Arrays) -> None:
         self._typical = [max_abs(x) for x in expected.exact]
@@ -243,6 +247,8 @@ class KernelCheck:
         where: str,
     ) -> str | None:
         probe, want = expected.probe, np.where(expected.known[i], expected.exact[i], 0)
+        if probe.kind == "masked":
+            return at_zero_cotangents(got[bad])
         if not np.isfinite(got[bad]).all():
             if probe.kind == "scaled":
                 return "an overflow, as of an exponential whose maximum was not subtracted"

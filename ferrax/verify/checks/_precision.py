@@ -5,14 +5,14 @@ import functools
 import numpy as np
 
 from ferrax.verify.numerics._comparison import Comparison, Mismatch
-from ferrax.verify.numerics._traced import Evaluation, finfo, max_abs
+from ferrax.verify.numerics._traced import Evaluation, Result, finfo, max_abs
 
 # For inputs up to this size, a gradient that is not finite is reported as fragile even where the
 # function's value is inaccurate too.
 _MODERATE = 1e4
 
 
-def precision_loss(comparison: Comparison) -> Mismatch | None:
+def precision_loss(comparison: Comparison, working: Result) -> Mismatch | None:
     """A gradient that is NaN, infinite or has no correct digit, though its dtype can hold it.
 
     An element has no correct digit if it is off by 90%. Unless the function is elementwise, the
@@ -20,7 +20,6 @@ def precision_loss(comparison: Comparison) -> Mismatch | None:
     near underflow, or within a factor of 4 of overflow, do not count as lost.
     """
     traced, probe, exact = comparison.traced, comparison.probe, comparison.exact
-    working = traced.in_working_precision(probe)
 
     @functools.cache
     def one_rounding_away() -> list[Evaluation]:

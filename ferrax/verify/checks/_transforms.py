@@ -1,6 +1,9 @@
 """Checks beyond the first derivative: the forward pass, dtypes, jit, vmap and second order."""
 
 import dataclasses
+import itertools
+import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,9 +31,15 @@ from ferrax.verify.report._finding import Finding
 
 
 def brief(error: BaseException) -> str:
-    """The type of an error and the first line of its message."""
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:400]}"
+    """The type of an error and the first paragraph of its message.
+
+    XLA reports an error in a callback as a traceback in a message of its own, so that is unwrapped.
+    """
+    text = f"{type(error).__name__}: {str(error).strip()}"
+    if "Traceback (most recent call last)" in text:
+        lines = text.rpartition("Traceback (most recent call last)")[2].splitlines()[1:]
+        text = "\n".join(itertools.dropwhile(lambda line: line[:1] in ("", " "), lines)) or text
+    return textwrap.shorten(re.split(r"\n[\sA-Z]|(?<=\.)\n", text)[0], 400, placeholder=" ...")
 
 
 def forward_pass(
@@ -186,9 +195,11 @@ def second_order(
     at = Probe("generic", probe.xs, cotangents(second, rng), [*probe.rest, *probe.gs])
     # The Hessian is symmetric, so the pullback of the gradient is a Hessian-vector product, and one
     # central difference can confirm it. That usually avoids compiling the full comparison.
-    product = Program((second.rule, Float64Interpreter()))(*at.xs, *at.rest, *at.gs)[0][
-        -len(at.xs) :
-    ]
+    runs, refusal = Program((second.rule, Float64Interpreter())).attempt(*at.xs, *at.rest, *at.gs)
+    if refusal:
+        yield f"it has no second derivative ({brief(refusal)})"
+        return
+    product = runs[0][-len(at.xs) :]
     step = 1e-6 * max_abs(*probe.xs)
     ahead, behind = (
         traced.evaluate(probe.at([x + h * v for x, v in zip(at.xs, at.gs, strict=True)])).rule
@@ -202,9 +213,10 @@ def second_order(
         or is_harmless()
     ):
         return
-    found = DerivativeComparison(second, at, rng).mismatch()
+    comparison = DerivativeComparison(second, at, rng)
+    found = comparison.mismatch()
     reviewed = found and Solvers(second, at).review(found, rng)
-    if reviewed is None or isinstance(reviewed, Shortfall):
+    if reviewed is None or isinstance(reviewed, Shortfall) or comparison.graded(reviewed).slight:
         return
     gradient_as_unit = dataclasses.replace(unit, traced=second, source=None)
     if np.isfinite(reviewed.got):

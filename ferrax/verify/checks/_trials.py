@@ -26,6 +26,7 @@ class Trial:
         variant: The `CallSite.variant` that it tests, if the function is more than one rule.
         site: Where the function calls the rule. `None` for the whole function.
         call: The position of this call among those that the site recorded.
+        alone: For the whole function in place of a rule that has a gauge, that rule alone.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Trial:
     ) -> None:
         self.unit, self.probe, self.site, self.call = unit, probe, site, call
         self.variant, self._rng, self._comparison = variant, rng, comparison
+        self.alone: Trial | None = None
 
     @functools.cached_property
     def comparison(self) -> DerivativeComparison:
@@ -57,14 +59,15 @@ class Trials:
         self, whole: UnitUnderTest, targets: Sequence[CustomRule], rng: np.random.Generator
     ) -> None:
         self._whole, self._targets, self._rng = whole, targets, rng
-        self._not_alone: set[CallSite | None] = set()
+        self._not_alone: set[CallSite | None] = set()  # these raise if they run alone
+        self._gauged: set[CallSite | None] = set()
         self.examples: dict[TracedFunction, Probe] = {}
 
     @functools.cached_property
     def _sites(self) -> CallSites | None:
-        """`None` if the function is a single rule, or if `shard_map` hides its rules' inputs."""
+        """`None` if the function is a single rule, or if the inputs of its rules are hidden."""
         traced = self._whole.traced
-        if is_one_call(traced.forward) or "shard_map" in traced.primitives:
+        if not traced.has_jaxprs or is_one_call(traced.forward) or "shard_map" in traced.primitives:
             return None
         return CallSites(traced, self._targets)
 
@@ -138,20 +141,30 @@ class Trials:
         """The whole function in the name of a trial's rule, if the rule makes no sense alone."""
         probe = self._comparison.probe
         hidden = self._sites and trial.site and self._sites.has_hidden_inputs(trial.site, probe)
-        return self._as_whole(trial) if hidden else None
+        return self.as_whole(trial) if hidden else None
 
-    def _as_whole(self, trial: Trial) -> Trial:
+    def as_whole(self, trial: Trial) -> Trial:
+        """The whole function at the current probe, in the name of a trial's rule."""
         unit = dataclasses.replace(self._whole, rule=trial.unit.rule)
-        return Trial(unit, self._comparison.probe, self._rng, self._comparison, trial.variant)
+        whole = Trial(unit, self._comparison.probe, self._rng, self._comparison, trial.variant)
+        whole.alone = trial if trial.site in self._gauged else None
+        return whole
+
+    def keep_in_context(self, site: CallSite) -> None:
+        """From the next probe on, give a site only the cotangents that the function gives it."""
+        self._gauged.add(site)
 
     def _runnable(self, trial: Trial) -> Trial:
         """A rule may refuse to run alone, as one does that asserts its cotangent to be 0."""
-        if trial.site not in self._not_alone:
-            try:
-                trial.comparison  # noqa: B018
-            except Exception:  # the rule may raise anything
-                self._not_alone.add(trial.site)
-        return self._as_whole(trial) if trial.site in self._not_alone else trial
+        if trial.site in self._gauged | self._not_alone:
+            return self.as_whole(trial)
+        try:
+            refuses = trial.comparison.exact.rule.error is not None
+        except Exception:  # the rule may raise anything
+            refuses = True
+        if refuses:
+            self._not_alone.add(trial.site)
+        return self.as_whole(trial) if refuses else trial
 
     def directions(self, trial: Trial) -> Iterator[Arrays]:
         """Directions in which the function can move the inputs of a trial at the current probe."""

@@ -12,10 +12,9 @@ import numpy as np
 from ferrax import rules
 from ferrax._util.internals import place_of
 from ferrax._util.text import readable
-from ferrax.graph.ir.jaxprs import CustomRule
+from ferrax.graph.ir.jaxprs import JAX, CustomRule
 from ferrax.rules.selection import selecting_for
 from ferrax.verify.inputs._custom_rules import is_declared
-from ferrax.verify.inputs._definitions import JAX
 from ferrax.verify.numerics._comparison import Mismatch
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of
 from ferrax.verify.report._finding import THIS_FINDING, Finding, Verdict
@@ -66,6 +65,7 @@ class UnitUnderTest:
             cotangents=cotangents,
             function=self._function(probe),
             reproduce=self._reproduce(list(inputs.values()), cotangents, i, shown_index),
+            _failure=(traced, mismatch) if index is not None and traced.elementwise[i] else None,
             **details,
         )
 
@@ -106,6 +106,7 @@ class UnitUnderTest:
             return f"jnp.array({literal(x)}, jnp.{x.dtype})"
 
         element = subscript(index)
+        pullback = "jax.jit(pullback)" if self.traced.has_jaxprs else "pullback"
         if (
             self.source is None
             or len(gs) > 1
@@ -114,7 +115,7 @@ class UnitUnderTest:
             return (
                 f"found = {THIS_FINDING}\n"
                 "_, pullback = jax.vjp(found.function, *found.inputs.values())\n"
-                f"print(jax.jit(pullback)(list(found.cotangents))[{i}]{element})"
+                f"print({pullback}(list(found.cotangents))[{i}]{element})"
             )
         names = self.traced.names
         lines = [f"{name} = {array(x)}" for name, x in zip(names, xs, strict=True)]

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.equinox import is_equinox
+from ferrax._util.internals import users_function
 from ferrax._util.nodes import is_node
 from ferrax.rules import Op
 from ferrax.rules.declaration import Rule
@@ -263,12 +264,12 @@ def _option_names(rule: Rule) -> list[str]:
 
 def name_of(fn: Any) -> str:
     fn = getattr(fn, "func", fn) if isinstance(fn, functools.partial) else fn
-    return getattr(fn, "__name__", type(fn).__name__)
+    return getattr(users_function(fn), "__name__", type(fn).__name__)
 
 
 def _argument_name(fn: Callable[..., Any], position: int) -> str:
     try:
-        parameters = list(inspect.signature(fn).parameters.values())
+        parameters = list(inspect.signature(users_function(fn)).parameters.values())
     except (TypeError, ValueError):
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

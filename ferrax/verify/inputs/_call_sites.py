@@ -14,15 +14,16 @@ from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, literals
 from ferrax.verify.inputs._custom_rules import autodiff_reference, is_transparent
 from ferrax.verify.inputs._definitions import rule_of
-from ferrax.verify.inputs._search import cotangents
+from ferrax.verify.inputs._search import cotangents, masked
 from ferrax.verify.numerics._differences import scale_at_zero
-from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact
+from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact, is_opaque
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of, real_parts
 
 # A rule in a loop is called many times. The first two calls and the last one are kept.
 _MAX_RECORDED_CALLS = 3
 # The relative step of a central difference in float32, whose two errors are then near 1e-5.
 _STEP = 3e-3
+_DECOMPOSITIONS = ("svd", "eig", "eigh", "qr", "schur")
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,26 +84,45 @@ class CallSite:
         steps = equations(self.traced.rule)
         return self.rule, frozenset((e.primitive.name, *map(str, literals(e))) for e in steps)
 
+    @property
+    def may_have_a_gauge(self) -> bool:
+        """Whether its outputs may be one answer among many, so that a part of them has no slope.
+
+        A complex singular vector has an arbitrary phase, and the potentials that Sinkhorn's
+        iteration finds have an arbitrary shift. The function around it then cancels that part.
+        """
+        return self.traced.iterates or has_arbitrary_phase(self.traced)
+
     def inputs(self, call: Sequence[Any]) -> Arrays:
         """The active inputs of a recorded call, as `traced` takes them."""
         parts = (part for i in sorted(self.active) for part in real_parts(np.asarray(call[i])))
         return [part.astype(np.float64) for part in parts]
 
     def probes(self, like: Probe, rng: np.random.Generator) -> dict[int, Probe]:
-        """The recorded calls by position, with cotangents of the size of those in `like`."""
+        """The recorded calls by position, with cotangents like those of `like`."""
         sizes = np.abs(np.concatenate([g.ravel() for g in like.gs]))
-        size = float(np.median(sizes)) if like.output is None else 1
+        size = float(np.median(sizes)) if like.output is None and like.kind != "masked" else 1
         probes = {}
         for position, call in enumerate(self.calls):
             xs = self.inputs(call)
             rest = [x for i, x in enumerate(call) if i not in self.active]
             if not any(np.isnan(x).any() for x in xs):
                 gs = cotangents(self.traced, rng, size, like.output)
-                probes[position] = Probe(like.kind, xs, gs, rest, like.output)
+                gs = masked(gs, rng, wholly=not sizes.any()) if like.kind == "masked" else gs
+                probes[position] = dataclasses.replace(like, xs=xs, gs=gs, rest=rest)
         return probes
 
     def record(self, *args: Any) -> None:
         self.calls[_MAX_RECORDED_CALLS - 1 :] = [args]
+
+
+def has_arbitrary_phase(traced: TracedFunction) -> bool:
+    """Whether it takes complex arrays from a decomposition, or from code that may be one."""
+    return any(
+        (e.primitive.name in _DECOMPOSITIONS or is_opaque(e))
+        and any(_is_complex(v.aval) for v in e.outvars)
+        for e in equations(traced.forward)
+    )
 
 
 def _is_complex(like: Any) -> bool:
@@ -129,7 +149,7 @@ class CallSites(Interpreter):
         """Fill each site's `calls` by running the function at `probe`."""
         for site in self._sites.values():
             site.calls.clear()
-        self._record(*probe.xs, *probe.rest)
+        self._record.attempt(*probe.xs, *probe.rest)
         jax.effects_barrier()
 
     def has_hidden_inputs(self, site: CallSite, probe: Probe) -> bool:

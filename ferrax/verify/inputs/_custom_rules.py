@@ -10,12 +10,12 @@ import jax
 from ferrax import rules
 from ferrax._util import internals
 from ferrax.graph.ir.interpreter import Interpreter
-from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, scope
-from ferrax.verify.inputs._definitions import JAX, rule_of
+from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, equations, scope
+from ferrax.verify.inputs._definitions import rule_of
+from ferrax.verify.numerics._anchoring import is_installed, stops
 from ferrax.verify.numerics._traced import FlatFunction, TracedFunction, pullback_of
 
 _RULES = os.path.dirname(rules.__file__) + os.sep
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", JAX, _RULES)
 
 
 def is_declared(rule: CustomRule) -> bool:
@@ -32,7 +32,7 @@ def is_from_a_library(rule: CustomRule) -> bool:
 
 
 def _is_installed(path: str) -> bool:
-    return any(folder in path for folder in _INSTALLED)
+    return is_installed(path) or path.startswith(_RULES)
 
 
 def _is_internal_wrapper(rule: CustomRule) -> bool:
@@ -80,15 +80,7 @@ def is_one_call(jaxpr: Any) -> bool:
 
 def stopped_gradients(jaxpr: Any) -> list[str]:
     """The `file:line` of each `stop_gradient` that is outside rules and libraries."""
-    places: list[str] = []
-    for equation in equations(jaxpr, is_transparent):
-        if equation.primitive.name == "stop_gradient" and equation.source_info.traceback:
-            frames = equation.source_info.traceback.frames
-            calls = [i for i, frame in enumerate(frames) if frame.function_name == "stop_gradient"]
-            caller = frames[calls[0] + 1] if calls else None
-            if caller and not _is_installed(caller.file_name):
-                places.append(f"{caller.file_name}:{caller.line_num}")
-    return list(dict.fromkeys(places))
+    return [place for place in stops(jaxpr, is_transparent) if not _is_installed(place)]
 
 
 def applied_rules(jaxpr: Any) -> Iterator[str]:

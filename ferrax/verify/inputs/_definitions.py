@@ -1,26 +1,24 @@
 """Which gradient rule an equation uses, and where that rule was written."""
 
 import functools
+import inspect
 import itertools
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import ad
 
-from ferrax._util.internals import EQUINOX_WRAPPERS, place_of
-from ferrax.graph.ir.jaxprs import CustomRule, custom_rule, equations
+from ferrax._util.internals import DEFJVPS_FILE, EQUINOX_WRAPPERS, place_of, users_function
+from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, custom_rule, equations
 from ferrax.verify.numerics._float64 import is_inexact
-
-JAX = os.path.dirname(jax.__file__) + os.sep
 
 
 def rule_of(equation: Any) -> CustomRule | None:
     """The `custom_vjp` or `custom_jvp` that an equation calls, or the rule of a new primitive."""
     rule = custom_rule(equation)
     if rule is not None:
-        return _unwrapped(rule, equation) if EQUINOX_WRAPPERS in rule.defined else rule
+        return _unwrapped(rule, equation) if _is_a_wrapper(rule) else rule
     primitive = equation.primitive
     if primitive not in ad.primitive_jvps:
         return None
@@ -44,13 +42,51 @@ def _places(x: Any) -> Iterator[str]:
         yield place
 
 
+def declared_on(fn: Any) -> list[CustomRule]:
+    """The rule of a `custom_vjp` or a `custom_jvp`, for when no jaxpr shows it."""
+    if not isinstance(fn, jax.custom_vjp | jax.custom_jvp):
+        return []
+    function = inspect.unwrap(users_function(fn))
+    name, backward = getattr(function, "__name__", "?"), place_of(getattr(fn, "bwd", None))
+    return [CustomRule(name, place_of(function) or "", backward)]
+
+
+def _is_a_wrapper(rule: CustomRule) -> bool:
+    """Whether Equinox or `jax.custom_gradient` made the rule, around a function of the user's."""
+    return EQUINOX_WRAPPERS in rule.defined or rule.defined.startswith(DEFJVPS_FILE)
+
+
 def _unwrapped(rule: CustomRule, equation: Any) -> CustomRule:
-    """The function that Equinox's wrapper calls, as the tracebacks of its body show it."""
+    """The function that a wrapper calls, as the tracebacks of its equations show it."""
+    wrapper = rule.defined.rpartition(":")[0]
     for step in equations(equation.params["call_jaxpr"], lambda _: False):
-        traceback = step.source_info.traceback
-        for called, caller in itertools.pairwise(traceback.frames if traceback else ()):
-            is_wrapper = caller.function_name.endswith(rule.name)
-            if is_wrapper and caller.file_name.endswith(EQUINOX_WRAPPERS):
-                name = called.function_name.rpartition(".")[2]
-                return CustomRule(name, f"{called.file_name}:{called.function_start_line}", None)
+        for called, caller in itertools.pairwise(_frames(step)):
+            if f"{caller.file_name}:{caller.function_start_line}" == rule.defined:
+                return _defined_at(called.function_name, called)
+    # A body that only returns its input has no equation, but the backward pass has some.
+    for step in _backward_equations(equation) if wrapper == DEFJVPS_FILE else ():
+        frame = next((f for f in _frames(step) if not f.file_name.startswith(JAX)), None)
+        if frame and frame.file_name != __file__ and "<locals>" in frame.function_name:
+            return _defined_at(frame.function_name.rpartition(".<locals>")[0], frame)
     return rule
+
+
+def _frames(equation: Any) -> Sequence[Any]:
+    return getattr(equation.source_info.traceback, "frames", ())
+
+
+def _defined_at(qualified_name: str, frame: Any) -> CustomRule:
+    place = f"{frame.file_name}:{frame.function_start_line}"
+    return CustomRule(qualified_name.rpartition(".")[2], place, None)
+
+
+def _backward_equations(equation: Any) -> list[Any]:
+    def pullback(*args: Any) -> Any:
+        ys, pull = jax.vjp(lambda *own: bind(equation, [*args[:count], *own]), *args[count:])
+        return pull(ys)
+
+    count = equation.params["num_consts"]
+    try:
+        return list(equations(jax.make_jaxpr(pullback)(*(v.aval for v in equation.invars))))
+    except Exception:  # the check reports the error of a rule that cannot be traced
+        return []

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import RULES, equations, literals
+from ferrax.verify.inputs._boundaries import probes_beside_thresholds
 from ferrax.verify.numerics._comparison import ORDINARY_SIZES
 from ferrax.verify.numerics._float64 import is_inexact
-from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, finfo
+from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, as_stored
 
 Interval = tuple[float, float]
 _Recipe = tuple[str, Callable[[], Probe]]  # the kind of a probe, and a function that makes it
@@ -35,10 +36,23 @@ def cotangents(
     With `output`, those of all other outputs are 0.
     """
     gs = [
-        _as_stored(rng.choice([-size, size], y.shape) * rng.uniform(0.5, 2, y.shape), y)
+        as_stored(rng.choice([-size, size], y.shape) * rng.uniform(0.5, 2, y.shape), y)
         for y in traced.output_types
     ]
     return gs if output is None else [g * (i == output % len(gs)) for i, g in enumerate(gs)]
+
+
+def masked(gs: Arrays, rng: np.random.Generator, *, wholly: bool) -> Arrays:
+    """Cotangents with zeros, as a mask or a weight of 0 gives them.
+
+    Unless `wholly`, the first half of each is 0 and a quarter of the rest, but not the last one.
+    """
+
+    def kept(g: np.ndarray) -> np.ndarray:
+        position = np.arange(g.size).reshape(g.shape)
+        return (position >= g.size // 2) & (rng.random(g.shape) > 0.25) | (position == g.size - 1)
+
+    return [np.where(not wholly and kept(g), g, 0) for g in gs]
 
 
 def thresholds(*jaxprs: Any) -> list[float]:
@@ -93,6 +107,8 @@ class Search:
         # Cotangents of several sizes expose a rule that is not linear in the cotangent.
         for size in (1, 1e3, 1e-3):
             yield self._recipe("generic", self._similar, cotangent=size)
+        yield "masked", lambda: self._masked(wholly=True)
+        yield "masked", lambda: self._masked(wholly=False)
         yield self._recipe("scaled", lambda x: self._similar(x) * self._signs(x))
         for scale in _SCALES:
             yield from self._rescaled("scaled", scale)
@@ -113,13 +129,22 @@ class Search:
             xs = list(probe.xs)
             for i in scalars:
                 moved = np.where(xs[i] == 0, 0.05, xs[i]) * self.rng.uniform(0.9, 0.98)
-                xs[i] = _as_stored(within(moved, self.domains[i], self.rng), self.traced.types[i])
+                xs[i] = as_stored(within(moved, self.domains[i], self.rng), self.traced.types[i])
             yield probe.at(xs)
         rules = (e for e in equations(self.traced.forward) if e.primitive.name in RULES)
         count = max([len(self.traced.output_types), *(len(rule.outvars) for rule in rules)])
         for output in range(min(count, _MAX_OUTPUTS)) if count > 1 else ():
             gs = cotangents(self.traced, self.rng, output=output)
             yield dataclasses.replace(self._probe("scaled", self._similar), gs=gs, output=output)
+
+    def beside_thresholds(self, ends: Sequence[Probe], within_ferrax: bool) -> Iterator[Probe]:
+        """Probes on both sides of each comparison that has another outcome at two of `ends`."""
+        large = self._probe("scaled", self._similar, cotangent=1e6)
+        yield from probes_beside_thresholds(self.traced, [*ends, large], within_ferrax, self.rng)
+
+    def _masked(self, *, wholly: bool) -> Probe:
+        probe = self._probe("generic", self._similar)
+        return Probe("masked", probe.xs, masked(probe.gs, self.rng, wholly=wholly))
 
     def _signs(self, x: np.ndarray) -> np.ndarray:
         return self.rng.choice([-1.0, 1.0], x.shape)
@@ -222,7 +247,7 @@ class Search:
             else:
                 new = self._similar(x)
             new = within(np.where(np.isfinite(x), new, x), self.domains[i], self.rng)
-            xs.append(_as_stored(new, like))
+            xs.append(as_stored(new, like))
         return Probe(kind, xs, cotangents(self.traced, self.rng, cotangent))
 
 
@@ -239,10 +264,3 @@ def within(x: np.ndarray, domain: Interval, rng: np.random.Generator) -> np.ndar
             x == edge, 1, np.maximum(np.abs(x - edge), 1e-3 * abs(edge))
         )
     return np.where((low < x) & (x < high), x, inside)
-
-
-def _as_stored(x: np.ndarray, like: Any) -> np.ndarray:
-    """`x` rounded to the dtype of `like` and kept well inside its normal range, as float64."""
-    _, tiny, largest = finfo(like)
-    clipped = np.sign(x) * np.clip(np.abs(x), 16 * tiny, largest / 4)
-    return np.asarray(np.where(np.isfinite(x), clipped, x)).astype(like.dtype).astype(np.float64)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ferrax.verify.numerics._differences import scale_at_zero
+from ferrax.verify.numerics._differences import nudged
 from ferrax.verify.numerics._traced import Evaluation, Probe, TracedFunction, finfo, max_abs
 
 # An error that shows only at inputs outside these magnitudes is attributed to a numerical guard,
@@ -38,6 +38,8 @@ class Mismatch:
         argument: The position of the input in `probe.xs`.
         index: The element of that input. If `None`, the values are directional derivatives.
         extreme: Whether the probe is "extreme", or the inputs are outside `ORDINARY_SIZES`.
+        slight: The terms of the gradient cancel here, and the error is no more than their rounding
+            in float32.
     """
 
     probe: Probe
@@ -46,6 +48,11 @@ class Mismatch:
     got: float
     expected: float
     extreme: bool = False
+    slight: bool = False
+
+    @property
+    def relative_error(self) -> float:
+        return abs(self.got - self.expected) / max(abs(self.got), abs(self.expected))
 
 
 class Comparison:
@@ -63,7 +70,7 @@ class Comparison:
         # An output that is infinite in its dtype, like a masked log-probability, gets no cotangent.
         outputs = zip(self.exact.ys, traced.output_types, strict=True)
         finite = [np.abs(y) <= finfo(like)[2] for y, like in outputs]
-        if not all(map(np.all, finite)):
+        if not (all(map(np.all, finite)) or self.exact.rule.error):
             gs = [np.where(ok, g, 0) for ok, g in zip(finite, probe.gs, strict=True)]
             probe = dataclasses.replace(probe, gs=gs)
             self.exact = traced.evaluate(probe)
@@ -71,6 +78,7 @@ class Comparison:
         self.undecided = False
         self.reference_refuted = False
         self._masked_by_noise = False  # a large difference was accepted only because of noise
+        self._leeway = [np.zeros(x.shape) for x in probe.xs]  # errors to overlook in the gradients
 
     def in_domain(self, argument: int) -> np.ndarray:
         """Which elements of an input lie in the function's domain: where its value is finite."""
@@ -78,7 +86,8 @@ class Comparison:
         if self.traced.elementwise[argument]:
             return self._finite[0]
         # Near the example, an infinite output is taken for a masked value, and only NaN counts.
-        masked_only = self.probe.like_example and not any(np.isnan(y).any() for y in self.exact.ys)
+        is_near = self.probe.like_example or self.probe.kind == "masked"
+        masked_only = is_near and not any(np.isnan(y).any() for y in self.exact.ys)
         return np.full(shape, masked_only or all(map(np.all, self._finite)))
 
     @property
@@ -106,14 +115,14 @@ class Comparison:
         if self.exact.reference is None:
             return self.in_domain(argument) * self.rng.uniform(1, 2, got.shape)
         references = [self.exact]
-        if nearby and self.probe.kind not in ("generic", "scaled", "extreme"):
+        if nearby and self.probe.kind not in ("generic", "masked", "scaled", "extreme"):
             references.append(self._neighbour)
-        worst = np.zeros(got.shape)
+        worst, leeway = np.zeros(got.shape), self._leeway[argument]
         for evaluation in references:
             assert evaluation.reference is not None
             want = evaluation.reference.grads[argument]
             gap = np.abs(got - want)
-            close = (gap <= self._allowed_error(argument, np.abs(want))) & np.isfinite(gap)
+            close = (gap <= self._allowed_error(argument, np.abs(want)) + leeway) & np.isfinite(gap)
             worst = np.maximum(worst, np.where(close, 0, np.nan_to_num(gap, nan=np.inf)))
         return np.where(self.in_domain(argument), worst, 0)
 
@@ -191,12 +200,7 @@ class Comparison:
         return self.traced.tolerance * size + floor
 
     def _nearby(self) -> Evaluation:
-        """The evaluation at a random point, at a relative distance of about 1e-9."""
-        xs = [
-            x + 1e-9 * self.rng.normal(size=x.shape) * np.where(x == 0, scale_at_zero(x), np.abs(x))
-            for x in self.probe.xs
-        ]
-        return self.traced.evaluate(self.probe.at(xs))
+        return self.traced.evaluate(self.probe.at(nudged(self.probe.xs, self.rng)))
 
     @functools.cached_property
     def _neighbour(self) -> Evaluation:

@@ -5,11 +5,15 @@ tolerance and the measured rounding noise together. So a valid subgradient passe
 does a rule that is more accurate than its reference.
 """
 
+import copy
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
+from ferrax.verify.numerics._anchoring import Anchor, is_installed, stops
 from ferrax.verify.numerics._comparison import (
     ABSOLUTE_TOLERANCE,
     LARGE_DIFFERENCE,
@@ -18,7 +22,7 @@ from ferrax.verify.numerics._comparison import (
     Mismatch,
 )
 from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
-from ferrax.verify.numerics._screening import find_suspect
+from ferrax.verify.numerics._screening import find_suspect, is_clearly_right
 from ferrax.verify.numerics._traced import Arrays, finfo, max_abs
 
 # Unless a function is elementwise, each element needs its own finite differences, so only this many
@@ -27,6 +31,9 @@ _MAX_COORDINATES = 2
 # Up to this input magnitude, a NaN or infinite gradient is attributed to the formula itself.
 # Beyond it, float64 may have overflowed.
 _NO_OVERFLOW_SIZE = 30
+# An error is slight if a relative error of this size in each operation would cause as much. A guard
+# of 1e-6 in a divisor near 1 stays below it.
+_SLIGHT = NOISE_MARGIN * 2.0**-23
 
 
 def along_ties(xs: Arrays, rng: np.random.Generator) -> Arrays:
@@ -65,13 +72,81 @@ class DerivativeComparison(Comparison):
                     return found
         return None
 
+    def mismatch_without_reference(self) -> Mismatch | None:
+        """The first error that finite differences find, even one that the reference shares."""
+        blind, at_a_kink = copy.copy(self), None
+        blind.exact = dataclasses.replace(self.exact, reference=None)
+        for i, x in enumerate(self.probe.xs):
+            if not x.size or not self.in_domain(i).any():
+                continue
+            if is_clearly_right(self.traced, self.probe, self.exact, i, self.rng):
+                continue
+            if self.traced.elementwise[i]:
+                found = blind._confirm_elementwise(i, self.in_domain(i))
+            elif np.isfinite(self.exact.rule.grads[i]).all() and not blind._is_smooth(i):
+                found, at_a_kink = None, i
+            else:
+                suspect = find_suspect(self.traced, self.probe, self.exact, i, self.rng)
+                found = None if suspect is None else blind._confirm_at(i, suspect)
+            if found:
+                return found
+        return None if at_a_kink is None else blind._confirm_along_ties(at_a_kink)
+
+    def respecting_stops(
+        self, found: Mismatch, find: Callable[[Self], Mismatch | None]
+    ) -> tuple[Self, Mismatch | None]:
+        """Search again with finite differences in which each `stop_gradient` is a constant.
+
+        Returns the comparison that agrees best with the gradient, and what `find` found in it.
+        """
+        best = self, found
+        for libraries in sorted(set(map(is_installed, stops(self.traced.forward)))):
+            probe = dataclasses.replace(self.probe, anchor=Anchor(self.probe.xs, libraries))
+            other = type(self)(self.traced, probe, self.rng)
+            if (again := find(other)) is None:
+                return other, None
+            best = min(best, (other, again), key=lambda pair: pair[1].relative_error)
+        return best
+
+    def is_isolated(self, found: Mismatch) -> bool:
+        """Whether the gradient is right at the points beside the probe, so only wrong at it."""
+        if found.index is None:
+            return False
+        beside = np.array([bound[found.index] for bound in self._gradient_bounds[found.argument]])
+        error = np.nan_to_num(abs(found.got - found.expected), nan=np.inf)
+        return bool(np.all(np.abs(beside - found.expected) < error / 2))
+
+    def graded(self, found: Mismatch) -> Mismatch:
+        """`found`, marked if it is slight. A larger error at this probe then takes its place.
+
+        Where terms cancel, as in a saturated softmax, the gradient is near 0. A guard of 1e-10 in
+        a divisor then changes all its digits, and still does less harm than rounding does.
+        """
+        # Near the example, an error must also be small beside the rest of its gradient.
+        near = self.probe.like_example
+        limits = [
+            self.traced.tolerance * max_abs(g) if near else np.inf for g in self.exact.rule.grads
+        ]
+        error = abs(found.got - found.expected)
+        if found.extreme or not error <= limits[found.argument]:
+            return found
+        lenient = copy.copy(self)
+        terms = self.traced.sensitivity(self.probe, self.exact)
+        lenient._leeway = [np.minimum(_SLIGHT * t, c) for t, c in zip(terms, limits, strict=True)]
+        if found.index is not None and error > lenient._leeway[found.argument][found.index]:
+            return found
+        return lenient.mismatch() or dataclasses.replace(found, slight=True)
+
     def mismatch_at(self, place: Mismatch) -> Mismatch | None:
         """The mismatch, if any, at the element at which another comparison found one."""
         if place.index is None:
             return self._confirm_along_ties(place.argument)
-        only = np.zeros(self.probe.xs[place.argument].shape)
-        only[place.index] = 1
-        return self._confirm_by_coordinate(place.argument, only)
+        return self._confirm_at(place.argument, place.index)
+
+    def _confirm_at(self, argument: int, index: tuple[int, ...]) -> Mismatch | None:
+        only = np.zeros(self.probe.xs[argument].shape)
+        only[index] = 1
+        return self._confirm_by_coordinate(argument, only)
 
     def _confirm_elementwise(self, argument: int, discrepancy: np.ndarray) -> Mismatch | None:
         """Test all elements of an input at once, as each affects only its own output."""
@@ -103,7 +178,7 @@ class DerivativeComparison(Comparison):
             worst.append(np.argmax(discrepancy / (np.abs(np.nan_to_num(got)) + 1e-300)))
         for flat in dict.fromkeys(worst):
             index = tuple(map(int, np.unravel_index(flat, x.shape)))
-            if np.isfinite(got[index]) and not self._is_smooth:
+            if np.isfinite(got[index]) and not self._is_smooth(argument):
                 return self._confirm_along_ties(argument)
             direction = np.zeros(x.shape)
             direction[index] = 1
@@ -127,13 +202,13 @@ class DerivativeComparison(Comparison):
         moves = along_ties(xs, self.rng)
         found = self.slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         terms = np.concatenate([(g * move).ravel() for g, move in zip(grads, moves, strict=True)])
-        noises = zip(self.noise.rule.grads, moves, strict=True)
         slack = (
             self.traced.tolerance * (found.size + np.abs(terms).sum() / 100) + ABSOLUTE_TOLERANCE
         )
         if self.probe.like_example and found.high - found.low <= 2 * found.error + slack:
             self._masked_by_noise |= bool(found.distance(terms.sum()) > LARGE_DIFFERENCE * slack)
-        slack += NOISE_MARGIN * sum(np.sum(noise * np.abs(move)) for noise, move in noises)
+        for noise, leeway, move in zip(self.noise.rule.grads, self._leeway, moves, strict=True):
+            slack += np.sum((NOISE_MARGIN * noise + leeway) * np.abs(move))
         if found.high - found.low <= 2 * found.error + slack < found.distance(terms.sum()):
             return Mismatch(self.probe, argument, None, terms.sum(), float(found.low))
         return None
@@ -163,12 +238,24 @@ class DerivativeComparison(Comparison):
         if self.noise.reference is not None:
             reference_noise = self.noise.reference.grads[argument][at]
             noise = noise + np.where(np.isfinite(reference_noise), reference_noise, 0)
-        off = found.distance(got) > allowed + NOISE_MARGIN * noise
+        off = found.distance(got) > allowed + NOISE_MARGIN * noise + self._leeway[argument][at]
         accepted = known & ~off & self.in_domain(argument)[at]
         self._record_if_masked(argument, at, accepted, found.distance(got), found.size)
-        return known & np.where(np.isfinite(got), off, self._has_moderate_inputs(argument))
+        if np.all(np.isfinite(got)):
+            return known & off
+        # In large rounding noise, a jump looks like a huge slope with as large an error.
+        has_slope = found.error <= np.maximum(found.size / 10, max_abs(*self.probe.gs))
+        is_lost = has_slope & self._should_be_finite(argument, at)
+        return known & np.where(np.isfinite(got), off, is_lost)
 
-    def _has_moderate_inputs(self, argument: int) -> np.ndarray:
+    def _should_be_finite(self, argument: int, at: Any) -> np.ndarray:
+        """Whether a gradient that is not finite, where the slope is, counts against the formula."""
+        if self.probe.kind == "example":
+            return np.array(True)
+        if self.probe.kind == "masked":  # 0 times an infinite slope may be NaN
+            gs = [np.where(finite, 1.0, 0) for finite in self._finite]
+            unmasked = self.traced.evaluate(dataclasses.replace(self.probe, gs=gs))
+            return np.isfinite(unmasked.rule.grads[argument][at])
         if self.traced.elementwise[argument]:
             return np.abs(self.probe.xs[argument]) <= _NO_OVERFLOW_SIZE
         return np.array(not self._extreme and max_abs(*self.probe.xs) <= _NO_OVERFLOW_SIZE)
@@ -205,13 +292,10 @@ class DerivativeComparison(Comparison):
         """For each input, the least and the greatest gradient at random points beside the probe."""
         count = 64 if sum(x.size for x in self.probe.xs) < 1000 else 16
         runs = zip(*(self._nearby().rule.grads for _ in range(count)), strict=True)
-        return [np.stack([np.min(grads, 0), np.max(grads, 0)]) for grads in runs]
+        return [np.stack([np.fmin.reduce(grads), np.fmax.reduce(grads)]) for grads in runs]
 
-    @property
-    def _is_smooth(self) -> bool:
-        """Whether the gradient varies by at most 0.1% beside the probe, so there is no kink."""
+    def _is_smooth(self, argument: int) -> bool:
+        """Whether a gradient varies by at most 0.1% beside the probe, so there is no kink."""
+        low, high = self._gradient_bounds[argument]
         level = 1e-9 * max_abs(*self._gradient_bounds)
-        return not any(
-            np.any(high - low > 1e-3 * max_abs(low, high) + level)
-            for low, high in self._gradient_bounds
-        )
+        return not np.any(high - low > 1e-3 * max_abs(low, high) + level)

@@ -34,6 +34,12 @@ def scale_at_zero(x: np.ndarray) -> float:
     return min(max_abs(x), 1.0) or 1.0
 
 
+def nudged(xs: Arrays, rng: np.random.Generator) -> Arrays:
+    """A random point at a relative distance of about 1e-9."""
+    sizes = (np.where(x == 0, scale_at_zero(x), np.where(np.isinf(x), 0, np.abs(x))) for x in xs)
+    return [x + 1e-9 * rng.normal(size=x.shape) * size for x, size in zip(xs, sizes, strict=True)]
+
+
 def longest_step(x: np.ndarray) -> np.ndarray:
     """For each element, a step of at most half its size. A power of two keeps x + step exact."""
     return np.asarray(2.0 ** np.floor(np.log2(np.where(x == 0, scale_at_zero(x), np.abs(x)))) / 2)

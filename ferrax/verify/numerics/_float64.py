@@ -249,6 +249,16 @@ class Program:
                 [np.asarray(x).astype(_widened(x.dtype)) for x in outputs] for outputs in results
             ]
 
+    def attempt(self, *args: Any) -> tuple[list[list[np.ndarray]], Exception | None]:
+        """The results, or else NaN for each and the error of a callback that refused the inputs."""
+        try:
+            return self(*args), None
+        except Exception as error:  # a callback may raise anything
+            jaxprs = [jaxpr for jaxpr, _ in self._runs]
+            if not any(is_opaque(e) or _calls_back(e) for j in jaxprs for e in equations(j)):
+                raise
+            return [[np.full(y.shape, np.nan) for y in j.out_avals] for j in jaxprs], error
+
     @functools.cached_property
     def _suits_numpy(self) -> bool:
         return self._small and all(_is_plain(jaxpr) for jaxpr, _ in self._runs)
@@ -264,6 +274,11 @@ class Program:
             interpreter.run(jaxpr, *args, consts=list(map(interpreter.constant, own)))
             for (jaxpr, interpreter), own in zip(self._runs, consts, strict=True)
         ]
+
+
+def _calls_back(equation: Any) -> bool:
+    """A library's primitive, such as that of a linear solver, may have a callback in its body."""
+    return equation.primitive not in _JAX_PRIMITIVES
 
 
 def _is_plain(jaxpr: Any) -> bool:

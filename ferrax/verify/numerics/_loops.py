@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 
 from ferrax.graph.ir.jaxprs import equations, opened, scan_layout
 from ferrax.verify.numerics._float64 import BoundedInterpreter, is_inexact, is_opaque
@@ -55,8 +56,14 @@ def _walks_over_data(loop: Any) -> bool:
 
 
 def run_on(jaxpr: Any, loops: Collection[Any], steps: int) -> Any:
-    """A jaxpr in which each of `loops` takes `steps` more steps after it would have ended."""
-    interpreter = _RunningOn({id(loop) for loop in loops}, steps)
+    """A jaxpr in which each of `loops` takes `steps` more steps after it would have ended.
+
+    A scan inside another of them keeps its length. Solvers use one to take several steps between
+    their tests of convergence, and lengthening both would square the work.
+    """
+    inner = (e for loop in loops for e in equations(_layout(loop)[0]))
+    blocks = {id(e) for e in inner if e.primitive.name == "scan"}
+    interpreter = _RunningOn({id(loop) for loop in loops} - blocks, steps)
     return jax.make_jaxpr(lambda *args: interpreter.run(jaxpr, *args))(*jaxpr.in_avals)
 
 
@@ -65,7 +72,8 @@ class _RunningOn(BoundedInterpreter):
         self._loops, self._steps = loops, steps
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
-        outputs = super().equation(equation, args)
+        with source_info_util.user_context(equation.source_info.traceback):  # for `_anchoring`
+            outputs = super().equation(equation, args)
         if id(equation) not in self._loops:
             return outputs
         body, constants, carried, scanned = _layout(equation)

@@ -11,13 +11,16 @@ import numpy as np
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
+from ferrax.verify.numerics._anchoring import Anchor, anchored
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
+    FLOAT64_EPSILON,
     BoundedInterpreter,
     Float64Interpreter,
     Program,
     bitcast_epsilon,
     constant_epsilon,
+    is_opaque,
     names,
     opaque_epsilon,
 )
@@ -49,10 +52,13 @@ class Probe:
             the example's signs and sizes. "scaled" has other sizes or signs, and "extreme" very
             large or very small ones. "zeros", "ties" and "threshold" contain such values exactly.
             In a "sweep", each element of one input is a different point on the real line.
+            "masked" is like "generic", but some or all of its cotangents are 0.
         xs: The differentiated inputs.
         gs: A cotangent for each output.
         rest: Inputs that are not differentiated.
         output: If given, only the output at this position, modulo their number, has a cotangent.
+        beside_threshold: It lies just to one side of a point at which a comparison flips.
+        anchor: If given, `TracedFunction.values` holds each `stop_gradient` at its value there.
     """
 
     kind: str
@@ -60,6 +66,8 @@ class Probe:
     gs: Arrays
     rest: Sequence[Any] = ()
     output: int | None = None
+    beside_threshold: bool = False
+    anchor: Anchor | None = None
 
     @property
     def like_example(self) -> bool:
@@ -71,10 +79,14 @@ class Probe:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """Outputs and gradients at one probe."""
+    """Outputs and gradients at one probe.
+
+    If a callback refuses the inputs, all are NaN, and `error` is what it raised.
+    """
 
     ys: Arrays
     grads: Arrays
+    error: Exception | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +119,8 @@ class TracedFunction:
         reference: Given this object, returns the jaxpr of the reference pullback or `None`.
     """
 
+    has_jaxprs = True
+
     def __init__(
         self,
         fn: FlatFunction,
@@ -118,6 +132,7 @@ class TracedFunction:
         self.fn, self.names = fn, list(names)
         self.types, self.rest_types = list(types), list(rest_types)
         self._reference = reference
+        self._anchored_programs: dict[bool, Program] = {}
 
     @functools.cached_property
     def forward(self) -> Any:
@@ -195,39 +210,38 @@ class TracedFunction:
 
     def evaluate(self, probe: Probe) -> Evaluation:
         """The outputs, the rule's gradients and the reference's gradients, in float64."""
-        return self._evaluation(self._float64(*self._arguments(probe)))
+        return self._evaluation(*self._float64.attempt(*self._arguments(probe)))
 
     def values(self, probe: Probe) -> Arrays:
         """The outputs alone, in float64."""
-        return self._values(*probe.xs, *probe.rest)[0]
+        if anchor := probe.anchor:
+            program = self._anchored(anchor.libraries)
+            return program.attempt(*anchor.xs, *probe.xs, *probe.rest)[0][0]
+        return self._values.attempt(*probe.xs, *probe.rest)[0][0]
 
     def in_working_precision(self, probe: Probe) -> Result:
-        return self._result(self._working(*self._arguments(probe))[0])
+        (flat,), error = self._working.attempt(*self._arguments(probe))
+        return self._result(flat, error)
 
     def noise(self, probe: Probe, exact: Evaluation) -> Evaluation:
         """How far rounding can move each number in `exact`, the result of `evaluate(probe)`.
 
         It is the larger change in two perturbed runs, and infinite where either gives NaN.
         """
-        runs, size = self._perturbed(*self._arguments(probe)), 2 + (self.reference is not None)
+        runs, size = self._perturbed.attempt(*self._arguments(probe))[0], len(self._jaxprs)
         perturbed = [self._evaluation(runs[i : i + size]) for i in range(0, len(runs), size)]
+        return spread(perturbed, exact)
 
-        def spread(pick: Callable[[Any], Arrays]) -> Arrays:
-            gaps = [
-                [
-                    np.where(a == b, 0, np.abs(a - b))
-                    for a, b in zip(pick(run), pick(exact), strict=True)
-                ]
-                for run in perturbed
-            ]
-            widest = [np.max(each, 0) for each in zip(*gaps, strict=True)]
-            return [np.where(np.isnan(gap), np.inf, gap) for gap in widest]
+    def sensitivity(self, probe: Probe, exact: Evaluation) -> Arrays:
+        """How far each gradient moves if every operation has a relative error of about 1.
 
-        rule = Result(spread(lambda e: e.rule.ys), spread(lambda e: e.rule.grads))
-        reference = exact.reference and Result(
-            spread(lambda e: e.reference.ys), spread(lambda e: e.reference.grads)
-        )
-        return Evaluation(spread(lambda e: e.ys), rule, reference)
+        That is to first order: it is the size of the terms that a small gradient is the sum of.
+        """
+        if any(map(is_opaque, equations(self.rule))):  # its rounding would swamp that of float64
+            return [np.zeros(like.shape) for like in self.types]
+        runs = self._perturbed_rule(*self._arguments(probe))
+        gaps = _largest_gaps([self._result(run).grads for run in runs], exact.rule.grads)
+        return [np.nan_to_num(gap, posinf=0) / FLOAT64_EPSILON for gap in gaps]
 
     @functools.cached_property
     def _jaxprs(self) -> list[Any]:
@@ -241,6 +255,12 @@ class TracedFunction:
     @functools.cached_property
     def _values(self) -> Program:
         return self._program((self.forward, Float64Interpreter()))
+
+    def _anchored(self, libraries: bool) -> Program:
+        if libraries not in self._anchored_programs:
+            jaxpr = anchored(self.forward, len(self.types), libraries)
+            self._anchored_programs[libraries] = self._program((jaxpr, Float64Interpreter()))
+        return self._anchored_programs[libraries]
 
     @functools.cached_property
     def _working(self) -> Program:
@@ -259,6 +279,12 @@ class TracedFunction:
             )
         )
 
+    @functools.cached_property
+    def _perturbed_rule(self) -> Program:
+        # In one run the errors of two operations can cancel, for every element alike.
+        rng = np.random.default_rng(0)
+        return self._program(*((self.rule, PerturbedInterpreter(rng, False)) for _ in range(4)))
+
     def _program(self, *runs: tuple[Any, Interpreter]) -> Program:
         # A solver's steps are told from a slope by results that are equal to the last bit, so its
         # runs must not change from NumPy to XLA. Its loops would have to be compiled anyway.
@@ -267,13 +293,33 @@ class TracedFunction:
     def _arguments(self, probe: Probe) -> list[Any]:
         return [*probe.xs, *probe.rest, *probe.gs]
 
-    def _result(self, flat: Arrays) -> Result:
-        return Result(flat[: -len(self.types)], flat[-len(self.types) :])
+    def _result(self, flat: Arrays, error: Exception | None = None) -> Result:
+        return Result(flat[: -len(self.types)], flat[-len(self.types) :], error)
 
-    def _evaluation(self, runs: list[Arrays]) -> Evaluation:
-        return Evaluation(
-            runs[0], self._result(runs[1]), self._result(runs[2]) if runs[2:] else None
-        )
+    def _evaluation(self, runs: list[Arrays], error: Exception | None = None) -> Evaluation:
+        reference = self._result(runs[2]) if runs[2:] else None
+        return Evaluation(runs[0], self._result(runs[1], error), reference)
+
+
+def spread(runs: Sequence[Evaluation], exact: Evaluation) -> Evaluation:
+    """For each number in `exact`, its largest change in any run. A NaN counts as infinite."""
+
+    def of(pick: Callable[[Any], Arrays]) -> Arrays:
+        return _largest_gaps(list(map(pick, runs)), pick(exact))
+
+    rule = Result(of(lambda e: e.rule.ys), of(lambda e: e.rule.grads))
+    reference = exact.reference and Result(
+        of(lambda e: e.reference.ys), of(lambda e: e.reference.grads)
+    )
+    return Evaluation(of(lambda e: e.ys), rule, reference)
+
+
+def _largest_gaps(runs: Sequence[Arrays], exact: Arrays) -> Arrays:
+    gaps = [
+        np.max([np.where(x == want, 0, np.abs(x - want)) for x in xs], 0)
+        for want, *xs in zip(exact, *runs, strict=True)
+    ]
+    return [np.where(np.isnan(gap), np.inf, gap) for gap in gaps]
 
 
 def finfo(like: Any) -> tuple[float, float, float]:
@@ -295,3 +341,10 @@ def max_abs(*arrays: np.ndarray) -> float:
     return max(
         (float(np.max(np.abs(x), initial=0, where=np.isfinite(x))) for x in arrays), default=0
     )
+
+
+def as_stored(x: np.ndarray, like: Any) -> np.ndarray:
+    """`x` rounded to the dtype of `like` and kept well inside its normal range, as float64."""
+    _, tiny, largest = finfo(like)
+    clipped = np.sign(x) * np.clip(np.abs(x), 16 * tiny, largest / 4)
+    return np.asarray(np.where(np.isfinite(x), clipped, x)).astype(like.dtype).astype(np.float64)

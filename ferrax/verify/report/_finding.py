@@ -48,3 +48,4 @@ class Finding:
     function: Callable[..., Any] | None = None
     reproduce: str | None = None
     where: str | None = None
+    _failure: Any = dataclasses.field(default=None, repr=False)  # what to plot, if elementwise

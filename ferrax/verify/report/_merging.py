@@ -27,6 +27,7 @@ def merged(reports: Sequence[Report]) -> Report:
         warnings=tuple(dict.fromkeys(w for report in reports for w in report.warnings)),
         rules=tuple(dict.fromkeys(rule for report in reports for rule in report.rules)),
         errors=next((report.errors for report in worst_first if report.errors), ()),
+        _curves=min(reports, key=lambda report: SEVERITY.index(report.verdict))._curves,
         probes=sum(report.probes for report in reports),
     )
 

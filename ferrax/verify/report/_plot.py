@@ -12,12 +12,17 @@ _RULE, _TRUE = "#d9480f", "#1c7ed6"
 
 @dataclasses.dataclass(frozen=True)
 class Curves:
-    """The derivative from an elementwise rule and the true one, at the values `x` of one input."""
+    """The derivative from an elementwise rule and the true one, at the values `x` of one input.
+
+    Attributes:
+        failure: The input of a finding, and the rule's derivative and the true one there.
+    """
 
     argument: str
     x: np.ndarray
     rule: np.ndarray
     true: np.ndarray
+    failure: tuple[float, float, float] | None = None
 
 
 def as_svg(curves: Curves) -> str:
@@ -27,6 +32,8 @@ def as_svg(curves: Curves) -> str:
     if not values.size:
         return ""
     low, high = np.percentile(values, [2, 98])
+    marked = [y for y in (curves.failure or ())[1:] if np.isfinite(y)]
+    low, high = min([low, *marked]), max([high, *marked])
     margin = max(0.1 * (high - low), 1e-3 * abs(high)) or 0.5  # a flat line is not magnified
     low, high, first, last = low - margin, high + margin, curves.x[0], curves.x[-1]
 
@@ -68,6 +75,15 @@ def as_svg(curves: Curves) -> str:
     parts += [curve(curves.true, true), line(60, 16, 82, 16, true)]
     parts += [curve(curves.rule, rule), line(200, 16, 222, 16, rule)]
     parts += [text(88, 20, "true derivative", "start"), text(228, 20, "the rule", "start")]
+    if curves.failure:
+        x = across(curves.failure[0])
+        parts += [line(x, 30, x, 190, f'stroke="{_RULE}" stroke-dasharray="3 3"')]
+        parts += [text(460, 20, f"fails at {curves.failure[0]:.4g}", "end")]
+        parts += [
+            f'<circle cx="{x:.1f}" cy="{down(y):.1f}" r="3.5" fill="{colour}"/>'
+            for y, colour in zip(curves.failure[1:], (_RULE, _TRUE), strict=True)
+            if np.isfinite(y)
+        ]
     return "".join([*parts, text(260, 221, curves.argument, "middle"), "</svg>"])
 
 

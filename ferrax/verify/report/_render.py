@@ -10,7 +10,7 @@ from ferrax.verify.report._finding import Finding, Verdict
 from ferrax.verify.report._plot import Curves, as_svg
 
 _COLOURS = {"pass": "#1a7f37", "fragile": "#b26a00", "wrong": "#cf222e", "inconclusive": "#6e7781"}
-MAX_PRINTED_ELEMENTS = 24  # a larger array is shown by its dtype and shape
+MAX_PRINTED_ELEMENTS = 24  # a larger array is shown by its dtype, shape and range
 
 
 def literal(x: np.ndarray) -> str:
@@ -28,8 +28,20 @@ def subscript(index: Sequence[int] | None) -> str:
     return f"[{', '.join(map(str, index))}]" if index else ""
 
 
-def _shown(x: np.ndarray) -> str:
-    return literal(x) if x.size <= MAX_PRINTED_ELEMENTS else f"{x.dtype} {x.shape}"
+def extent(x: np.ndarray) -> tuple[float, float]:
+    return float(x.astype(np.float64).min()), float(x.astype(np.float64).max())
+
+
+def _shown(x: np.ndarray, index: tuple[int, ...] | None = None) -> str:
+    if x.size <= MAX_PRINTED_ELEMENTS:
+        return literal(x)
+    low, high = extent(x)
+    details = [f"from {low:.3g} to {high:.3g}" if low != high else f"all {low:.3g}"]
+    if 0 < (zeros := int(np.sum(x == 0))) < x.size:
+        details.append(f"with {zeros:,} zero{'s' * (zeros > 1)}")
+    if index:
+        details.append(f"{literal(np.asarray(x[index]))} at {subscript(index)}")
+    return ", ".join([f"{x.dtype} {x.shape}", *details])
 
 
 def _rows(finding: Finding) -> list[tuple[str, str]]:
@@ -37,8 +49,11 @@ def _rows(finding: Finding) -> list[tuple[str, str]]:
     if finding.argument is not None:
         rows.append(("argument", finding.argument + subscript(finding.index)))
     rows.append(("errors in", finding.where))
-    for name, x in list((finding.inputs or {}).items())[:4]:
-        rows.append(("input", f"{name} = {_shown(x)}"))
+    for position, (name, x) in enumerate((finding.inputs or {}).items()):
+        if name == finding.argument:
+            rows.append(("input", f"{name} = {_shown(x, finding.index)}"))
+        elif position < 4:
+            rows.append(("input", f"{name} = {_shown(x)}"))
     rows += [("cotangent", _shown(g)) for g in (finding.cotangents or ())[:2]]
     if finding.got is not None:
         rows += [("got", f"{finding.got:.7g}"), ("expected", f"{finding.expected:.7g}")]

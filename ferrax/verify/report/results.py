@@ -16,7 +16,7 @@ from ferrax.verify.report._plot import Curves
 # The verdicts, from the worst to the best.
 SEVERITY: tuple[Verdict, ...] = ("wrong", "inconclusive", "fragile", "pass")
 
-_MAX_JSON_ELEMENTS = 4096  # `to_dict` gives only the shape of a larger array
+_MAX_JSON_ELEMENTS = 4096  # `to_dict` gives only the shape and the range of a larger array
 
 
 NOT_RUN = "not run"
@@ -63,7 +63,8 @@ class KernelError:
 class Report(HasVerdict):
     """The result of `check`. It prints as text, and shows as HTML in a notebook.
 
-    There it also plots an elementwise rule's derivative beside the true one. The verdicts are:
+    There it also plots an elementwise rule's derivative beside the true one, around the input at
+    which it fails. The verdicts are:
 
     - `wrong`: the gradient differs from the derivative by over 1 part in 10,000, is NaN where the
       slope is finite, has the wrong shape or dtype, raises where the function does not, or changes
@@ -71,20 +72,23 @@ class Report(HasVerdict):
       another value than the function.
     - `fragile`: the formula is right, but in its own dtype it gives NaN or infinity, or loses all
       its digits. Or its second derivative is NaN, or it is wrong only at inputs below 1e-4 or above
-      1e7, as with an epsilon in a denominator.
+      1e7, or within about 1e-5 of a threshold, or where its terms cancel and by no more than their
+      rounding in float32. An epsilon in a denominator does those.
     - `inconclusive`: something was not confirmed. For example, no input took the branch that holds
       a rule, a rule is behind `stop_gradient` or under an inner `jax.grad`, both the rule and the
-      reference give NaN, or rounding noise could hide a clear difference.
+      reference give NaN, or rounding noise could hide a clear difference. Or the gradient of the
+      whole function is off at the example, and no rule is at fault.
     - `pass`: every rule under test was exercised and agreed.
 
     A warning names something that cannot make this call's gradient silently wrong:
 
-    - An unused parameter, or your own `stop_gradient`: the code asks for that gradient.
+    - An unused parameter, or a `stop_gradient`: the code asks for that gradient.
     - A Python float that gets no gradient: it is a constant. Pass an array to test it.
     - A library's rule that no gradient goes through.
-    - A rule that cannot be batched or differentiated twice, or refuses a size or mask: JAX raises.
+    - A rule that cannot be traced, batched or differentiated twice, or that refuses a size, a mask
+      or some inputs of its solver: JAX raises.
     - A rule that is the derivative only along the changes that the function can make, as one for
-      symmetric matrices is: it was confirmed along those.
+      symmetric matrices is, or only for the cotangents that it gives: it was confirmed for those.
     - A reference that disagrees where finite differences agree: the rule is the more accurate.
     - A solver that does not converge far from the example: there is no answer to differentiate.
     - Two runs of a kernel that differ by rounding: both are within the tolerance.
@@ -122,7 +126,7 @@ class Report(HasVerdict):
         return self.findings[0].verdict if self.findings else "pass"
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data. NaN and infinities become strings, and a large array becomes its shape."""
+        """Plain data. NaN and infinities become strings, and a large array its shape and range."""
         return {"name": self.name, "verdict": self.verdict} | _plain(self)
 
     def to_json(self) -> str:
@@ -155,11 +159,11 @@ class Report(HasVerdict):
 
 def _plain(x: Any) -> Any:
     if dataclasses.is_dataclass(x):
-        names = [f.name for f in dataclasses.fields(x) if f.name not in ("function", "_curves")]
+        names = [f.name for f in dataclasses.fields(x) if f.name != "function" and f.name[0] != "_"]
         return {name: _plain(getattr(x, name)) for name in names}
     if isinstance(x, np.ndarray | np.generic):
         if x.size > _MAX_JSON_ELEMENTS:
-            return {"shape": list(x.shape)}
+            return {"shape": list(x.shape), "range": _plain(list(_render.extent(np.asarray(x))))}
         return _plain(x.astype(np.float64).tolist())
     if isinstance(x, Mapping):
         return {key: _plain(value) for key, value in x.items()}

@@ -7,11 +7,18 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
+import traceback
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote, unquote, urlsplit
+from urllib.request import url2pathname
 
 import jax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -72,7 +79,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.spec, self.packages, self.pip_error, self.installed = None, set(), "", []
-        self.pins, self.numpy_is_too_old = [], False
+        self.pins, self.numpy_is_too_old, self.folders = [], False, []
         self._monkeypatch = monkeypatch
 
     def join_colab(self, upload):
@@ -94,7 +101,11 @@ class Machine:
         self.pins.append(command[5:-1])
         if self.numpy_is_too_old and command[5:-1]:
             return subprocess.CompletedProcess(command, 1, "", "ERROR: ResolutionImpossible")
+        if isinstance(self.pip_error, BaseException):
+            raise self.pip_error
         self.installed.append(command[-1])
+        path = Path(url2pathname(urlsplit(command[-1].partition(" @ ")[2]).path))
+        self.folders.append(sorted(x.name for x in path.glob("*")))
         return subprocess.CompletedProcess(command, int(bool(self.pip_error)), "", self.pip_error)
 
 
@@ -180,3 +191,102 @@ def test_asks_for_a_restart_if_pip_replaced_a_loaded_jax(machine, monkeypatch):
     monkeypatch.setattr(jax, "__version__", "0.0.1")
     with pytest.raises(RuntimeError, match=r"newer jax\. Restart"):
         machine.run_cell(URL)
+
+
+TOKEN = "made-up_T0ken.4n7Qx9ZpL2"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"https://{TOKEN}@example.invalid/ferrax.git",
+        f"git+https://me:{TOKEN}@example.invalid/ferrax.git@feature/x",
+        f"https://{TOKEN}:x-oauth-basic@example.invalid/ferrax",
+        f"https://me:a/b#{TOKEN}@c@example.invalid/ferrax.git",
+        f"https://me:a%2F{TOKEN.replace('-', '%2d')}@example.invalid/ferrax.git",
+        f"https://example.invalid/ferrax.zip?ref=main&private_token={TOKEN}",
+        f"https://example.invalid/ferrax.git?{TOKEN}",
+    ],
+)
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_failure_shows_no_token(machine, url, raises):
+    said = f"not found: {url} {quote(url)} {unquote(url)} {textwrap.fill(TOKEN, 9)}"
+    machine.pip_error = subprocess.TimeoutExpired(["pip", url], 1) if raises else said
+    with pytest.raises(RuntimeError, match="timed out" if raises else "not found") as caught:
+        machine.run_cell(url)
+    assert caught.value.__context__ is None
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "example.invalid/ferrax" in shown
+    assert not re.search("made|T0ken|9ZpL2", shown)
+
+
+@pytest.mark.parametrize("source", [TOKEN, f"{TOKEN}@example.invalid/ferrax.git"])
+def test_what_is_no_url_and_no_path_is_not_repeated(machine, source):
+    with pytest.raises(RuntimeError, match="no path that exists") as caught:
+        machine.run_cell(source)
+    assert TOKEN not in str(caught.value)
+
+
+@pytest.mark.slow
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.text("QZ7é-_.~!$*:/@?#&=+", min_size=1, max_size=30), st.booleans())
+def test_no_letter_of_a_password_is_left(password, encoded):
+    cell = {}
+    exec(INSTALL, cell)
+    url = f"https://me:{quote(password, '') if encoded else password}@example.invalid/ferrax.git"
+    assert not re.search("[QZé]", cell["masked"](f"{url} {quote(url, '')} {password}", url))
+
+
+def test_masking_keeps_the_message_readable(machine):
+    machine.pip_error = "git: no such name at https://other:secret@index.invalid/"
+    with pytest.raises(RuntimeError, match=r"git: no such name at https://\*+@index"):
+        machine.run_cell("ssh://git:me@example.invalid/ferrax.git")
+
+
+PROJECT = ["ferrax/__init__.py", "pyproject.toml"]
+
+
+def write_zip(path, prefix="ferrax-main/", others=()):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in [*(prefix + name for name in PROJECT), *others]:
+            archive.writestr(name, "")
+    return path
+
+
+@pytest.mark.parametrize("prefix", ["", "ferrax-main/", "my copy/ferrax-main/"])
+@pytest.mark.parametrize("source", ["My Drive/a #1", '"My Drive/a #1/"', "ferrax-main (1).zip", ""])
+def test_takes_a_folder_or_a_zip(machine, prefix, source):
+    path = write_zip("ferrax-main (1).zip", prefix, ["__MACOSX/._x"] if prefix else [])
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall("My Drive/a #1")
+    machine.run_cell(source)
+    assert machine.folders == [["ferrax", "pyproject.toml"]]
+
+
+def test_colab_takes_an_uploaded_zip_of_any_name(machine):
+    machine.join_colab(upload=lambda: {write_zip("my-fork.zip"): b""})
+    machine.run_cell()
+    assert machine.folders == [["ferrax", "pyproject.toml"]]
+
+
+def test_colab_mounts_drive_for_a_path_in_it(machine, monkeypatch):
+    mounted = []
+    machine.join_colab(upload=None)
+    monkeypatch.setitem(sys.modules, "google.colab.drive", SimpleNamespace(mount=mounted.append))
+    with pytest.raises(RuntimeError, match="no path that exists"):
+        machine.run_cell("/content/drive/MyDrive/no such folder")
+    assert mounted == ["/content/drive"]
+
+
+def test_the_url_of_a_zip_is_no_repository(machine):
+    machine.run_cell("https://example.invalid/archive/main.zip")
+    assert machine.installed == ["ferrax[text,plots] @ https://example.invalid/archive/main.zip"]
+
+
+def test_refuses_a_zip_without_exactly_one_copy(machine):
+    with pytest.raises(RuntimeError, match="2 copies of Ferrax"):
+        machine.run_cell(write_zip("two.zip", others=[f"old/{name}" for name in PROJECT]))
+    Path("cut.zip").write_bytes(b"PK")
+    with pytest.raises(RuntimeError, match=r"cut\.zip is no wheel, and no folder or ZIP"):
+        machine.run_cell("cut.zip")
+    assert machine.installed == []

@@ -29,6 +29,24 @@ def adapter_of(layer: Any) -> Adapter | None:
     return adapter if isinstance(adapter, Adapter) else None
 
 
+def merged_kernel(layer: Any) -> Array:
+    """A layer's kernel plus the update of its adapter, if it has one."""
+    kernel, adapter = layer.kernel[...], adapter_of(layer)
+    if adapter is None:
+        return kernel
+    merged = _updated(kernel, adapter.lora_a[...], adapter.lora_b[...], adapter.scale)
+    placed = not isinstance(kernel, jax.core.Tracer) and getattr(kernel, "committed", False)
+    return jax.device_put(merged, kernel.sharding) if placed else merged
+
+
+@jax.jit
+def _updated(kernel: Array, a: Array, b: Array, scale: float) -> Array:
+    if a.ndim > 2:  # one layer of a stack at a time, as all their float32 updates may not fit
+        return jax.lax.map(lambda layer: _updated(*layer, scale), (kernel, a, b))
+    update = jnp.matmul(a, b, precision="highest").reshape(kernel.shape)
+    return (kernel + scale * update).astype(kernel.dtype)
+
+
 def project(layer: Any, x: Array, kernel: Array, **options: Any) -> Array:
     """x @ kernel, plus the update of the layer's adapter if it has one."""
     if (adapter := adapter_of(layer)) is None:

@@ -12,8 +12,9 @@ from jax import Array
 
 from ferrax._util.arguments import require_between, require_counts, require_model
 from ferrax._util.nodes import dotted
+from ferrax.nn._kernel_readers import follow_adapters
 from ferrax.nn.attention import _Projection
-from ferrax.nn.linear import Adapter, Linear, adapter_of
+from ferrax.nn.linear import Adapter, Linear, adapter_of, merged_kernel
 from ferrax.rules.arrays import accumulator
 
 _FIELDS = ("kernel", "bias", "scale")  # the parameters of a layer that may be trained whole
@@ -48,9 +49,10 @@ def add_lora(
             own parameters become `nnx.LoRAParam`s, so it is trained whole.
         rngs: Draws `a` as PEFT does, uniformly within 1 / sqrt(in_features) of 0.
 
-    An adapted layer runs `ops.lora`. The adapter acts when its layer is called, so code of your own
-    that reads `layer.kernel` does not see it until `merge_lora`. If you pass `frozen=` to `fit`, it
-    freezes just what that names.
+    An adapted layer runs `ops.lora`. A method of your own that reads `layer.kernel`, in a subclass
+    of Ferrax's `Linear` or in a module that holds the layer, gets the kernel plus the update, which
+    takes more memory. Outside the model's methods, `layer.kernel` is the base kernel until
+    `merge_lora`. If you pass `frozen=` to `fit`, it freezes just what that names.
     """
     require_model(model)
     require_counts(rank=rank)
@@ -69,6 +71,7 @@ def add_lora(
         a = jax.random.uniform(rngs.params(), (*stack, inputs, rank), dtype, -bound, bound)
         attach(layer, a, jnp.zeros((*stack, rank, outputs), dtype), alpha / rank)
     train_whole(model)
+    follow_adapters(model)
 
 
 def merge_lora(model: nnx.Module) -> None:
@@ -93,6 +96,7 @@ def merge_lora(model: nnx.Module) -> None:
         # A new variable, as a layer that shares this kernel does not share the adapter.
         layer.kernel = layer.kernel.replace(merged_kernel(layer))
         detach(layer)
+    follow_adapters(model)
     for _, layer in list(nnx.iter_modules(model)):
         if hasattr(layer, "_has_merged_adapters"):  # its weights are no longer its checkpoint's
             setattr(layer, "_has_merged_adapters", True)  # noqa: B010
@@ -129,24 +133,6 @@ def adaptable_layers(model: nnx.Module) -> dict[str, Any]:
     """The linear layers that run an adapter if they are given one, by path."""
     layers = _linear_layers(model, "_heads", "_not_adapted")
     return {path: layer for path, layer in layers.items() if _adapted_class(layer)}
-
-
-def merged_kernel(layer: Any) -> Array:
-    """A layer's kernel plus the update of its adapter, if it has one."""
-    kernel, adapter = layer.kernel[...], adapter_of(layer)
-    if adapter is None:
-        return kernel
-    merged = _updated(kernel, adapter.lora_a[...], adapter.lora_b[...], adapter.scale)
-    placed = not isinstance(kernel, jax.core.Tracer) and getattr(kernel, "committed", False)
-    return jax.device_put(merged, kernel.sharding) if placed else merged
-
-
-@jax.jit
-def _updated(kernel: Array, a: Array, b: Array, scale: float) -> Array:
-    if a.ndim > 2:  # one layer of a stack at a time, as all their float32 updates may not fit
-        return jax.lax.map(lambda layer: _updated(*layer, scale), (kernel, a, b))
-    update = jnp.matmul(a, b, precision="highest").reshape(kernel.shape)
-    return (kernel + scale * update).astype(kernel.dtype)
 
 
 def matrix_shape(layer: Any) -> tuple[int, ...]:
@@ -217,10 +203,19 @@ def _selected(model: nnx.Module, targets: str | Sequence[str] | None) -> dict[st
                 )
             chosen |= matches
         layers = {path: layer for path, layer in layers.items() if path in chosen}
-    if others := [path for path, layer in layers.items() if not _adapted_class(layer)]:
+    normalized = [  # these rewrite the kernel at each call, so a merged update would act otherwise
+        id(layer)
+        for _, module in nnx.iter_modules(model)
+        if isinstance(module, nnx.WeightNorm | nnx.SpectralNorm)
+        for _, layer in nnx.iter_modules(module)
+    ]
+    if others := [
+        path for path, x in layers.items() if id(x) in normalized or not _adapted_class(x)
+    ]:
         message = (
-            f"{', '.join(others)} cannot take an adapter: it needs a layer without its own class, "
-            "dot_general or preferred_element_type, which acts on the last axes."
+            f"{', '.join(others)} cannot take an adapter: it needs Flax's own class or a subclass "
+            "of ferrax.nn.Linear, on the last axes, with no dot_general, preferred_element_type, "
+            "WeightNorm or SpectralNorm."
         )
         if targets is not None:
             raise ValueError(f"{message} Choose other targets.")

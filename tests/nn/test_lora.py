@@ -150,3 +150,89 @@ def test_a_layer_that_would_ignore_its_adapter_gets_none():
     assert list(adapted_layers(model)) == ["layers.2"]
     with pytest.raises(ValueError, match="no adapters to merge"):
         fx.nn.merge_lora(layers[0])
+
+
+class Scaled(nn.Linear):
+    def __call__(self, x):
+        return 2 * x @ (self.kernel[...] / jnp.linalg.norm(self.kernel[...]))
+
+
+class Both(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x) + nnx.Linear.__call__(self, x) ** 2
+
+
+class Tied(nnx.Module):
+    def __init__(self, size, _, *, rngs):
+        self.first, self.other = (nnx.Linear(size, size, rngs=rngs) for _ in range(2))
+
+    def __call__(self, x):
+        return self.other(self.first(x)) @ self.first.kernel[...].T
+
+    def clear(self):
+        self.first.kernel[...] = jnp.zeros(self.first.kernel.shape)
+
+
+class Unregistered(Tied, pytree=False):
+    @nnx.jit
+    def __call__(self, x):
+        return x @ self.weight + self.other(x)
+
+    @property
+    def weight(self):
+        return self.first.kernel[...]
+
+
+def times_kernel(x, layer):
+    return x @ layer.kernel[...]
+
+
+class Indirect(Tied):
+    def __call__(self, x):
+        return sum(times_kernel(x, layer) for layer in (self.first, self.other))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Scaled, Both, Tied, Unregistered, Indirect])
+def test_a_module_that_reads_a_kernel_itself_sees_the_adapter(kind):
+    x, model, plain = normal(4, 3), kind(3, 3, rngs=nnx.Rngs(0)), kind(3, 3, rngs=nnx.Rngs(0))
+    nn.add_lora(model, rank=2, alpha=4, rngs=nnx.Rngs(1))
+    layers = adapted_layers(model)
+    twins = {".".join(path): layer for path, layer in nnx.iter_modules(plain)}
+    for path, layer in layers.items():
+        layer.lora.lora_b[...] = jnp.asarray(normal(2, 3) / 4)
+        twins[path].kernel[...] += 2 * layer.lora.lora_a[...] @ layer.lora.lora_b[...]
+    gradient = fx.compile(fx.grad(lambda model: model(x).sum()))
+    got, want = (dict(nnx.to_flat_state(gradient(m))) for m in (model, plain))
+    for path, layer in layers.items():
+        at = tuple(filter(None, path.split(".")))
+        slope = 2 * layer.lora.lora_a[...].T @ want[*at, "kernel"][...]
+        assert_close(got[*at, "lora", "lora_b"][...], slope, terms=12)
+    assert_close(model(x), plain(x), terms=12)
+    nn.merge_lora(model)
+    assert type(model) is kind
+    assert_close(model(x), plain(x), terms=12)
+
+
+@pytest.mark.slow
+def test_fit_trains_the_adapter_of_a_subclass_and_leaves_its_kernel():
+    model, x = nn.Sequential(Both(3, 3, rngs=nnx.Rngs(0))), normal(8, 3)
+    before = model.layers[0].kernel[...]
+    nn.add_lora(model, rank=2, rngs=nnx.Rngs(1))
+    options = {"loss": fx.losses.mse, "optimizer": optax.adam(1e-3), "progress": False}
+    loss = fx.fit(model, (x, x), epochs=3, **options)["loss"]
+    assert loss[-1] < loss[0]
+    np.testing.assert_array_equal(model.layers[0].kernel[...], before)
+
+
+@pytest.mark.slow
+def test_a_method_that_writes_a_kernel_sets_what_the_layer_computes():
+    model = with_random_adapters(Tied(3, 3, rngs=nnx.Rngs(0)))
+    model.clear()
+    np.testing.assert_allclose(model.first(jnp.eye(3)), 0, atol=1e-5)
+
+
+def test_a_normalized_kernel_gets_no_adapter():
+    model = nnx.WeightNorm(nn.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="layer_instance cannot take an adapter"):
+        nn.add_lora(model, targets="layer_instance", rngs=nnx.Rngs(0))

@@ -1,0 +1,138 @@
+"""Making a user's module that reads `layer.kernel` itself see the layer's adapter.
+
+An adapter acts in the call of Ferrax's own layer, which such code goes around. The module gets a
+subclass in which each method that reads a kernel runs as if the adapter had been merged. The
+methods are found by their bytecode. One that is taken for a reader by mistake is only slower.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+
+from ferrax.nn.linear import adapter_of, merged_kernel
+
+_LIBRARIES = ("ferrax.", "flax.", "jax.", "numpy.", "builtins.")
+_NOT_THE_VALUES = ("shape", "dtype", "ndim", "size")
+_ANY_LAYER = "*"
+
+Owners = frozenset[str]  # the name before each `.kernel`: an attribute, "self" or _ANY_LAYER
+
+
+def follow_adapters(model: nnx.Module) -> None:
+    """Give each module the class that suits the adapters which the model now has, if any."""
+    for _, module in list(nnx.iter_modules(model)):
+        cls = vars(type(module)).get("_without_adapters", type(module))
+        if any(_layers(module, owners) for owners in _readers(cls).values()):
+            cls = _reading_merged(cls, pytree=not jax.tree_util.all_leaves([module]))
+        if cls is not type(module):
+            object.__setattr__(module, "__class__", cls)
+
+
+def _is_library(x: Any) -> bool:
+    return f"{x.__module__}.".startswith(_LIBRARIES)
+
+
+@functools.cache
+def _readers(cls: type) -> dict[str, Owners]:
+    """The methods and properties of a user's class that read kernels, by name."""
+    found: dict[str, Owners] = {}
+    for base in (base for base in cls.__mro__ if not _is_library(base)):
+        for name, member in vars(base).items():
+            fn = member.fget if isinstance(member, property) else member
+            if name == "__init__" or isinstance(fn, staticmethod | type) or not callable(fn):
+                continue
+            owners = _owners(inspect.unwrap(fn), set())
+            if name == "__call__" and issubclass(cls, nnx.Linear | nnx.LinearGeneral):
+                owners |= {"self"}  # however it gets at its kernel
+            if owners:
+                found[name] = found.get(name, frozenset()) | owners
+    return found
+
+
+def _owners(fn: Any, seen: set[Any]) -> Owners:
+    """Whose kernels a function reads, itself or through the user's functions that it names."""
+    if not isinstance(fn, types.FunctionType) or _is_library(fn) or fn in seen:
+        return frozenset()
+    seen.add(fn)
+    owners, codes = set(), [fn.__code__]
+    known = fn.__globals__ | _closure(fn)
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
+        steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+        for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                if callable(helper := known.get(step.argval)):
+                    owners |= _owners(inspect.unwrap(helper), seen)
+            elif step.opname in ("LOAD_ATTR", "LOAD_CONST") and step.argval == "kernel":
+                if after.opname == "LOAD_ATTR" and after.argval in _NOT_THE_VALUES:
+                    continue
+                is_named = before.opname == "LOAD_ATTR" or before.argval == "self"
+                owners.add(before.argval if is_named else _ANY_LAYER)
+    return frozenset(owners)
+
+
+def _closure(fn: types.FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable is not assigned yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _layers(module: nnx.Module, owners: Owners) -> list[Any]:
+    """The adapted layers that these names may stand for. A layer may have several."""
+    modules = [x for _, x in nnx.iter_modules(module)]
+    named = [module] * ("self" in owners)
+    named += [vars(x)[name] for x in modules for name in owners & vars(x).keys()]
+    if _ANY_LAYER in owners or not all(map(functools.partial(_is_field, modules), owners)):
+        named = modules
+    return list({id(x): x for x in named if adapter_of(x)}.values())
+
+
+def _is_field(modules: list[Any], name: str) -> bool:
+    return name == "self" or any(name in vars(x) for x in modules)
+
+
+@functools.cache
+def _reading_merged(cls: type, pytree: bool) -> type:
+    def wrapped(name: str, owners: Owners) -> Any:
+        member = inspect.getattr_static(cls, name)
+
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for layer in _layers(self, owners):
+                    stack.enter_context(_merged(layer))
+                bound: Callable[..., Any] = member.__get__(self, cls)
+                return bound if isinstance(member, property) else bound(*args, **kwargs)
+
+        if isinstance(member, property):
+            return member.getter(method)
+        return functools.wraps(member, updated=())(method)
+
+    members = {name: wrapped(name, owners) for name, owners in _readers(cls).items()}
+    members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    members |= {"__doc__": cls.__doc__, "_without_adapters": cls}
+    return types.new_class(cls.__name__, (cls,), {"pytree": pytree}, lambda x: x.update(members))
+
+
+@contextlib.contextmanager
+def _merged(layer: Any) -> Iterator[None]:
+    """Within this the layer has no adapter, and its kernel is a function of the adapter."""
+    fields, value = vars(layer), merged_kernel(layer)
+    kernel, adapter = fields["kernel"], fields["lora"]
+    fields.update(kernel=kernel.replace(value), lora=None)
+    try:
+        yield
+        written: Array = fields["kernel"].get_raw_value()
+    finally:
+        fields.update(kernel=kernel, lora=adapter)
+    if written is not value:
+        kernel[...] += written - value

@@ -140,9 +140,9 @@ def assert_same_logits(ours, theirs):
     assert_close(quick_jit(lambda model: model(x))(ours), want, terms=TERMS**0.5)
 
 
-def trained(folder, **options):
+def trained(folder, num_classes=None, **options):
     """A model whose every adapter, and head if it has one, has moved."""
-    model = fx.models.load(folder)
+    model = fx.models.load(folder, num_classes=num_classes)
     fx.nn.add_lora(model, rank=2, alpha=3, rngs=nnx.Rngs(0), **options)
     for i, (_, x) in enumerate(nnx.to_flat_state(nnx.state(model, nnx.LoRAParam))):
         x[...] += normal(*x.shape, seed=i) / 8
@@ -158,6 +158,32 @@ def test_peft_loads_what_save_adapter_wrote_and_so_does_ferrax(checkpoint, kind,
     states = (jax.tree.leaves(nnx.state(x, nnx.LoRAParam)) for x in (again, model))
     for got, want in zip(*states, strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("classes", [None, 3])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "vit"])
+def test_the_auto_classes_of_peft_load_a_classifier(kind, classes, tmp_path):
+    auto, options = ARCHITECTURES.get(kind, ARCHITECTURES["bert"])
+    config = transformers.AutoConfig.for_model(kind, **SIZES | options | {"hidden_dim": 32})
+    base = auto.from_config(config)
+    (base.base_model if classes else base).save_pretrained(tmp_path / "base")
+    model = trained(tmp_path / "base", num_classes=classes)
+    model.save_adapter(tmp_path / "adapter")
+    loader = peft.AutoPeftModel if kind == "vit" else peft.AutoPeftModelForSequenceClassification
+    theirs = loader.from_pretrained(tmp_path / "adapter", num_labels=classes or 2)
+    assert_same_logits(model, theirs)
+    theirs.save_pretrained(tmp_path / "again")
+    again = fx.models.load(tmp_path / "base", num_classes=classes)
+    again.load_adapter(tmp_path / "again")
+    assert_same_logits(again, theirs)
+
+
+def test_the_auto_classes_of_peft_load_an_encoder(checkpoint, tmp_path):
+    checkpoint("bert")[1].bert.save_pretrained(tmp_path / "base")
+    (model := trained(tmp_path / "base")).save_adapter(tmp_path / "adapter")
+    theirs = peft.AutoPeftModelForFeatureExtraction.from_pretrained(tmp_path / "adapter")
+    want = theirs(torch.tensor(IDS)).last_hidden_state.detach().numpy()
+    assert_close(quick_jit(lambda model: model.features(IDS))(model), want, terms=TERMS**0.5)
 
 
 PEFT_OPTIONS = {

@@ -72,7 +72,7 @@ def save(model: Any, folder: PathLike) -> None:
         )
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if hasattr(model, "generate") else None,
+        **_task(model),
         "base_model_name_or_path": base and base.name,
         "revision": base and base.revision,
         "r": rank,
@@ -80,7 +80,9 @@ def save(model: Any, folder: PathLike) -> None:
         "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
         "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
         "target_modules": _target_modules(list(updates), list(places)),
-        "modules_to_save": modules or None,
+        # PEFT always replaces the whole of "classifier", which in RoBERTa holds two layers.
+        "modules_to_save": [*dict.fromkeys(re.sub(r"(?<=^classifier)\..*", "", x) for x in modules)]
+        or None,
         "bias": "none" if all(name.rpartition(".")[0] in modules for name in whole) else "all",
         "fan_in_fan_out": any(places[name].input_first for name in updates),
         "inference_mode": True,
@@ -91,6 +93,17 @@ def save(model: Any, folder: PathLike) -> None:
         draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         named = {_PREFIX + name: np.ascontiguousarray(x) for name, x in arrays.items()}
         storage.write(named, folder / WEIGHTS, {"format": "pt"})
+
+
+def _task(model: Any) -> dict[str, Any]:
+    """The fields from which PEFT's Auto classes build the base model. It has no task for images."""
+    if hasattr(model, "generate"):
+        return {"task_type": "CAUSAL_LM"}
+    if not isinstance(model.config, vit.ViTConfig):
+        return {"task_type": "FEATURE_EXTRACTION" if model.head is None else "SEQ_CLS"}
+    (name,) = vit.to_json(model.config, model.head is not None)["architectures"]
+    mapping = {"base_model_class": name, "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": mapping}
 
 
 def _places(model: Any, stored: Collection[str] = ()) -> dict[str, tensors.Place]:
@@ -256,6 +269,7 @@ def load(model: Any, folder: PathLike) -> None:
     for name, tensor in whole.items():
         _assign(tensor, found[name])
     lora.train_whole(model, replaced)
+    lora.follow_adapters(model)
 
 
 def _scale(config: Mapping[str, Any], name: str, rank: int, path: Path) -> float:

@@ -27,11 +27,13 @@ class Bundle:
     Attributes:
         layers: The model's arguments other than its input and output sizes. The model is a CNN if
             they include `channels`, and otherwise an MLP.
+        version: The format that it was read from.
     """
 
     encoder: Encoder
     target: Target
     layers: dict[str, Any]
+    version: int = _VERSION
 
     def model(self, seed: int = 0) -> nnx.Module:
         outputs, shape = len(self.target.classes or [0]), self.encoder.shape
@@ -49,7 +51,7 @@ class Bundle:
         graph.export_onnx(model, features, path=folder / ONNX_FILE, metadata=self._metadata())
 
     def _metadata(self) -> dict[str, str]:
-        return {_KEY: json.dumps({"version": _VERSION, **dataclasses.asdict(self)})}
+        return {_KEY: json.dumps(dataclasses.asdict(self))}
 
 
 def require_writable(folder: Path) -> None:
@@ -103,9 +105,14 @@ def load(folder: Path) -> tuple[Bundle, nnx.Module]:
         )
     try:
         stored = json.loads(header[_KEY])
-        if stored["version"] > _VERSION:  # format 1 only lacks the bounds, which are optional
+        if stored["version"] > _VERSION:
             raise BadInput(f"{path} is in a newer format than {_VERSION}. Upgrade Ferrax.")
-        bundle = Bundle(Encoder(**stored["encoder"]), Target(**stored["target"]), stored["layers"])
+        encoder, target = Encoder(**stored["encoder"]), Target(**stored["target"])
+        bundle = Bundle(encoder, target, stored["layers"], stored["version"])
+        if encoder.width:
+            names = [target.name, *(spec["name"] for spec in encoder.columns or ())]
+            if not all(name == str(int(name)) and 0 <= int(name) < encoder.width for name in names):
+                raise ValueError
         if any(isinstance(x, list) and len(x) > _MOST_LAYERS for x in bundle.layers.values()):
             raise ValueError
         model = nnx.eval_shape(bundle.model)  # a damaged size must not be allocated

@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> int:
     bundle, model = _bundle.load(Path(args.model))
     options = TableOptions(args.header, args.decimal, encoding=args.encoding)
     try:
-        inputs, notes = read_inputs(Path(args.data), bundle.encoder, options)
+        inputs, notes = read_inputs(
+            Path(args.data), bundle.encoder, options, bundle.target, exact_width=bundle.version > 1
+        )
         features = bundle.encoder(inputs)
     except DataError as error:
         raise BadInput(str(error)) from None

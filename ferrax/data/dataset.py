@@ -22,9 +22,9 @@ class Dataset:
 
     Attributes:
         test_rows: How many rows at the end are the file's own test set.
-        width: If the table had no header, its number of columns, including any left out. They are
-            then named by number.
+        width: If the table's columns are named by number, how many it has, including any left out.
         target_cells: The targets as a table spells them.
+        numbered: The table had no header.
     """
 
     inputs: Inputs
@@ -36,6 +36,7 @@ class Dataset:
     decimal: str | None = None
     units: dict[str, str] = dataclasses.field(default_factory=dict)
     target_cells: np.ndarray | None = None
+    numbered: bool = False
 
 
 def rows_of(inputs: Inputs, rows: np.ndarray) -> Any:
@@ -60,9 +61,9 @@ def _kind(path: Path) -> str:
 def read_dataset(path: Path, target: str | None, options: TableOptions) -> Dataset:
     kind = _kind(path)
     if kind == "table":
-        table, inputs, targets, name, cells, notes = read_examples(path, target, options)
-        width = 0 if table.has_header else len(table.columns)
-        return Dataset(inputs, targets, name, notes, 0, width, table.decimal, table.units, cells)
+        table, inputs, targets, name, cells, notes = found = read_examples(path, target, options)
+        layout = found.width, table.decimal, table.units
+        return Dataset(inputs, targets, name, notes, 0, *layout, cells, not table.has_header)
     if options != TableOptions() or (target and kind != "npz"):
         raise DataError(
             f"{path} is no table, so it has no columns. Leave out the options for them."
@@ -70,7 +71,19 @@ def read_dataset(path: Path, target: str | None, options: TableOptions) -> Datas
     if kind == "idx":
         raise DataError(f"{path} is one IDX file. Give the folder that has images and labels.")
     parts, notes = npz_parts(path, target) if kind == "npz" else (idx_parts(path), [])
-    return from_arrays(path, parts, notes)
+    dataset = from_arrays(path, parts, notes)
+    dataset.notes += _notes_on_constants(np.asarray(dataset.inputs))
+    return dataset
+
+
+def _notes_on_constants(x: np.ndarray) -> list[str]:
+    """A note on the features, or the channels of images, that have one value in all rows."""
+    axes = tuple(range(x.ndim - 1))
+    constant = np.flatnonzero(~(np.fmin.reduce(x, axes) < np.fmax.reduce(x, axes)))
+    where = ", ".join(map(str, constant[:6])) + ", ..." * (len(constant) > 6)
+    kind = "features" if x.ndim == 2 else "channels"
+    text = f"no effect from {len(constant):,} of the {kind}, which are constant: index {where}"
+    return [text] if len(constant) else []
 
 
 def from_arrays(path: Any, parts: Sequence[Pair], notes: Sequence[str] = ()) -> Dataset:
@@ -137,8 +150,14 @@ def _features(path: Any, x: np.ndarray, notes: list[str]) -> np.ndarray:
     return x[..., None] if x.ndim in (1, 3) else x
 
 
-def read_inputs(path: Path, encoder: Any, options: TableOptions) -> tuple[Inputs, list[str]]:
-    """Read new rows for a trained model, and check them against what its encoder expects."""
+def read_inputs(
+    path: Path, encoder: Any, options: TableOptions, target: Any = None, exact_width: bool = True
+) -> tuple[Inputs, list[str]]:
+    """Read new rows for a trained model, and check them against what its encoder expects.
+
+    The model's `target` helps to tell whether rows without names include it. Without
+    `exact_width`, the encoder's width may leave out ignored columns at the end of the table.
+    """
     kind = _kind(path)
     if (kind == "table") != (encoder.columns is not None):
         was = "a table" if encoder.columns is not None else "arrays, so give an NPZ or IDX file"
@@ -155,4 +174,4 @@ def read_inputs(path: Path, encoder: Any, options: TableOptions) -> tuple[Inputs
         if options != TableOptions():
             notes.append(f"--header, --decimal and --encoding have no effect: {path} is no table")
         return x, notes
-    return read_new_rows(path, encoder, options)
+    return read_new_rows(path, encoder, options, target, exact_width)

@@ -30,7 +30,9 @@ class Encoder:
         columns: For a table, each column's name, with its categories or its mean, scale and bounds.
         mean: For arrays, the mean of each feature, or of each channel of images.
         scale: For arrays, the standard deviations that go with `mean`.
-        numbered: The table had no header. `width` is then its number of columns.
+        numbered: The table had no header.
+        width: Its number of columns, if it had no header or one of their numbers. Format 1 does
+            not count ignored columns at the end.
         decimal: The table's decimal mark, for new rows that do not show their own.
         units: The % or currency of each column that had one.
         low: For arrays, the values at which each feature or channel is clipped from below.
@@ -65,6 +67,11 @@ class Encoder:
     @classmethod
     def learn(cls, inputs: Inputs, dataset: Dataset) -> "Encoder":
         if not isinstance(inputs, dict):
+            if not (np.fmin.reduce(inputs) < np.fmax.reduce(inputs)).any():
+                raise DataError(
+                    "The inputs are constant: every training row has the same numbers, so there is "
+                    "nothing to learn from. Is it the right array?"
+                )
             return cls(list(inputs.shape[1:]), **_learn_arrays(inputs))
         columns = [{"name": name, **_learn_column(column)} for name, column in inputs.items()]
         if not any(map(_has_effect, columns)):
@@ -75,7 +82,7 @@ class Encoder:
         return cls(
             [_feature_count(columns)],
             columns,
-            numbered=bool(dataset.width),
+            numbered=dataset.numbered,
             width=dataset.width,
             decimal=dataset.decimal,
             units=dataset.units,

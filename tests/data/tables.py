@@ -3,7 +3,7 @@
 import numpy as np
 
 from ferrax.data.dataset import read_dataset, read_inputs
-from ferrax.data.preprocessing import Encoder
+from ferrax.data.preprocessing import Encoder, Target
 from ferrax.data.tabular._columns import Categories
 from ferrax.data.tabular.examples import TableOptions
 
@@ -14,11 +14,15 @@ def read(folder, content, target="KIND", **options):
     return read_dataset(path, target, TableOptions(**options))
 
 
-def new_rows(folder, dataset, content, **options):
+def new_rows(folder, dataset, content, exact_width=True, **options):
     """The columns and the notes of rows for a model that was trained on `dataset`."""
     (path := folder / "new.csv").write_bytes(content.encode() if type(content) is str else content)
     encoder = Encoder.learn(dataset.inputs, dataset)
-    inputs, notes = read_inputs(path, encoder, TableOptions(**options))
+    target = None
+    if encoder.width and len(dataset.targets) > 9:
+        target, values, _ = Target.choose(dataset, None)
+        target.learn(values)
+    inputs, notes = read_inputs(path, encoder, TableOptions(**options), target, exact_width)
     return [listed(x) for x in inputs.values()], notes
 
 

@@ -263,7 +263,7 @@ def test_arrays_that_are_left_out_or_unusable(tmp_path):
         np.savez(tmp_path / "a.npz", **arrays)
         return read_dataset(tmp_path / "a.npz", None, TableOptions())
 
-    x, y = np.ones((4, 2)), np.arange(4)
+    x, y = np.eye(4, 2), np.arange(4)
     notes = read_arrays(x_train=x, y_train=y, x_test=x).notes
     assert notes == ["read 'x_train', 'y_train', and left out 'x_test'"]
     for arrays in ({"x": x * 1e200, "y": y}, {"x": x, "y": y * 1e200}):

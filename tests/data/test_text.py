@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ferrax import data
+from ferrax.data.files import DataError
+from ferrax.data.text.records import checked
 
 TURNS = [{"role": "user", "content": "Où?\u2028"}, {"role": "assistant", "content": "Là 🙂"}]
 RECORDS = [{"messages": TURNS}, {"prompt": "a", "completion": "b", "id": 7}, {"text": "c\nd"}]
@@ -107,3 +109,20 @@ def test_packing_keeps_each_example_whole_with_its_own_targets(masks, multiple):
 def test_packing_refuses_to_cut_an_example():
     with pytest.raises(ValueError, match="has 5 tokens, and a row only 4"):
         data.pack([data.Example(np.arange(5), np.ones(5, bool))], 4)
+
+
+def test_a_system_key_becomes_the_first_message():
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}]
+    want = [{"role": "system", "content": "Be a pirate."}, *chat]
+    for form in ({"messages": chat}, {"messages": want}, {"prompt": "Hi", "completion": "Ahoy"}):
+        record = checked(form | {"system": "Be a pirate."}, "here")
+        assert record.kind == "messages"
+        assert [{"role": x["role"], "content": x["content"]} for x in record.messages] == want
+
+
+@pytest.mark.parametrize("extra", [{"label": False}, {"input": "2 + 2"}, {"history": [["a", "b"]]}])
+def test_a_key_that_changes_the_answer_s_meaning_is_refused(extra):
+    record = {"prompt": "Solve this.", "completion": "4", "id": 7, "context": "this"}
+    assert checked(record, "here").kind == "completion"
+    with pytest.raises(DataError, match=f'"{next(iter(extra))}"'):
+        checked(record | extra, "here")

@@ -15,7 +15,7 @@ from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
 from ferrax.data.tabular._cells import TEXT, folded
 from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
-from ferrax.data.tabular._table import MOST_CELLS, MOST_COLUMNS, MOST_ROWS, Table
+from ferrax.data.tabular._table import MOST_CELLS, MOST_COLUMNS, MOST_ROWS, NO_HEADER, Table
 
 LONGEST_LINE = 2**22
 _SAMPLE_LINES = 200  # these decide the delimiter and the header
@@ -232,7 +232,7 @@ def _table(
             )
         columns[name] = np.insert(column, places, "") if gaps else column
     if not header:
-        notes.append("no header, so columns are numbered from 0")
+        notes.append(NO_HEADER)
     return Table(path, columns, np.insert(numbers, places, gaps), delimiter, header, notes, width)
 
 

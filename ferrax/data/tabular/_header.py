@@ -1,6 +1,7 @@
 """Finding where a table starts below any title, and whether its first row is a header."""
 
 import collections
+import math
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from ferrax.data.files import DataError, shown
 from ferrax.data.tabular._cells import folded, is_missing, is_number
 
 _MOST_TITLES = 30
+_RAREST_ROW = 1e-3  # the chance that data starts with the columns' numbers, below which it does not
 
 Row = tuple[int, list[str]]  # the line on which a row starts, and its cells
 
@@ -61,6 +63,43 @@ def _starts_with_expected_name(rows: list[Row], expected: set[str]) -> bool:
     return False
 
 
+def counted(count: int) -> list[str]:
+    """The names that pandas gives to columns that have none."""
+    return [str(i) for i in range(count)]
+
+
+def is_whole(cell: str) -> bool:
+    return cell.isascii() and cell.isdecimal() and len(cell) < 19
+
+
+def are_column_numbers(first: list[str], below: list[list[str]]) -> bool:
+    """Whether a first row of rising whole numbers is too unlike the rows below to be data."""
+    columns = [
+        (name, [row[i].strip() for row in below if i < len(row) and not is_missing(row[i])])
+        for i, name in enumerate(first)
+        if name
+    ]
+    starts = [row[0].strip() for row in below]
+    if not first[0] and len(columns) > 1 and len(starts) > 1 and starts == counted(len(starts)):
+        return True  # an index stands before them
+    fewest = 1 if len(columns) > 3 else 3
+    for _, cells in columns:  # of text or fractions alone
+        if len(cells) >= fewest and not any(is_whole(cell.removeprefix("-")) for cell in cells):
+            return True
+    # The windows of a series, as in 0 1 2 and 1 2 3, have each value once in a column.
+    if len(columns) < 3 or all(cells[:1] == [str(int(name) + 1)] for name, cells in columns[:2]):
+        return False
+    chances = ((cells.count(name) + 0.5) / (len(cells) + 1) for name, cells in columns)
+    return math.prod(chances) < _RAREST_ROW
+
+
+def unclear_header(path: Path, line: int) -> DataError:
+    return DataError(
+        f"{path}, row {line}: this row could be the columns' numbers or data. "
+        "Pass --header or --no-header."
+    )
+
+
 def has_header(path: Path, rows: list[Row], expected: set[str]) -> bool:
     (line, first), rest = rows[0], [row for _, row in rows[1:]]
     first = [cell.strip() for cell in first]
@@ -76,15 +115,17 @@ def has_header(path: Path, rows: list[Row], expected: set[str]) -> bool:
                 (numbers if is_number(cell) else words).append(i)
         else:
             repeated |= cell in below
-    named = [cell for cell in first if cell]
-    counts = named[:-1] == [str(i) for i in range(len(named) - 1)]
-    if (counts and len(named) > 3) or first == ["", "0", "1", "2"]:
-        return True  # as pandas writes a table that has no names
-    if first in (["0", "1", "2"], ["", "0", "1"]):
-        raise DataError(
-            f"{path}, row {line}: this row could be the columns' numbers or data. "
-            "Pass --header or --no-header."
-        )
+    names = first[1:] if first[:1] == [""] else first
+    while names and not names[-1]:
+        names = names[:-1]
+    if len(names) > 2 and names[:-1] == counted(len(names) - 1) and not is_number(names[-1]):
+        if len(names) > 3 or are_column_numbers(first[: len(names) - 1], rest):
+            return True  # as pandas writes a table of which only the last column has a name
+    elif len(names) > 1 and names == counted(len(names)):
+        if are_column_numbers(first, rest):
+            return True
+        if len(first) > 2:  # a row of 0 and 1 is common in data
+            raise unclear_header(path, line)
     if words and numbers:
         raise DataError(
             f"{path}, row {line}, column {words[0]}: {shown(first[words[0]])} stands among "

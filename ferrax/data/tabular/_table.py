@@ -9,6 +9,8 @@ from ferrax.data.files import DataError, shown
 from ferrax.data.tabular._cells import folded
 
 MOST_CELLS, MOST_COLUMNS, MOST_ROWS = 10**8, 10**5, 2 * 10**7
+INDEX = "Unnamed: 0"  # the name of a first column that has none, as the index of pandas
+NO_HEADER = "no header, so columns are numbered from 0"
 
 
 @dataclasses.dataclass

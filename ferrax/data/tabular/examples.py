@@ -12,8 +12,10 @@ from ferrax.data.files import DataError, opened, shown
 from ferrax.data.tabular._cells import MISSING, folded
 from ferrax.data.tabular._columns import Categories, Column, missing, parse_columns
 from ferrax.data.tabular._csv import read_table
+from ferrax.data.tabular._header import counted
+from ferrax.data.tabular._numbered import name_columns, take_header
 from ferrax.data.tabular._parquet import read_parquet
-from ferrax.data.tabular._table import Table
+from ferrax.data.tabular._table import INDEX, Table
 
 _TARGET_NAMES = ("label", "labels", "target", "class", "y")
 _IDENTIFIER = re.compile(
@@ -46,6 +48,12 @@ class Examples(NamedTuple):
     target_name: str
     target_cells: np.ndarray
     notes: list[str]
+
+    @property
+    def width(self) -> int:
+        """The number of columns, if they have no names but their numbers. Otherwise 0."""
+        names = [name for name in self.table.columns if name != INDEX or name in self.inputs]
+        return len(names) if names == counted(len(names)) and self.target_name in names else 0
 
 
 def _read(path: Path, options: TableOptions, **csv_options: Any) -> Table:
@@ -189,26 +197,16 @@ def _guess_target(table: Table, columns: dict[str, Column]) -> str:
 
 
 def read_new_rows(
-    path: Path, encoder: Any, options: TableOptions
+    path: Path, encoder: Any, options: TableOptions, target: Any, exact_width: bool
 ) -> tuple[dict[str, Column], list[str]]:
     """Read the columns that a trained model's encoder needs. Returns them with any notes."""
     wanted = [column["name"] for column in encoder.columns]
     header = not encoder.numbered if options.header is None else options.header
     table = _read(path, options, header=header, expected=wanted, every_row=True)
-    if encoder.numbered and len(table.columns) == len(wanted):  # there is no target column
-        if table.width == encoder.width > len(wanted) and wanted != list(table.columns):
-            raise DataError(
-                f"{path} has an empty column at one end, so its first could be the target or a "
-                "feature. Remove the target, or write NA in the empty cells."
-            )
-        table.columns = dict(zip(wanted, table.columns.values(), strict=True))
-    elif encoder.numbered and len(table.columns) != encoder.width:
-        raise DataError(
-            f"{path} has {len(table.columns)} columns, and the model needs {len(wanted)}, "
-            f"or {encoder.width} with the target"
-            + " and those that training left out" * (encoder.width > len(wanted) + 1)
-            + "."
-        )
+    if encoder.numbered and options.header is None and not table.has_header:
+        take_header(table, encoder)
+    if encoder.width:
+        name_columns(table, encoder, target, exact_width)
     found = {column["name"]: table.find(column["name"]) or "" for column in encoder.used}
     # Of two names that differ only in letter case, neither stands in for the other.
     taken = {"", *wanted}

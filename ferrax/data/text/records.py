@@ -39,8 +39,12 @@ def read_jsonl(path: PathLike) -> list[Record]:
     """Read a file of records for `tokenize`. An error names the line of a bad one.
 
     Each line is `{"messages": [{"role": ..., "content": ...}, ...]}`, or
-    `{"prompt": ..., "completion": ...}`, or `{"text": ...}`. Other keys are ignored. The records
-    may also be indented or in one JSON array, and the file may be gzipped.
+    `{"prompt": ..., "completion": ...}`, or `{"text": ...}`. The records may also be indented or
+    in one JSON array, and the file may be gzipped.
+
+    A `"system"` key becomes the first message. A record is refused if its `"context"`, `"history"`
+    or `"input"` is missing from its prompt, or if its `"label"` is false, which marks a bad answer.
+    Other keys, such as an id, are not used.
 
     A role is `system`, `developer`, `user`, `assistant` or `tool`. `"tools"` and `"tool_calls"` go
     to the chat template. A prompt or a completion may also be a list of messages.
@@ -130,6 +134,13 @@ def _record(value: Any, place: str) -> Record:
     else:
         keys = ", ".join(shown(str(key)) for key in list(fields)[:6]) or "no values"
         raise DataError(f"the record has {keys}. {_FORMS}")
+    if kind != "text":
+        _require_nothing_lost(fields, messages)
+        if (system := fields.get("system")) and not _is_said(system, messages):
+            if messages[0]["role"] == "system":
+                raise DataError('"system" differs from the first message. Keep one of them.')
+            turn = _turn({"role": "system", "content": system}, '"system"')
+            kind, messages = "messages", [turn, *messages]
     if not any(map(is_learned, messages)):
         raise DataError('there is nothing to learn. Add a message with the role "assistant".')
     if kind != "text" and messages[0]["role"] == "assistant" and is_learned(messages[0]):
@@ -137,6 +148,19 @@ def _record(value: Any, place: str) -> Record:
         if not any(map(is_learned, messages)):
             raise DataError("the answer has no prompt. Put the user's message before it.")
     return Record(place, kind, messages, tools)
+
+
+def _require_nothing_lost(fields: Mapping[str, Any], messages: list[Message]) -> None:
+    """Refuse the keys of other formats that change what the answer means."""
+    if fields.get("label") is False:
+        raise DataError('its "label" is false, so its answer is a bad one. Remove such records.')
+    for key in () if "messages" in fields else ("context", "history", "input"):
+        if fields.get(key) and not _is_said(fields[key], messages):
+            raise DataError(f'the model would not see "{key}". Put it in "prompt", or remove it.')
+
+
+def _is_said(text: Any, messages: list[Message]) -> bool:
+    return isinstance(text, str) and any(text.strip() in turn["content"] for turn in messages)
 
 
 def is_learned(message: Message) -> bool:

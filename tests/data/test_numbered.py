@@ -72,6 +72,14 @@ def test_training_keeps_a_row_that_only_starts_as_a_header_does(tmp_path):
     assert values(read(tmp_path, "0,1\n0.5,7\n1.5,8\n2.5,9\n", "1"))[-1] == [7, 8, 9]
 
 
+@pytest.mark.parametrize("header", [False, True])
+def test_a_title_gets_no_prediction(tmp_path, header):
+    table = frame("floats", 0)
+    content = "Report,,,,\n,,,,\n" + table.to_csv(header=header, index=False)
+    got, _ = new_rows(tmp_path, read(tmp_path, bare(table), "0"), content)
+    assert got == FEATURES["floats"].T.tolist()
+
+
 def test_a_header_in_another_order_is_followed(tmp_path):
     dataset = read(tmp_path, "0,5,6\n1,7,8\n", "0")
     assert new_rows(tmp_path, dataset, "2,1\n20,10\n", header=True)[0] == [[10], [20]]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrax._util.files import PathLike
 from ferrax.data.files import DataError, opened, shown
-from ferrax.data.tabular._cells import TEXT, folded
+from ferrax.data.tabular._cells import TEXT, folded, is_missing, is_number
 from ferrax.data.tabular._header import Row, count_filled, first_table_row, has_header
 from ferrax.data.tabular._table import MOST_CELLS, MOST_COLUMNS, MOST_ROWS, NO_HEADER, Table
 
@@ -191,11 +191,13 @@ def _table(
         raise DataError(f"{path} has over {MOST_COLUMNS:,} columns, the limit. Save it as NPZ.")
     skipped = first_table_row(sample, expected)
     while every_row and header is False and skipped:  # a row with gaps looks like a title
-        if len(sample[skipped - 1][1]) != len(sample[skipped][1]):
+        above, below = sample[skipped - 1][1], sample[skipped][1]
+        is_word = not (is_number(above[0]) or is_missing(above[0]))
+        if len(above) != len(below) or (is_word and is_number(sample[-1][1][0])):
             break
         skipped -= 1
     notes = [f"skipped {skipped} row{'s' * (skipped > 1)} above the table"] if skipped else []
-    last_above = sample[skipped - 1][0] if skipped else 0
+    last_above = sample[skipped][0] if skipped else 0
     sample = sample[skipped:]
     if header is None:
         header = has_header(path, sample, expected)

@@ -22,6 +22,7 @@ from ferrax.nn.linear import adapter_of, merged_kernel
 _LIBRARIES = ("ferrax.", "flax.", "jax.", "numpy.", "builtins.")
 _NOT_THE_VALUES = ("shape", "dtype", "ndim", "size")
 _ANY_LAYER = "*"
+_ORIGINALS: dict[type, type] = {}  # the user's class for each subclass that is made here
 
 Owners = frozenset[str]  # the name before each `.kernel`: an attribute, "self" or _ANY_LAYER
 
@@ -29,7 +30,7 @@ Owners = frozenset[str]  # the name before each `.kernel`: an attribute, "self" 
 def follow_adapters(model: nnx.Module) -> None:
     """Give each module the class that suits the adapters which the model now has, if any."""
     for _, module in list(nnx.iter_modules(model)):
-        cls = vars(type(module)).get("_without_adapters", type(module))
+        cls = _ORIGINALS.get(type(module), type(module))
         if any(_layers(module, owners) for owners in _readers(cls).values()):
             cls = _reading_merged(cls, pytree=not jax.tree_util.all_leaves([module]))
         if cls is not type(module):
@@ -62,8 +63,8 @@ def _owners(fn: Any, seen: set[Any]) -> Owners:
     if not isinstance(fn, types.FunctionType) or _is_library(fn) or fn in seen:
         return frozenset()
     seen.add(fn)
-    owners, codes = set(), [fn.__code__]
-    known = fn.__globals__ | _closure(fn)
+    owners: set[str] = set()
+    codes, known = [fn.__code__], fn.__globals__ | _closure(fn)
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, types.CodeType)]
         steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
@@ -118,9 +119,10 @@ def _reading_merged(cls: type, pytree: bool) -> type:
         return functools.wraps(member, updated=())(method)
 
     members = {name: wrapped(name, owners) for name, owners in _readers(cls).items()}
-    members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    members |= {"__doc__": cls.__doc__, "_without_adapters": cls}
-    return types.new_class(cls.__name__, (cls,), {"pytree": pytree}, lambda x: x.update(members))
+    members |= {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    made = types.new_class(cls.__name__, (cls,), {"pytree": pytree}, lambda x: x.update(members))
+    _ORIGINALS[made] = cls
+    return made
 
 
 @contextlib.contextmanager

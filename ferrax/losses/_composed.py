@@ -78,7 +78,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 @rule(
-    grads={"weight": lambda g, x: g * x, "x": lambda g, weight: g * weight},
+    grads={"weight": lambda g, x: g * x, "x": lambda g, weight: times(weight, g)},
     value=lambda weight, x: times(weight, x),
     elementwise=True,
 )

@@ -151,11 +151,17 @@ def row_grads(
     class_weights: Array | None,
     smoothing: float,
 ) -> dict[str, Array]:
-    """The gradients of `row_losses`. A row whose `g` is 0 gives 0, whatever it holds."""
+    """The gradients of `row_losses`. A row whose `g` is 0 gives 0, whatever it holds.
+
+    So does a row whose class has no weight, though in a mean its `g` can overflow.
+    """
     if is_float(labels):
         labels = spread(labels, jax.typeof(logits))
         targets = _soft_targets(labels, class_weights, smoothing)
-        grad = soft_gradient(_soft_gradient, g, logits, targets, summary)
+        counted = g
+        if class_weights is not None and not smoothing:
+            counted = jnp.where((mass(labels, class_weights) == 0) & jnp.isinf(g), 0, g)
+        grad = soft_gradient(_soft_gradient, counted, logits, targets, summary)
         _, log_p = _weighted_and_log_p(g, logits, targets)
         return {"logits": grad, **_target_grads(g, log_p, labels, class_weights, smoothing)}
 
@@ -169,7 +175,8 @@ def row_grads(
         elsewhere *= g[..., None]
         at_label = g * (jnp.sum(floor) * hit - pick(floor, labels) - target * missed)
     else:
-        elsewhere, at_label = p * (g * target)[..., None], -g * target * missed
+        g_target = g if class_weights is None else times(spread(target, jax.typeof(g)), g)
+        elsewhere, at_label = p * g_target[..., None], -g_target * missed
     at_label = spread(at_label[..., None], jax.typeof(logits))
     grads = {"logits": jnp.where(is_label(logits, labels), at_label, elsewhere)}
     if class_weights is not None:

@@ -138,6 +138,18 @@ def test_a_heavy_row_whose_class_has_no_weight_does_not_hide_the_others():
     assert_close(ce(jnp.zeros((2, 2)), np.array([0, 1]), **options), LN2)
 
 
+@pytest.mark.slow
+def test_a_heavy_row_whose_class_has_no_weight_has_no_gradient():
+    options = {"weights": np.float32([1e20, 1e-20]), "class_weights": np.float32([0, 1])}
+    for loss in (
+        lambda x: ce(x, np.array([0, 1]), **options),
+        lambda x: ce(x, jnp.eye(2), **options),
+        lambda x: losses.nll(jax.nn.log_softmax(x), np.array([0, 1]), **options),
+        lambda x: losses.linear_cross_entropy(x, jnp.eye(2), np.array([0, 1]), **options),
+    ):
+        assert_close(quick_jit(jax.grad(loss))(jnp.zeros((2, 2))), np.array([[0, 0], [0.5, -0.5]]))
+
+
 @functools.cache
 def compiled(loss):
     return quick_jit(jax.value_and_grad(loss))

@@ -7,6 +7,8 @@ and an entry of weight 0 contributes exactly 0.
 - An entry is one element of the unreduced loss. Classes and features lie along the last axis.
 - `weights` are floats, integers or a boolean mask. An entry of weight 0 may hold NaN, infinity or a
   label out of range. If the total weight is 0, or the batch is empty, the mean is 0.
+- Shapes align on the right. If `weights`, a margin or a variance lacks an axis and its first could
+  be the batch too, a warning names the two readings.
 - Float targets, weights, margins and the temperature get their true gradients. `label_smoothing`,
   `delta`, `beta`, `alpha`, `gamma`, `smooth` and `epsilon` are static Python numbers.
 - Predictions and targets must have the same shape, so `(n,)` against `(n, 1)` is an error. A loss
@@ -15,8 +17,6 @@ and an entry of weight 0 contributes exactly 0.
   a negative variance or rate, and a prediction outside 0 to 1 in `binary_cross_entropy` or `dice`,
   which allows 0.01 for rounding. Float targets are not held to their range.
 - Each entry's own loss must fit the dtype, so `mse` is inf once one error passes 1.8e19 in float32.
-  A row's weight over the total weight must fit too, even if its class weight is 0. Otherwise its
-  gradient is NaN.
 """
 
 from ferrax.losses.binary import binary_cross_entropy, binary_cross_entropy_with_logits, focal

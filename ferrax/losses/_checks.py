@@ -9,12 +9,16 @@ import jax
 import numpy as np
 
 from ferrax.losses._weighting import Reduction
+from ferrax.ops.ambiguity import warn_if_per_example
 from ferrax.rules.arrays import is_float
 
 Shape = tuple[int, ...]
 
 
-def check_broadcast(name: str, array: Any, shape: Shape, of: str) -> None:
+def check_broadcast(
+    name: str, array: Any, shape: Shape, of: str, *, per_class: bool = False
+) -> None:
+    """`per_class` is for an argument whose one axis is the classes, and never the batch."""
     given = np.shape(array)
     if len(given) > len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(given[::-1], shape[::-1], strict=False)
@@ -23,6 +27,8 @@ def check_broadcast(name: str, array: Any, shape: Shape, of: str) -> None:
             f"{name} has shape {given}, which does not broadcast to {shape}, the shape of {of}. "
             "Shapes align on the right, so reshape it or add trailing axes of size 1."
         )
+    if not (per_class and len(given) == 1):
+        warn_if_per_example(name, array, shape)
 
 
 def check_weighting(shape: Shape, weights: Any, reduction: str) -> None:

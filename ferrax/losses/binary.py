@@ -67,7 +67,7 @@ def _validate_logits(
     logits: Any, targets: Any, reduction: str, pos_weight: Any, weights: Any
 ) -> None:
     _validate(logits, targets, weights, reduction)
-    check_broadcast("pos_weight", pos_weight, np.shape(logits), "the logits")
+    check_broadcast("pos_weight", pos_weight, np.shape(logits), "the logits", per_class=True)
 
 
 @rule(

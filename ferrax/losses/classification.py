@@ -83,7 +83,7 @@ def _backward(
     domain={"labels": (0, 1), "class_weights": (0, math.inf), "weights": (0, math.inf)},
     samples=[
         {"logits": (4, 3), "labels": np.array([0, 2, 1, 2], np.int32)},
-        {"logits": (2, 2, 3), "labels": [[0, -1], [2, 1]], "ignore_index": -1, "weights": (2,)},
+        {"logits": (2, 2, 3), "labels": [[0, -1], [2, 1]], "ignore_index": -1, "weights": (1, 2)},
         {"logits": (3, 3), "labels": [1, 0, 1], "label_smoothing": 0.2, "class_weights": (3,)},
         {"logits": (4, 3), "labels": (4, 3), "label_smoothing": 0.2, "class_weights": (3,)},
         {"logits": [[20.0, 0.0], [0.0, 20.0]], "labels": [0, 0], "reduction": "none"},

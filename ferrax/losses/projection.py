@@ -248,7 +248,7 @@ _CPU = Implementation(
             "labels": [[0, -1], [2, 1]],
             "ignore_index": -1,
             "reduction": "none",
-            "weights": (2,),
+            "weights": (1, 2),
         },
         {
             "x": (3, 2),

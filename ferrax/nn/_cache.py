@@ -16,7 +16,6 @@ from jax import Array
 
 from ferrax.kernels.decoding import attend_to_cache, with_finite_values
 from ferrax.kernels.portable.tile_attention import Settings
-from ferrax.ops.attention import validate_scores
 
 
 class HeadMajorCache(nnx.Cache):
@@ -81,7 +80,7 @@ def head_major_attention(
     The op's kernel gets each key head as an example of its own, and so transposes nothing.
     """
     *batch, length, heads, features = q.shape
-    examples, slots, _ = k.shape
+    examples = len(k)
     group = math.prod(batch) * heads // examples  # the query heads that share a key head
     operands = {
         "q": q.swapaxes(-2, -3).reshape(examples, group, length, features).swapaxes(1, 2),
@@ -95,7 +94,6 @@ def head_major_attention(
         raise TypeError("bias is added to the scores, so it cannot be boolean. Pass it as mask=.")
     for name, x in {"bias": bias, "mask": mask}.items():
         if x is not None:
-            validate_scores(name, x, (*batch, heads, length, slots))
             x = jax.lax.broadcast_to_rank(jnp.asarray(x), q.ndim)
             x = jnp.broadcast_to(x, (*batch, heads, *x.shape[-2:]))
             operands[name] = x.reshape(examples, group, *x.shape[-2:])

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -74,8 +75,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
     >>> int(layer.cache_index[...])
     5
 
-    A `mask` of `(batch, queries, keys)` needs `[:, None]`, or a batch as large as the number of
-    heads is silently read as the heads. A float mask holds 0 and 1, as `nnx.make_causal_mask`
+    A `mask` of `(batch, queries, keys)` needs `[:, None]`. A `mask` or a `bias` whose shape has two
+    readings gets a warning. A float mask holds 0 and 1, as `nnx.make_causal_mask`
     gives. Other values raise, or give NaN under `jit`, so pass them as `bias`. A NaN in the input
     reaches the gradients of the projections even if it is masked, so pad with finite numbers.
     `sow_weights=True` takes quadratic memory.
@@ -134,8 +135,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         Args:
             mask: True or 1 where a query sees a key. It broadcasts to
                 `(batch..., heads, queries, keys)`. When decoding, the keys are the whole cache.
-            key_mask: For padding: `(batch..., keys)`, True or 1 at the real keys. Do not pass
-                that shape as `mask`, which reads it as `(queries, keys)`. Both may be given.
+            key_mask: For padding: `(batch..., keys)`, True or 1 at the real keys. It may be given
+                with `mask`, whose two axes would be `(queries, keys)`.
             bias: Added to the scores. It broadcasts as `mask` does.
             deterministic: Turns dropout off. By default, as `train()` or `eval()` set it.
             rngs: For dropout, in place of the layer's own stream.
@@ -180,7 +181,9 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         if offset is not None:
             k, v = _cache.written(self.cached_key, self.cached_value, k, v, offset)
             keys = _cache.capacity(self.cached_key)
-        mask, valid = _combined_mask(mask, key_mask, q, keys)
+        scores = (*q.shape[:-3], self.num_heads, length, keys)
+        mask, bias = with_all_axes("mask", mask, scores), with_all_axes("bias", bias, scores)
+        mask, valid = _combined_mask(mask, key_mask, (*q.shape[:-3], keys))
         if offset is not None:
             valid &= offset + length <= keys
         head_major = offset is not None and isinstance(self.cached_key, _cache.HeadMajorCache)
@@ -313,22 +316,29 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             cache[...] = x
 
 
-def _combined_mask(mask: Any, key_mask: Any, q: Array, keys: int) -> tuple[Any, Any]:
+def with_all_axes(name: str, x: Any, scores: tuple[int, ...]) -> Any:
+    """A checked mask or bias with as many axes as the scores, so that it has one reading."""
+    validate_scores(name, x, scores)
+    if np.ndim(x) in (0, len(scores)):
+        return x
+    with jax.ensure_compile_time_eval():  # a concrete mask stays so, for the check of its values
+        return x[(None,) * (len(scores) - np.ndim(x))]
+
+
+def _combined_mask(mask: Any, key_mask: Any, keys: tuple[int, ...]) -> tuple[Any, Any]:
     """The two masks as one for the op, and whether both held valid values."""
-    *batch, queries, heads, _ = q.shape
     mask, valid = _boolean(mask)
     if key_mask is None:
         return mask, valid
-    if jnp.shape(key_mask) != (*batch, keys):
+    if jnp.shape(key_mask) != keys:
         raise ValueError(
-            f"key_mask must have the shape (batch..., keys) = {(*batch, keys)}, not "
+            f"key_mask must have the shape (batch..., keys) = {keys}, not "
             f"{jnp.shape(key_mask)}. When decoding, the keys are the whole cache. "
             "Pass a mask that depends on the query or the head as mask=."
         )
     key_mask, keys_valid = _boolean(key_mask)
     seen = key_mask[..., None, None, :]
     if mask is not None:
-        validate_scores("mask", mask, (*batch, heads, queries, keys))
         seen = seen & jax.lax.broadcast_to_rank(mask, seen.ndim)
     return seen, valid & keys_valid
 

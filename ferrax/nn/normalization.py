@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from ferrax._util.axes import axes_of
+from ferrax._util.axes import axes_of, fits
 from ferrax.nn.module import Module
+from ferrax.ops.ambiguity import warn_if_per_example
 from ferrax.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 
 
@@ -48,6 +49,15 @@ def _feature_shape(layer: Any, x: Array, features: int, axis: Any) -> list[int]:
     return shape
 
 
+def _with_all_axes(mask: Any, x: Array) -> Any:
+    """The mask for the op, checked here so that a message has the layer's name for it."""
+    if mask is None:
+        return None
+    fits("mask", mask, x)
+    warn_if_per_example("mask", mask, jnp.shape(x))
+    return jax.lax.broadcast_to_rank(jnp.asarray(mask), jnp.ndim(x))
+
+
 def _values(*params: nnx.Variable[Array] | None) -> list[Any]:
     return [None if p is None else p[...] for p in params]
 
@@ -79,7 +89,12 @@ class LayerNorm(Module, nnx.LayerNorm):
         scale, bias = _along_features(self, x, self.scale, self.bias)
         x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
         return layer_norm(
-            x, scale, bias, axis=self.reduction_axes, epsilon=self.epsilon, where=mask
+            x,
+            scale,
+            bias,
+            axis=self.reduction_axes,
+            epsilon=self.epsilon,
+            where=_with_all_axes(mask, x),
         )
 
 
@@ -102,7 +117,9 @@ class RMSNorm(Module, nnx.RMSNorm):
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         (scale,) = _along_features(self, x, self.scale)
         x, scale = self.promote_dtype((x, scale), dtype=self.dtype)
-        return rms_norm(x, scale, axis=self.reduction_axes, epsilon=self.epsilon, where=mask)
+        return rms_norm(
+            x, scale, axis=self.reduction_axes, epsilon=self.epsilon, where=_with_all_axes(mask, x)
+        )
 
 
 class GroupNorm(Module, nnx.GroupNorm):
@@ -139,7 +156,7 @@ class GroupNorm(Module, nnx.GroupNorm):
             bias,
             reduction_axes=self.reduction_axes,
             epsilon=self.epsilon,
-            where=mask,
+            where=_with_all_axes(mask, x),
         )
 
 
@@ -176,7 +193,10 @@ class BatchNorm(Module, nnx.BatchNorm):
             return normalize(mean, var).astype(x.dtype)
         groups = self.axis_index_groups and tuple(map(tuple, self.axis_index_groups))
         y, *statistics = normalize(
-            where=mask, axis_name=self.axis_name, axis_index_groups=groups, return_statistics=True
+            where=_with_all_axes(mask, x),
+            axis_name=self.axis_name,
+            axis_index_groups=groups,
+            return_statistics=True,
         )
         seen = self._has_data(x, mask)
         for variable, new in zip((self.mean, self.var), statistics, strict=True):

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from ferrax import ops
-from ferrax.nn.attention import MultiHeadAttention
+from ferrax.nn.attention import MultiHeadAttention, with_all_axes
 from ferrax.nn.dropout import Dropout
 from ferrax.nn.linear import Linear
 from ferrax.nn.module import Module
@@ -275,12 +275,13 @@ class TransformerDecoderBlock(_Block):
             decode=decode,
             input_positions=input_positions,
         )
+        scores = (*x.shape[:-2], self.cross_attention.num_heads, x.shape[-2], *shape[-2:-1])
         attend = functools.partial(
             self.cross_attention,
             inputs_k=memory,
-            mask=memory_mask,
+            mask=with_all_axes("memory_mask", memory_mask, scores),
             key_mask=memory_key_mask,
-            bias=memory_bias,
+            bias=with_all_axes("memory_bias", memory_bias, scores),
             decode=False,  # even if decoding was switched on for the whole model
             deterministic=deterministic,
         )

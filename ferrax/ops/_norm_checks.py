@@ -9,6 +9,7 @@ from jax import Array
 
 from ferrax._util.axes import Axis, axes_of, fits, one_axis
 from ferrax.ops._norm_passes import group_population
+from ferrax.ops.ambiguity import warn_if_per_example
 
 
 def _validate_common(x: Array, epsilon: float, **arrays: Any) -> None:
@@ -16,6 +17,7 @@ def _validate_common(x: Array, epsilon: float, **arrays: Any) -> None:
         raise ValueError("epsilon must be a small number, 0 or more, such as 1e-6.")
     for name, array in arrays.items():
         fits(name, array, x)
+    warn_if_per_example("where", arrays["where"], np.shape(x))
 
 
 def validate_layer(x: Array, scale: Any, bias: Any, axis: Axis, epsilon: Any, where: Any) -> None:

@@ -15,6 +15,7 @@ from ferrax.kernels.cpu import attention as cpu
 from ferrax.kernels.gpu import attention as gpu
 from ferrax.kernels.portable import attention as portable
 from ferrax.kernels.portable.tile_attention import Settings, kept, seeds
+from ferrax.ops.ambiguity import warn_if_ambiguous
 from ferrax.rules import Implementation, rule
 from ferrax.rules.contexts import in_rewritten_code
 from ferrax.rules.signatures import supply
@@ -51,15 +52,18 @@ def _validate_heads(q: Any, k: Any, v: Any) -> None:
 
 
 def validate_scores(name: str, x: Any, scores: tuple[int, ...]) -> None:
+    """Check a mask or a bias against the shape of the scores."""
     shape = np.shape(x)
     pairs = zip(reversed(shape), reversed(scores), strict=False)
     if len(shape) > len(scores) or any(size not in (1, full) for size, full in pairs):
         raise ValueError(
             f"{name} has shape {shape}, which does not broadcast to (batch..., heads, queries, "
-            f"keys) = {scores}. For one entry a key, pass {name}[..., None, None, :]."
+            f"keys) = {scores}. For one entry a key, pass {name}[..., None, None, :], and for "
+            f"(batch, queries, keys) pass {name}[:, None]."
             + " A layer takes a padding mask as it is, as key_mask=."
             * (name == "mask")
         )
+    warn_if_ambiguous(name, x, scores, ("heads", "queries", "keys"))
 
 
 def _validate_lengths(name: str, lengths: Any, batch: tuple[int, ...], most: int) -> None:
@@ -255,7 +259,7 @@ _CPU = Implementation(
         {"q": (3, 2, 2), "k": (3, 1, 2), "v": (3, 1, 2), "bias": (3, 3), "is_causal": True},
         {
             **{"q": (2, 2, 2, 3), "k": (2, 3, 2, 3), "v": (2, 3, 2, 2), "scale": 0.5},
-            "mask": [[True, False, True], [False, False, False]],
+            "mask": [[[True, False, True], [False, False, False]]],
         },
         {
             **{"q": (2, 4, 1, 2), "k": (2, 4, 1, 2), "v": (2, 4, 1, 2), "local_window_size": 1},
@@ -337,8 +341,8 @@ def dot_product_attention(
 
     Any number of batch axes works. Lengths, `is_causal` and a window build no full mask. Nor do
     `segment_ids`, but the scores between examples are still computed. A float mask is refused. A
-    `mask` of `(batch, queries, keys)` needs `[:, None]`, or a batch as large as the number of heads
-    is silently read as the heads.
+    `mask` or a `bias` that lacks an axis gets a warning if its first axis could be the batch too.
+    With all its axes, as in `mask[None, None]` for `(queries, keys)`, it has one reading.
 
     A query that sees nothing gets no gradient. In a call that masks anything, a query that sees a
     NaN or an infinity gives NaN in its whole output, and passes nothing back if the gradient of

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from ferrax.ops.ambiguity import warn_if_ambiguous
 from ferrax.rules import rule
 
 _PHASE_UNIT = 2 * math.pi / 2**32  # in this unit, a 32-bit integer wraps around at exactly 2 * pi
@@ -126,6 +127,8 @@ def _validate(x: Any, positions: Any, offset: Any, theta: float, scaling: Scalin
         or any(a not in (1, b) for a, b in pairs)
     ):
         raise ValueError(f"positions must have one entry a token, as in {tokens} or {tokens[-1:]}.")
+    if len(given) > 1:
+        warn_if_ambiguous("positions", positions, tokens)
 
 
 def _token_positions(x: Array, positions: Any, offset: Any) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -19,6 +20,7 @@ from ferrax.kernels.portable.softmax import (
     softmax_grad,
     softmax_value,
 )
+from ferrax.ops.ambiguity import warn_if_ambiguous
 from ferrax.rules import rule
 from ferrax.rules.contexts import in_rewritten_code
 
@@ -31,12 +33,18 @@ _SAMPLES: list[dict[str, Any]] = [
 ]
 
 
+def _validate(x: Any, axis: Axis, where: Any) -> None:
+    validate_masked(x, axis, where)
+    if np.ndim(where) > 1:  # a mask of whole examples would make no sense here
+        warn_if_ambiguous("where", where, np.shape(x))
+
+
 @rule(
     grads={"x": softmax_grad},
     value=softmax_value,
     formula="y * (g - sum(y * g))",
     discrete=["where"],
-    validate=validate_masked,
+    validate=_validate,
     samples=_SAMPLES,
 )
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
@@ -59,7 +67,7 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
     value=log_softmax_value,
     formula="g - exp(y) * sum(g)",
     discrete=["where"],
-    validate=validate_masked,
+    validate=_validate,
     samples=_SAMPLES,
 )
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
@@ -91,7 +99,7 @@ def _logsumexp_grad(g: Array, x: Array, axis: Axis, keepdims: bool, where: Array
     value=_logsumexp,
     formula="g * softmax(x)",
     discrete=["where"],
-    validate=validate_masked,
+    validate=_validate,
     samples=[
         *reduction_samples([1000.0, 1000.0, 980.0]),
         {"x": (2, 3), "axis": 1, "where": [True, True, False]},

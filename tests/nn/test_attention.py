@@ -93,14 +93,14 @@ def test_every_product_and_norm_has_a_rule():
 
 
 def test_bias_and_sown_weights():
-    bias = normal(2, 5, 5)
+    bias = normal(1, 2, 5, 5)
 
     def call(layer, **extra):
         capturing = nnx.capture(layer, nnx.Intermediate)
         y, sown = capturing(X, is_causal=True, sow_weights=True, **extra)
         return y, sown["attention_weights"]
 
-    biased = functools.partial(nnx.dot_product_attention, bias=bias[None])
+    biased = functools.partial(nnx.dot_product_attention, bias=bias)
     want = run(call, build(nnx.MultiHeadAttention, attention_fn=biased))
     assert_close(run(functools.partial(call, bias=bias), build()), want, terms=TERMS)
 

@@ -172,7 +172,7 @@ def test_every_query_is_in_one_tile_with_all_its_keys(length, keys, behind, ahea
     window=st.none() | st.integers(0, 3),
 )
 def test_any_small_shape_in_tiles(length, keys, key_heads, is_causal, window, like):
-    arrays = draw((2,), length, keys, 2, key_heads, bias=(length, keys))
+    arrays = draw((2,), length, keys, 2, key_heads, bias=(1, length, keys))
     assert_matches(
         small_tiles(16, like), plain, arrays, is_causal=is_causal, local_window_size=window
     )

@@ -1,6 +1,6 @@
 """Splitting and batching arrays along their first axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ def batches(data: Any, batch_size: int, *, seed: Any = None) -> Iterator[Any]:
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    data = _with_dicts(data)
     rows = count_rows(data)
     order = np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
     return (_take(data, order[i : i + batch_size]) for i in range(0, rows, batch_size))
@@ -43,6 +44,7 @@ def split(
     With `stratify`, `y` holds class labels, and the same share of each class is held out, to within
     one row. A pandas DataFrame or Series is split by position, and its parts keep their index.
     """
+    x, y = _with_dicts((x, y))
     rows = count_rows((x, y))
     taken = round(rows * held_out)
     if not 0 < taken < rows:
@@ -65,6 +67,11 @@ def split(
     test = np.zeros(rows, bool)
     test[order[(2 * np.arange(taken) + 1) * rows // (2 * taken)]] = True  # evenly spaced
     return _take((x, y), np.flatnonzero(~test)), _take((x, y), np.flatnonzero(test))
+
+
+def _with_dicts(data: Any) -> Any:
+    """`data` with a dict for each mapping that is no pytree, as a tokenizer's output is not."""
+    return jax.tree.map(lambda x: _with_dicts(dict(x)) if isinstance(x, Mapping) else x, data)
 
 
 def _take(data: Any, rows: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
 from ferrax.models import _blocks
+from ferrax.models._encodings import Encoding, Tokens, unpacked
 from ferrax.models.generation.prompts import checked_inputs, checked_segments, token_positions
 from ferrax.models.pretrained import bert, hub
 from ferrax.models.pretrained.base import PretrainedModel, class_names, labels_json
@@ -18,6 +19,16 @@ from ferrax.models.pretrained.bert import BertConfig
 from ferrax.models.pretrained.tensors import Place
 
 _HEAD_INIT = nnx.initializers.normal(0.02)
+
+
+def _whole_rows(inputs: Encoding) -> Encoding:
+    if inputs.segment_ids is not None:
+        raise ValueError(
+            "Bert gives one result a row, so it cannot take packed rows. Pass segment_ids to "
+            "features, and pool its result. To mark the two texts of a pair, pass "
+            "token_type_ids=."
+        )
+    return inputs
 
 
 class Bert(PretrainedModel):
@@ -59,7 +70,7 @@ class Bert(PretrainedModel):
     ) -> None:
         self.config, self.labels, self.remat = config, class_names(labels), remat
         features = config.features
-        common: dict[str, Any] = {"dtype": dtype or param_dtype, "param_dtype": param_dtype}
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
         common["rngs"] = rngs
         self.tokens = nn.Embed(config.vocab_size, features, **common)
         self.positions = nn.Embed(config.context_length, features, **common)
@@ -78,19 +89,16 @@ class Bert(PretrainedModel):
 
     def __call__(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         *,
         token_type_ids: ArrayLike | None = None,
     ) -> Array:
         """The logits of each row or, without a head, its embedding. See `features`."""
-        if segment_ids is not None:
-            raise ValueError(
-                "Bert gives one result a row, so it cannot take packed rows. Pass segment_ids to "
-                "features, and pool its result. To mark the two texts of a pair, pass "
-                "token_type_ids=."
-            )
+        token_ids, attention_mask, _, token_type_ids = _whole_rows(
+            self._inputs(token_ids, attention_mask, segment_ids, token_type_ids)
+        )
         if self.head is None or self.pooler is None:
             return self.embed(token_ids, attention_mask, token_type_ids=token_type_ids)
         x = self.features(token_ids, attention_mask, token_type_ids=token_type_ids)[..., 0, :]
@@ -100,7 +108,7 @@ class Bert(PretrainedModel):
 
     def embed(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         *,
         token_type_ids: ArrayLike | None = None,
@@ -111,6 +119,9 @@ class Bert(PretrainedModel):
         later module of sentence-transformers, so divide by the norm yourself for a cosine
         similarity.
         """
+        token_ids, attention_mask, _, token_type_ids = _whole_rows(
+            self._inputs(token_ids, attention_mask, None, token_type_ids)
+        )
         x = self.features(token_ids, attention_mask, token_type_ids=token_type_ids)
         if self.config.pooling == "first":
             return x[..., 0, :]
@@ -119,7 +130,7 @@ class Bert(PretrainedModel):
 
     def features(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         *,
@@ -128,12 +139,16 @@ class Bert(PretrainedModel):
         """The last hidden states, `(..., length, features)`.
 
         Args:
-            token_ids: Integers of shape `(..., length)`.
+            token_ids: Integers of shape `(..., length)`, a tokenizer's output, or a tuple of ids
+                and mask.
             attention_mask: True or 1 at real tokens. Pad on the right, as the tokenizers do.
             segment_ids: For texts that are packed into one row: each run of equal integers is a
                 text, and gets the states that it would get alone.
             token_type_ids: 0 in the first text of a pair and 1 in the second, by default all 0.
         """
+        token_ids, attention_mask, segment_ids, token_type_ids = self._inputs(
+            token_ids, attention_mask, segment_ids, token_type_ids
+        )
         config, roberta = self.config, self.config.variant == "roberta"
         pad = config.pad_token_id
         first = pad + 1 if roberta and pad is not None else 0
@@ -151,14 +166,19 @@ class Bert(PretrainedModel):
             if types.shape != ids.shape:
                 raise ValueError(f"token_type_ids has shape {types.shape}, and not {ids.shape}.")
             x = ops.add(x, self.token_types(types))
-        elif token_type_ids is not None:
-            raise ValueError("DistilBERT has no token types. Leave out token_type_ids.")
         x = self.dropout(self.norm(x))
         return _blocks.chain(self.blocks, x, self.remat, key_mask=real, segment_ids=segments)
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
         return bert.names(self.config, self.head is not None)
+
+    def _inputs(self, tokens: Tokens, mask: Any, segments: Any, types: Any) -> Encoding:
+        """DistilBERT does not read the token types that its tokenizer may give."""
+        if self.token_types is None and types is not None:
+            raise ValueError("DistilBERT has no token types. Leave out token_type_ids.")
+        inputs = unpacked(tokens, attention_mask=mask, segment_ids=segments, token_type_ids=types)
+        return inputs._replace(token_type_ids=None) if self.token_types is None else inputs
 
     def _documents(self) -> dict[str, dict[str, Any]]:
         pooling = bert.pooling_json(self.config, json.loads(self._pooling_json))

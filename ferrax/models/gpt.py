@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.models import _blocks
+from ferrax.models._encodings import Tokens, unpacked
 from ferrax.models.generation.prompts import (
     checked_inputs,
     checked_segments,
@@ -114,11 +115,14 @@ class GPT(LanguageModel):
 
     def features(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
+        token_ids, attention_mask, segment_ids, _ = unpacked(
+            token_ids, attention_mask=attention_mask, segment_ids=segment_ids
+        )
         ids, real = checked_inputs(token_ids, attention_mask, self.context_length)
         segments = checked_segments(segment_ids, ids)
         x = self.dropout(self._embed(ids, token_positions(real, ids.shape[-1], segments)))

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ferrax import losses, nn
 from ferrax.kernels.decoding import vocabulary_logits
 from ferrax.models import generation
+from ferrax.models._encodings import Tokens
 from ferrax.models.pretrained.base import PretrainedModel
 
 
@@ -26,14 +27,15 @@ class LanguageModel(PretrainedModel):
 
     def __call__(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
     ) -> Array:
         """The logits `(..., length, vocab_size)`, at each position for the token after it.
 
         Args:
-            token_ids: Integers of shape `(..., length)`.
+            token_ids: Integers of shape `(..., length)`, a tokenizer's output, or a tuple of ids
+                and mask.
             attention_mask: True or 1 at real tokens. Padding, on either side, takes no position
                 and changes no real token's logits.
             segment_ids: For examples that are packed into one row: each run of equal integers is
@@ -46,7 +48,7 @@ class LanguageModel(PretrainedModel):
 
     def features(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
     ) -> Array:
@@ -55,7 +57,7 @@ class LanguageModel(PretrainedModel):
 
     def loss(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         targets: ArrayLike,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,

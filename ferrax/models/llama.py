@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ferrax import nn, ops
 from ferrax.kernels.decoding import sliced_product
 from ferrax.models import _blocks
+from ferrax.models._encodings import Tokens, unpacked
 from ferrax.models.generation.cache import StackedCache
 from ferrax.models.generation.prompts import (
     checked_inputs,
@@ -42,7 +43,7 @@ def _linear(layer: nn.Linear, x: Array) -> Array:
     """`layer(x)`. For the single token of a decoding step, reading the kernel is all the work."""
     if x.shape[:-1] != (1, 1) or hasattr(layer, "lora") or type(layer) is not nn.Linear:
         return layer(x)
-    row, kernel = (a.astype(layer.dtype) for a in (x.reshape(1, -1), layer.kernel[...]))
+    row, kernel = layer.promote_dtype((x.reshape(1, -1), layer.kernel[...]), dtype=layer.dtype)
     y = sliced_product(row, kernel)[0]
     y = y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
     return y.reshape(*x.shape[:-1], -1)
@@ -159,7 +160,7 @@ class Llama(LanguageModel):
         self.config, self.remat, self.dtype = config, remat, dtype
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
         self.eos_token_id = stop_tokens(eos_token_id, config.vocab_size)
-        types: dict[str, Any] = {"dtype": dtype or param_dtype, "param_dtype": param_dtype}
+        types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
         table = functools.partial(nn.Embed, config.vocab_size, config.features, **types, rngs=rngs)
         self.embed_tokens = table()
         self.layers = _blocks.stacked(
@@ -170,11 +171,14 @@ class Llama(LanguageModel):
 
     def features(
         self,
-        token_ids: ArrayLike,
+        token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
+        token_ids, attention_mask, segment_ids, _ = unpacked(
+            token_ids, attention_mask=attention_mask, segment_ids=segment_ids
+        )
         ids, real = checked_inputs(token_ids, attention_mask, math.inf)
         segments = checked_segments(segment_ids, ids)
         positions = token_positions(real, ids.shape[-1], segments)

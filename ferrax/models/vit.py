@@ -60,7 +60,7 @@ class ViT(PretrainedModel):
     ) -> None:
         self.config, self.labels, self.remat = config, class_names(labels), remat
         self.image_size, features, patch = config.image_size, config.features, config.patch_size
-        common: dict[str, Any] = {"dtype": dtype or param_dtype, "param_dtype": param_dtype}
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
         common["rngs"] = rngs
         self.patches = nn.Conv(
             config.in_channels, features, patch, patch, padding="VALID", **common
@@ -86,6 +86,7 @@ class ViT(PretrainedModel):
     def features(self, images: Array) -> Array:
         """The last hidden states, `(..., 1 + patches, features)`. The class token is first."""
         self._check(images)
+        images = jnp.asarray(images, self.patches.dtype or self.patches.kernel.dtype)
         x = jax.lax.collapse(self.patches(images), images.ndim - 3, images.ndim - 1)
         token, positions = (p[...][0].astype(x.dtype) for p in (self.class_token, self.positions))
         x = jnp.concatenate([jnp.broadcast_to(token, x[..., :1, :].shape), x], -2)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ferrax._util.arguments import require_whole
+from ferrax._util.text import printable
 from ferrax.train._run import Run
 
 
@@ -69,6 +70,8 @@ class EarlyStopping(Callback):
             `"max"`, and any other score needs a mode.
         restore_best: End with the best epoch's weights, also if the run does not stop early.
 
+    A NaN is never the best score, and `patience` epochs of nothing else are an error.
+
     A resumed run uses the stored best weights only if it has this callback too. If the callback is
     added on resuming, and the weights of the best epoch are gone, it warns.
     """
@@ -87,7 +90,7 @@ class EarlyStopping(Callback):
             "min" if monitor.endswith("loss") else "max" if monitor.endswith("accuracy") else None
         )
         if (mode or guess) not in ("min", "max"):
-            raise ValueError(f"Say which {monitor} is better, with mode='min' or mode='max'.")
+            raise ValueError(f"Say which {monitor!r} is better, with mode='min' or mode='max'.")
         self._monitor, self._patience, self._min_delta = monitor, patience, min_delta
         self._restore_best = restore_best
         self._sign = 1 if (mode or guess) == "min" else -1
@@ -97,7 +100,7 @@ class EarlyStopping(Callback):
         if self._monitor not in run.history:
             raise ValueError(
                 f"EarlyStopping watches {self._monitor!r}, but the history has only "
-                f"{', '.join(run.history)}. Pass validation=, or another monitor."
+                f"{printable(', '.join(run.history))}. Pass validation=, or another monitor."
             )
         best, epoch = math.inf, 0
         for i, value in enumerate(run.history[self._monitor], 1):
@@ -111,6 +114,11 @@ class EarlyStopping(Callback):
             self._keep_or_stop(run, keep=self._lacks_best(run) and not run._state.batches_in_epoch)
 
     def on_epoch(self, run: Run) -> None:
+        if not self._best_epoch(run) and run.epoch >= self._patience:
+            raise ValueError(
+                f"EarlyStopping has no best epoch, as {self._monitor!r} has not been finite in "
+                "any. Look for NaN in the data, and check that not all its labels are ignored."
+            )
         self._keep_or_stop(run, keep=self._restore_best)
 
     def on_end(self, run: Run) -> None:
@@ -120,8 +128,8 @@ class EarlyStopping(Callback):
             and (best := self._best_epoch(run))
         ):
             warnings.warn(
-                f"The best {self._monitor} was at epoch {best}, before this run resumed with "
-                "EarlyStopping. Those weights were not kept, so the model has the last ones.",
+                f"The best {printable(self._monitor)} was at epoch {best}, before this run resumed "
+                "with EarlyStopping. Those weights were not kept, so the model has the last ones.",
                 stacklevel=1,
             )
 
@@ -129,7 +137,9 @@ class EarlyStopping(Callback):
         return self._restore_best and run._state.kept_weights is None
 
     def _keep_or_stop(self, run: Run, keep: bool) -> None:
-        age = run.epoch - self._best_epoch(run)
+        if not (best := self._best_epoch(run)):
+            return
+        age = run.epoch - best
         if keep and not age:
             run.keep_weights()
         if age >= self._patience:

@@ -15,7 +15,7 @@ from flax import nnx
 from ferrax import graph
 from ferrax._util.arguments import require_whole
 from ferrax.train.adapters._detect import require_nnx_model
-from ferrax.train.loop._batches import is_list_of_numbers, rows_in_batch
+from ferrax.train.loop._batches import as_numpy, is_list_of_numbers, rows_in_batch
 from ferrax.train.loop._explicit import Call, with_axes_as_needed
 from ferrax.train.loop._metrics import Metrics
 from ferrax.train.loop._objective import Means, Objective, call_model
@@ -99,7 +99,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Return the loss and each metric, averaged over all rows.
 
-    The arguments are those of `fit`. The model runs in `eval()` mode, and does not change.
+    The arguments are those of `fit`. The model runs in `eval()` mode, and does not change. A score
+    is NaN if it has counted nothing, as when every label is ignored.
     """
     require_nnx_model(model)
     require_whole(batch_size=batch_size)
@@ -148,6 +149,17 @@ def _concatenate(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def _refuse_ids_and_mask(batches: list[Any]) -> None:
+    if len(batches) == 2 and all(np.ndim(x) == 2 for x in batches if hasattr(x, "shape")):
+        ids, mask = (as_numpy(x) if hasattr(x, "shape") else np.zeros(()) for x in batches)
+        are_whole = ids.dtype.kind in "iu" and mask.dtype.kind in "biu" and ids.shape == mask.shape
+        if are_whole and np.isin(mask, (0, 1)).all() and not np.isin(ids, (0, 1)).all():
+            raise TypeError(
+                "A list is one of batches, but these two look like token ids and their mask. If "
+                "they are, pass the tuple (ids, mask). For two batches, pass iter(inputs)."
+            )
+
+
 def predict(
     model: nnx.Module,
     inputs: Any,
@@ -168,6 +180,7 @@ def predict(
     require_nnx_model(model)
     require_whole(batch_size=batch_size)
     if isinstance(inputs, list) and not is_list_of_numbers(inputs):
+        _refuse_ids_and_mask(inputs)
         inputs = iter(inputs)  # or Source would take two batches for an (x, y) pair
     layout = layout_for(model, mesh, data_axes)
     source, parts, warned = Source("inputs", inputs, batch_size), [], False

@@ -67,18 +67,16 @@ def fit(
     """Train a model in place, and return the loss and each metric for every epoch.
 
     Steps run in `train()` mode and validation in `eval()` mode; the model's own mode is left as
-    it was. Each batch is weighted by its number of rows, and none is padded. If the loss or the
-    weights stop being finite, `fit` raises a `FloatingPointError` that names the op, and the model
-    keeps the weights from before that step.
+    it was. Each batch is weighted by what its mean loss was divided by, and none is padded. If
+    the loss or the weights stop being finite, `fit` raises a `FloatingPointError` that names the
+    op, and the model keeps the weights from before that step.
 
     Args:
         model: Any NNX module. `LinenModel` and `EquinoxModel` wrap those of other libraries.
         data: Arrays with one row per example, as `(inputs, targets)` or, with `objective`, in any
             tuple or dict. It may also be a Hugging Face `Dataset`, an iterable of batches, or a
             function that returns an iterable for each epoch, and may take the epoch's index.
-        loss: A function of `(predictions, targets)` that gives the batch's mean loss. If
-            `functools.partial` has set its `ignore_index` or `class_weights`, each batch is
-            weighted by the total weight of its labels, and `"accuracy"` skips the ignored label.
+        loss: A function of `(predictions, targets)` that gives the batch's mean loss.
         objective: A function of `(model, batch)` to use in place of `loss`. It returns the mean
             loss, or a pair of that and a dict of metrics.
         optimizer: An optax transformation, such as `optax.adamw(1e-3)`.
@@ -86,8 +84,8 @@ def fit(
         batch_size: The number of rows in a batch, unless the data comes in batches.
         drop_last: Leave out the last batch of each pass over `data`, if it is short.
         batch_weight: A function of a batch that gives what its mean loss was divided by, such as
-            its number of real tokens. It takes the place of the number of rows, in the scores and
-            in `accumulate`.
+            its number of real tokens. That is its weight in the scores and in `accumulate`. It is
+            needed only for a loss that you have written yourself, or a sum of several.
         steps_per_epoch: Cut the data into epochs of this many batches. Data that runs out is
             repeated.
         validation: Held-out data in any form that `data` has, scored after each epoch.
@@ -103,9 +101,9 @@ def fit(
             parameter but the adapters.
         average: The decay, such as 0.999, of a moving average of the parameters. Validation,
             callbacks and the trained model then have the averaged ones.
-        precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute, in layers with no
-            `dtype` of their own. The parameters, the loss and the optimizer keep their own dtypes.
-            With float16 the loss is scaled, and steps that overflow are skipped.
+        precision: `"bfloat16"` or `"float16"`, the dtype in which steps compute. `in_precision`
+            says which layers keep their own. The parameters, the loss and the optimizer keep
+            theirs. With float16 the loss is scaled, and steps that overflow are skipped.
         rewrites: As in `ferrax.grad`.
         checkpoint_dir: A folder, or a bucket's URL, in which to save a checkpoint after each epoch
             and on Ctrl-C or SIGTERM. If it already holds one, the run resumes from there.
@@ -127,21 +125,30 @@ def fit(
     - Inputs may be a tuple or dict of arrays, or a tokenizer's output. The model gets them as one
       argument. The arrays of a ready batch may differ in length, as a graph's nodes and edges do. A
       list of numbers, nested or not, is an array.
+    - A model whose first argument is `input_ids` gets a tokenizer's output by name. If that output
+      has a `label` or `labels` for each text, it serves as a pair of inputs and targets.
+    - Unless JAX has 64-bit types enabled, data is narrowed to 32 bits. An integer that would wrap,
+      a float that would overflow, and an array in memory that would all become 0 are errors.
     - In a Hugging Face `IterableDataset`, items with a single number or one row of `input_ids` are
       examples, and are joined into `batch_size` rows.
 
     Special cases of scores:
 
     - Without `batch_weight`, a batch weighs the rows of its targets, or with `objective` those of
-      its shortest array. `ignore_index` and `class_weights` are also read from the defaults of your
-      own loss's arguments of those names, but not from inside a lambda.
-    - A batch of weight 0 adds nothing, even if its loss is 0 / 0. A `batch_weight` that is written
-      with NumPy makes the device wait for the host at each step.
-    - `"accuracy"` is the share of all labels that are right. It leaves out labels outside the range
-      of classes, such as -100 or a one-hot row of zeros, and is NaN for multi-label targets.
+      its shortest array. If the loss is one of `ferrax.losses` with `ignore_index`, `weights` or
+      `class_weights`, it weighs what that divides by. The call may be inside your function, and be
+      scaled or have a penalty on the parameters added, but its weights must come from the data.
+      Your own loss can have arguments `ignore_index` and `class_weights` with defaults.
+    - What such a loss ignores is left out of `"accuracy"`, and of a metric that has a value for
+      each label. A metric that is one number is taken as the mean over the labels that are kept.
+    - A batch of weight 0 makes no update and adds to no score, even if its loss is 0 / 0. A score
+      that has counted nothing is NaN. A `batch_weight` that is written with NumPy makes the device
+      wait for the host at each step.
+    - `"accuracy"` is the share of all labels that are right. It also leaves out -100 and a one-hot
+      row of zeros. Any other label that is no class is an error. It is NaN for multi-label targets.
     - `"grad_norm"` and `"learning_rate"` are NaN at a step that makes no update, and the history
       has their means over the epoch's updates. The norm is computed in at least float32, and its
-      squares do not overflow.
+      squares neither overflow nor underflow.
     - The learning rate is read from `optax.inject_hyperparams`, or else from the rate, schedule and
       `reduce_on_plateau` in the optimizer's chain. Of several groups of parameters, it is the
       largest. If the optimizer applies its rate in another way, as L-BFGS, Prodigy and the
@@ -161,10 +168,13 @@ def fit(
       float16 changes.
     - The optimizer gets whichever of `value`, `grad`, `value_fn`, `grad_fn` and `obj_fn` it takes,
       so line searches, `reduce_on_plateau`, SAM and Sophia work. The last three need a single
-      batch, and so no `accumulate`. Give SAM `opaque_mode=True`, or every other step ends on its
-      perturbed weights.
+      batch, and so no `accumulate`. Validation, callbacks and the trained model never have the
+      weights that SAM has perturbed.
+    - The optimizer gets the conjugate of JAX's gradient for a complex parameter, as optax expects.
+      The loss must be real.
     - A gradient that is not finite is detected through the weights, so an optimizer that discards
-      it, as `optax.apply_if_finite` does, keeps the run going.
+      it, as `optax.apply_if_finite` does, keeps the run going. A square that overflows in the
+      state of Adam or a similar optimizer stops the run.
 
     On a mesh, a batch whose rows do not divide evenly is computed whole on every device, and batch
     statistics cover the whole batch. `shard_state` splits each array along its longest dimension

@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrax._util.files import PathLike, replacing
 from ferrax._util.plots import new_grid
-from ferrax._util.text import csv_cell
+from ferrax._util.text import csv_cell, printable
 
 
 class History(Mapping[str, list[float]]):
@@ -37,8 +37,8 @@ class History(Mapping[str, list[float]]):
         return len(self._columns)
 
     def __repr__(self) -> str:
-        last = "".join(f", {name}={values[-1]:.4g}" for name, values in self.items())
-        return f"History(epochs={len(self.get('loss', []))}{last})"
+        last = "".join(f", {name}={values[-1]:.4g}" for name, values in self.items() if values)
+        return printable(f"History(epochs={len(self.get('loss', []))}{last})")
 
     def _append(self, values: Mapping[str, float]) -> None:
         """Add an epoch. A resumed run may have other metrics, so gaps are filled with NaN."""
@@ -65,7 +65,7 @@ class History(Mapping[str, list[float]]):
                     panel.plot(
                         range(1, len(self[key]) + 1), self[key], marker=marker, ms=3, label=label
                     )
-            panel.set_title(name, parse_math=False)
+            panel.set_title(printable(name), parse_math=False)
             panel.set_xlabel("epoch")
             panel.locator_params(axis="x", integer=True)
             panel.legend(frameon=False)

@@ -14,6 +14,7 @@ from ferrax._util.plots import new_grid
 from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._objective import Objective
+from ferrax.train.loop._scores import StepScores
 from ferrax.train.loop._source import Source
 from ferrax.train.loop._step import Settings, Steps
 from ferrax.train.loop._trainer import copied
@@ -59,6 +60,7 @@ def find_learning_rate(
     high: float = 10.0,
     steps: int = 100,
     batch_size: int = 64,
+    batch_weight: Callable[[Any], Any] | None = None,
     seed: int = 0,
     frozen: Any = (),
 ) -> LearningRates:
@@ -77,21 +79,26 @@ def find_learning_rate(
             "optimizer must take a learning rate: pass optax.adamw, not optax.adamw(...)."
         )
     schedule = optax.exponential_decay(low, steps - 1, high / low)
-    score_fn, trained = Objective.of(loss, objective, ()), trained_paths(model, frozen)
+    score_fn = Objective.of(loss, objective, (), batch_weight)
+    trained = trained_paths(model, frozen)
     compiled = Steps(model, score_fn, optimizer(schedule), trained, Settings())
     carry, total = compiled.start(), 0.0
     carry = carry._replace(params=copied(carry.params))
     losses: list[float] = []
-    for count, batch in enumerate(Source("data", data, batch_size, seed, steps).epoch(), 1):
+    for batch in Source("data", data, batch_size, seed, steps).epoch():
         score_fn.rows(batch)  # raises for what is not a batch
-        carry, scores = compiled.train(carry, batch)
-        total = _SMOOTHING * total + (1 - _SMOOTHING) * float(scores[0])
-        if not math.isfinite(total):
+        carry, values = compiled.train(carry, batch)
+        if not (scores := StepScores(0, 0, compiled.names, values)).is_finite():
             break
-        losses.append(total / (1 - _SMOOTHING**count))
+        if math.isnan(value := scores.values()["loss"]):  # no label counts, so no step was made
+            continue
+        total = _SMOOTHING * total + (1 - _SMOOTHING) * value
+        losses.append(total / (1 - _SMOOTHING ** (len(losses) + 1)))
         if losses[-1] > losses[0] + 2 * abs(losses[0]):
             break
     if not losses:
-        raise FloatingPointError("The loss is not finite at the first step. Try fx.find_nan.")
+        raise FloatingPointError(
+            "The loss is not finite at the first step, or no label counts. Try fx.find_nan."
+        )
     rates = np.geomspace(low, high, steps)[: len(losses)].tolist()
     return LearningRates(rates=rates, losses=losses, suggestion=rates[int(np.argmin(losses))] / 10)

@@ -102,3 +102,12 @@ def test_rows_of_token_ids_are_examples():
         assert [batch["labels"].shape for batch in Source("data", data, 2).epoch()] == [(2, 3)] * 2
     with pytest.raises(TypeError, match=r"data\['train'\]"):
         trained(datasets.DatasetDict(train=table))
+
+
+@pytest.mark.parametrize("kind", [None, "numpy", "torch", "jax"])
+@pytest.mark.parametrize("column", [[1, 3_000_000_000], [[1.0], [1e39]]])
+def test_a_number_that_does_not_fit_32_bits_is_refused_in_any_format(kind, column):
+    table = datasets.Dataset.from_dict({"t": column}).with_format(kind)
+    with pytest.raises(ValueError, match=r"column 't'.*does not fit"):
+        fx.predict(nnx.Sequential(lambda x: x), table)
+    assert fx.predict(nnx.Sequential(lambda x: x), table.select([0]))["t"].item() == 1

@@ -171,6 +171,14 @@ def sam(**options):
     return optax.contrib.sam(optax.sgd(0.1), ascent, **options)
 
 
+@pytest.mark.slow
+def test_a_run_does_not_end_on_weights_that_sam_has_perturbed():
+    history = fit(model := linear(), BATCHES[:1], optimizer=sam(), epochs=3, validation=BATCHES)
+    fit(want := linear(), BATCHES[:1], optimizer=sam(), epochs=2)
+    assert_close(nnx.state(model), nnx.state(want))
+    assert history["val_loss"][0] != history["val_loss"][1] == history["val_loss"][2]
+
+
 def on_plateau():
     plateau = optax.contrib.reduce_on_plateau(factor=0.5, patience=1, rtol=0.9)
     return optax.MultiSteps(optax.chain(optax.sgd(0.1), plateau), 2)

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from flax import nnx
+
 from ferrax._util.arguments import require_model
+from ferrax.train.loop._narrowing import require_narrowable
 
 _WAYS_IN = {
     "flax.linen": (
@@ -26,3 +29,4 @@ def require_nnx_model(model: Any) -> None:
                 f"Wrap it as {way_in}."
             )
     require_model(model)
+    require_narrowable(nnx.to_pure_dict(nnx.state(model)), "The model")

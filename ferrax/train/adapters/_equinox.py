@@ -1,17 +1,21 @@
 """An Equinox model as an NNX module."""
 
+import functools
 import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ferrax._util.nodes import dotted
 from ferrax.train.adapters._groups import insert, lookup
 from ferrax.train.loop._flat_model import RunningMoment
+from ferrax.train.loop._precision import cast
+from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 
 
-class EquinoxModel(nnx.Module):
+class EquinoxModel(Wrapper):
     """An Equinox module, as an NNX module that `fit` trains in place.
 
     A call maps the module over the rows of its arguments, under the axis name `"batch"`. If the
@@ -38,7 +42,7 @@ class EquinoxModel(nnx.Module):
         # For each leaf, the path of its variable, or None and the leaf itself if it is no array.
         found = []
         for keys, x in leaves:
-            path = ("params", *(dotted([key]) for key in keys)) if eqx.is_array(x) else None
+            path = _path(keys) if eqx.is_array(x) else None
             found.append((path, None if path else x))
             if path:
                 insert(self, path, nnx.Param(x) if eqx.is_inexact_array(x) else nnx.Variable(x))
@@ -64,6 +68,10 @@ class EquinoxModel(nnx.Module):
         import equinox as eqx
 
         module, state = eqx.nn.inference_mode(self.module, self.deterministic), self.state
+        if self.frozen_paths:
+            module = self._with_frozen_statistics(module)
+        if self.compute_dtype is not None:
+            module, args = _in_precision(module, self.compute_dtype), cast(args, self.compute_dtype)
 
         def call(args: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
             if state is None:
@@ -81,6 +89,59 @@ class EquinoxModel(nnx.Module):
         for variable, value in zip(self.statistics, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
         return outputs
+
+    def _with_frozen_statistics(self, module: Any) -> Any:
+        """`module` with each frozen batch norm in inference mode."""
+        import equinox as eqx
+
+        params = parameter_paths(self)
+
+        def is_norm(x: Any) -> bool:
+            return isinstance(x, eqx.nn.BatchNorm)
+
+        def frozen(keys: Any, x: Any) -> Any:
+            is_fixed = is_norm(x) and is_frozen(_path(keys), params, self.frozen_paths)
+            return eqx.nn.inference_mode(x) if is_fixed else x
+
+        return jax.tree.map_with_path(frozen, module, is_leaf=is_norm)
+
+
+def _path(keys: Any) -> tuple[str, ...]:
+    return ("params", *(dotted([key]) for key in keys))
+
+
+def _in_precision(module: Any, dtype: Any) -> Any:
+    """`module` with layers that cast their inputs, as Equinox's have no dtype to compute in."""
+    import equinox as eqx
+
+    def is_layer(x: Any) -> bool:
+        return type(x) in (eqx.nn.Linear, eqx.nn.BatchNorm) or isinstance(
+            x, eqx.nn.Conv | eqx.nn.ConvTranspose
+        )
+
+    def casting(layer: Any) -> Any:
+        if not is_layer(layer):
+            return layer
+        copy = jax.tree.map(lambda x: x, layer)
+        # A batch norm computes in the dtype of its statistics.
+        inputs = jnp.float32 if isinstance(layer, eqx.nn.BatchNorm) else dtype
+        kind: Any = type(layer)
+        object.__setattr__(copy, "__class__", _casting(kind, inputs, dtype))
+        return copy
+
+    return jax.tree.map(casting, module, is_leaf=is_layer)
+
+
+@functools.cache
+def _casting(kind: Any, inputs: Any, outputs: Any) -> type:
+    """A subclass of a layer that casts its first argument and its first result."""
+
+    class Casting(kind):
+        def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+            y = super().__call__(cast(x, inputs), *args, **kwargs)
+            return (cast(y[0], outputs), *y[1:]) if isinstance(y, tuple) else y
+
+    return Casting
 
 
 def _running_moments(module: Any, state: Any) -> list[Any]:

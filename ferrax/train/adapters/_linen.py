@@ -1,15 +1,19 @@
 """A Flax Linen model as an NNX module."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from flax import nnx, traverse_util
+import jax.numpy as jnp
+from flax import linen, nnx, traverse_util
 from flax.core import meta, unfreeze
 
 from ferrax.train.adapters._groups import insert, lookup
+from ferrax.train.loop._precision import cast, has_complex, is_replaced, shared_dtype
+from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 
 # The usual names for a model's mode, and the value of each in training.
 _MODE_FLAGS = {
@@ -22,7 +26,7 @@ _MODE_FLAGS = {
 _VARIABLE_TYPES = {"params": nnx.Param, "batch_stats": nnx.BatchStat, "cache": nnx.Cache}
 
 
-class LinenModel(nnx.Module):
+class LinenModel(Wrapper):
     """A Flax Linen module and its variables, as an NNX module that `fit` trains in place.
 
     `train()` and `eval()` set an argument of `__call__`, or else a field of the module, named
@@ -73,11 +77,71 @@ class LinenModel(nnx.Module):
         # Linen takes a key from "params" for any stream that it is not given.
         rngs = dict(zip(("params", "dropout"), jax.random.split(self.rngs()), strict=True))
         mutable = [name for name in variables if name != "params"]
-        outputs, changed = module.apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)
+        args = cast(args, self.compute_dtype)
+
+        def apply() -> Any:
+            return module.apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            if self.compute_dtype is not None:
+                in_half = _in_precision(self.compute_dtype, _dtype_of_layers(apply))
+                stack.enter_context(linen.intercept_methods(in_half))
+            if self.frozen_paths:
+                stack.enter_context(linen.intercept_methods(self._with_frozen_statistics))
+            outputs, changed = apply()
         for path, value in traverse_util.flatten_dict(unfreeze(changed)).items():
             if path in self._paths:
                 lookup(self, path).set_value(meta.unbox(value))
         return outputs
+
+    def _with_frozen_statistics(
+        self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
+    ) -> Any:
+        """A Linen interceptor that has each frozen batch norm use its running statistics."""
+        layer, flag = context.module, "use_running_average"
+        is_norm = isinstance(layer, linen.BatchNorm) and context.method_name == "__call__"
+        if is_norm and is_frozen(("params", *layer.path), parameter_paths(self), self.frozen_paths):
+            # Linen takes the flag from either the call or the layer, and refuses both.
+            bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
+            if bound.arguments.get(flag) is not None:
+                bound.arguments[flag] = True
+                return call(*bound.args, **bound.kwargs)
+            if getattr(layer, flag) is not None:
+                object.__setattr__(layer, flag, True)
+        return call(*args, **kwargs)
+
+
+def _dtype_of_layers(apply: Callable[[], Any]) -> Any:
+    """The `shared_dtype` of the layers that have kernels. They exist only during a call."""
+    found = []
+
+    def record(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if {"dtype", "kernel_init"} <= vars(context.module).keys():
+            found.append(context.module.dtype)
+        return call(*args, **kwargs)
+
+    # Until the dtypes are set, a scan may refuse its carry. The call itself raises other errors.
+    with linen.intercept_methods(record), contextlib.suppress(TypeError):
+        jax.eval_shape(lambda: apply()[1])
+    return shared_dtype(found)
+
+
+def _in_precision(dtype: Any, shared: Any) -> Callable[..., Any]:
+    """A Linen interceptor that sets the layers' dtypes as `in_precision` does."""
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer, fields = context.module, vars(context.module)
+        if "dtype" not in fields or not is_replaced(layer.dtype, shared):
+            return call(*args, **kwargs)
+        is_complex = jnp.issubdtype(fields.get("param_dtype") or float, jnp.complexfloating)
+        own = layer.dtype
+        object.__setattr__(layer, "dtype", own if is_complex or has_complex(args) else dtype)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            object.__setattr__(layer, "dtype", own)
+
+    return intercept
 
 
 def _variable(collection: str, value: Any) -> nnx.Variable[Any]:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferrax.train.loop._narrowing import require_narrowable
+
 
 def as_arrays(tree: Any, name: str, *, ready: bool = True) -> Any:
     """`tree` with arrays for its tensors and lists of numbers, and dicts for its other mappings.
@@ -16,10 +18,15 @@ def as_arrays(tree: Any, name: str, *, ready: bool = True) -> Any:
     In a `ready` batch, device arrays stay where they are, and host arrays are copied, as a
     generator may refill its buffer before the step has run.
     """
+    arrays = _converted(tree, name, ready)
+    require_narrowable(arrays, name, whole=not ready)
+    return arrays
 
+
+def _converted(tree: Any, name: str, ready: bool) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, Mapping):  # not a pytree, as a tokenizer's BatchEncoding is not
-            return as_arrays(dict(x), name, ready=ready)
+            return _converted(dict(x), name, ready)
         if ready and isinstance(x, jax.Array):
             return x
         try:
@@ -67,6 +74,27 @@ def is_list_of_numbers(x: Any) -> bool:
         return False
     ends = x[0], x[-1]
     return all(isinstance(y, numbers.Number | np.bool_) or is_list_of_numbers(y) for y in ends)
+
+
+def is_encoding(x: Any) -> bool:
+    """Whether `x` is what a tokenizer returns."""
+    return isinstance(x, dict) and "input_ids" in x
+
+
+def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
+    """The two parts of a pair, or of a tokenizer's output with a column of labels."""
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    for key in ("labels", "label") if is_encoding(batch) else ():
+        # A label for each token may be a language model's, which transformers has yet to shift.
+        if key in batch and np.shape(batch[key]) != np.shape(batch["input_ids"]):
+            return {name: x for name, x in batch.items() if name != key}, batch[key]
+    size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
+    raise TypeError(
+        "With loss=, data and batches must be a pair (inputs, targets), not a "
+        f"{type(batch).__name__}{size}. Group several inputs, as in ((ids, mask), labels), or "
+        "pass objective=."
+    )
 
 
 def rows_in_batch(batch: Any) -> int:

@@ -1,11 +1,11 @@
 """Finding the step at which a run stopped being finite, and saying why."""
 
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ferrax import graph
@@ -15,6 +15,7 @@ from ferrax.train.loop._step import Carry, Steps
 # A batch as the data gave it, with its share of a full one. None is an update from accumulated
 # gradients.
 Logged = tuple[Any, float] | None
+_SQUARES = "optimizer's squared gradients"
 
 
 class Replay(NamedTuple):
@@ -39,11 +40,11 @@ def replay(
             carry = steps.update(carry)[0]
         else:
             carry, values = steps.train(carry, place(entry[0]), entry[1])
-            if not (scores := StepScores(0, 0, steps.names, values)).is_finite():
-                fault = "gradients" if math.isfinite(scores.values()["loss"]) else "loss"
+            if fault := StepScores(0, 0, steps.names, values).fault():
                 return Replay(carry, good, fault)
         if not steps.is_finite(carry):
-            return Replay(carry, good, "weights")
+            weights_only = carry._replace(optimizer=jax.tree.map(jnp.zeros_like, carry.optimizer))
+            return Replay(carry, good, _SQUARES if steps.is_finite(weights_only) else "weights")
     return Replay(carry, len(log), "weights")
 
 
@@ -66,9 +67,10 @@ def diagnosis(steps: Steps, before: Carry, batch: Any, step: int, fault: str) ->
             detail = f"\nThe search for the op ended in a {type(failure).__name__}."
     if report and report.phase == "backward":
         fault = "gradients"
+    fix = "pass clip_norm=" if fault == _SQUARES else "lower the learning rate"
     error = FloatingPointError(
         f"The {fault} stopped being finite at step {step}. The model has the weights from before "
-        f"that step. Look for NaN or infinity in the data, or lower the learning rate.{detail}"
+        f"that step. Look for NaN or infinity in the data, or {fix}.{detail}"
     )
     error.report = report  # type: ignore[attr-defined]
     return error

@@ -7,16 +7,21 @@ from flax import nnx
 
 from ferrax._util.nodes import dotted
 from ferrax.nn.lora import adapted_layers
+from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 from ferrax.weights.names import walk
 
 
 def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -> None:
     """Stop updating the statistics of each batch norm whose parameters are all frozen."""
+    params = parameter_paths(model)
+    if not (frozen := set(params) - set(trained)):
+        return
     for path, module in nnx.iter_modules(model):
-        if hasattr(module, "use_running_average"):
-            own = [(*path, *inner) for inner, _ in nnx.to_flat_state(nnx.state(module, nnx.Param))]
-            if own and not any(name in trained for name in own):
-                module.use_running_average = True
+        if isinstance(module, Wrapper):
+            own = parameter_paths(module)
+            module.frozen_paths = frozenset(x for x in own if (*path, *x) in frozen)
+        elif hasattr(module, "use_running_average") and is_frozen(path, params, frozen):
+            module.use_running_average = True
 
 
 def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:

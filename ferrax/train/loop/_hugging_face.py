@@ -1,6 +1,7 @@
 """Batches from Hugging Face's `Dataset` and `IterableDataset`, without importing that library."""
 
 import itertools
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,11 +10,28 @@ from typing import Any
 import numpy as np
 
 from ferrax.train.loop._batches import as_arrays, as_numpy
+from ferrax.train.loop._narrowing import require_narrowable
+
+_ROWS_TO_CHECK = 10_000
 
 
 def refuse_splits(data: Any, name: str) -> None:
     if _is_a(data, "DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"{name} holds the splits {list(data)}. Pass one, as in data['train'].")
+
+
+def require_narrowable_columns(data: Any, name: str) -> None:
+    """Check the stored numbers of a `Dataset` whose format would narrow them before `fit` can."""
+    if not _is_a(data, "Dataset") or data.format["type"] not in ("numpy", "torch", "jax"):
+        return
+    stored = {key: str(data.data.schema.field(key).type) for key in data.format["columns"]}
+    wide = [key for key, kind in stored.items() if re.search(r"(int64|double)[>\[\]\d]*$", kind)]
+    for table in data.with_format("arrow", columns=wide).iter(_ROWS_TO_CHECK) if wide else ():
+        for key in wide:
+            values = table[key].combine_chunks()
+            while hasattr(values.type, "value_field"):  # lists, at any depth
+                values = values.flatten()
+            require_narrowable(np.asarray(values), f"The column {key!r} of {name}")
 
 
 def is_table_of_examples(data: Any) -> bool:
@@ -57,7 +75,7 @@ def as_batch(columns: Mapping[str, Any], name: str) -> dict[str, Any]:
         where = f"The column {key!r} of {name}"
         try:
             batch[key] = as_arrays(_stacked(column, where), where)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             error.add_note(f"If the model does not need it, call .remove_columns([{key!r}]).")
             raise
     return batch

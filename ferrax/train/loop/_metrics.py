@@ -2,25 +2,37 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from ferrax.train.loop._weighing import Weighing
 
 Metric = Callable[[Any, Any], Array]
 Metrics = Sequence[str | Metric] | Mapping[str, str | Metric]
 
 # These describe an update of the optimizer, and not the predictions.
 _OF_UPDATES = ("grad_norm", "learning_rate")
+_PADDING = -100  # the label that PyTorch and transformers ignore
 
 
-def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Array, Array]:
-    """Return the share of labels that match the largest logit, and the number of labels counted.
+class Mean(NamedTuple):
+    """A score of one batch, and its weight in the mean over batches. None stands for its rows."""
 
-    Labels are class indices or probabilities. `ignore_index` is not counted, nor is a label outside
-    the range of classes, such as -100, nor a row of zeros, which is that label's one-hot form. A
-    NaN logit makes the result NaN, and so does a row that marks several classes with a 1.
+    value: Any
+    count: Any
+
+
+def accuracy(logits: Array, labels: Array, weighing: Weighing | None) -> Mean:
+    """The share of labels that match the largest logit, and the number of labels counted.
+
+    Labels are class indices or probabilities. Those that the loss ignores are not counted, nor is
+    -100, nor a row of zeros, which is its one-hot form. Any other label that is no class raises,
+    and under `jit` makes the count NaN. A NaN logit makes the share NaN, and so does a row that
+    marks several classes with a 1.
     """
     if not all(hasattr(x, "shape") for x in (logits, labels)):
         raise TypeError(
@@ -36,10 +48,11 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
             f"accuracy needs scores of shape (..., classes), for two classes or more, and labels "
             f"that match, not {logits.shape} and {labels.shape}. Pass a metric of your own."
         )
-    several = jnp.zeros(logits.shape[:-1], bool)
+    several, classes = jnp.zeros(logits.shape[:-1], bool), logits.shape[-1]
     if labels.shape == logits.shape:
         several = (jnp.max(labels, -1) == 1) & (jnp.sum(labels == 1, -1) > 1)
-        labels, ignore_index = jnp.where(jnp.any(labels, -1), jnp.argmax(labels, -1), -1), None
+        ids = jnp.where(jnp.any(labels, -1), jnp.argmax(labels, -1), _PADDING)
+        labels = jnp.where(jnp.isnan(labels).any(-1), jnp.nan, ids)
         if not isinstance(several, jax.core.Tracer) and several.any():
             warnings.warn(
                 "accuracy is NaN, as it needs one class a row and the labels mark several. For "
@@ -47,14 +60,24 @@ def accuracy(logits: Array, labels: Array, ignore_index: int | None) -> tuple[Ar
                 RuntimeWarning,
                 stacklevel=1,
             )
-    labels = labels.astype(int)
-    counted = (labels >= 0) & (labels < logits.shape[-1])
-    if ignore_index is not None:
-        counted &= labels != ignore_index
+    ids = jnp.asarray(labels).astype(int)
+    is_whole = ids.astype(float) == labels.astype(float)
+    counted = ~is_whole | (ids != _PADDING)
+    if weighing and (kept := weighing.kept_in(ids.shape)) is not None:
+        counted &= kept
+    elif weighing and weighing.ignore_index is not None:
+        counted &= ids != weighing.ignore_index
+    bad = counted & ~(is_whole & (ids >= 0) & (ids < classes))
+    if not isinstance(bad, jax.core.Tracer) and bad.any():
+        raise ValueError(
+            f"accuracy: label {np.asarray(labels)[np.asarray(bad)][0]} is not one of the classes "
+            f"0 to {classes - 1}. Fix the labels or add classes. To leave it out, make it "
+            f"{_PADDING}, or the ignore_index of the loss."
+        )
     best = jnp.argmax(logits, -1, keepdims=True)  # argmax picks a NaN if there is one
     unknown = jnp.isnan(jnp.take_along_axis(logits, best, -1))[..., 0]
-    right = jnp.where(unknown | several, jnp.nan, best[..., 0] == labels)
-    return jnp.sum(right, where=counted) / jnp.maximum(counted.sum(), 1), counted.sum()
+    right = jnp.where(unknown | several | bad, jnp.nan, best[..., 0] == ids)
+    return Mean(jnp.mean(right, where=counted), jnp.where(bad.any(), jnp.nan, counted.sum()))
 
 
 def resolve(metrics: Metrics | None) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
@@ -67,7 +90,7 @@ def resolve(metrics: Metrics | None) -> tuple[dict[str, Callable[..., Any]], dic
     names = ["loss", *(name for name, _ in pairs)]
     if len(set(names)) < len(names):
         raise ValueError(
-            f"The history would have a name twice: {', '.join(names)}. "
+            f"The history would have a name twice: {', '.join(map(repr, names))}. "
             "Name the metrics yourself, as in metrics={'error': fn}."
         )
     of_updates = {name: x for name, x in pairs if isinstance(x, str)}

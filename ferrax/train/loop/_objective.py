@@ -2,25 +2,31 @@
 
 import collections
 import dataclasses
-import inspect
-import numbers
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 from jax import Array
 
-from ferrax.train.loop._batches import not_a_batch, rows_in_batch
-from ferrax.train.loop._metrics import Metrics, accuracy, resolve
+from ferrax._util.nodes import is_array, positional_names, take
+from ferrax.train.loop._batches import inputs_and_targets, is_encoding, not_a_batch, rows_in_batch
+from ferrax.train.loop._loss_call import loss_call
+from ferrax.train.loop._metrics import Mean, Metrics, accuracy, resolve
 from ferrax.train.loop._precision import cast
+from ferrax.train.loop._weighing import Weighing, declared_call, given_weight, parameters
+
+# The loss, the metrics by name, and how the loss has counted the batch, if that is known.
+_Scores = tuple[Any, Mapping[str, Any], Weighing | None]
 
 
 class Count(NamedTuple):
     """A key in a dict of scores, whose value is the batch's weight in the mean of score `name`.
 
-    A score without such an entry is weighted by the batch's number of rows.
+    A score without such an entry is weighted by the batch's number of rows. A weight of NaN says
+    that the batch is not valid, and stops a run.
     """
 
     name: str
@@ -70,7 +76,7 @@ class Objective:
                 "Pass loss=, a function of (predictions, targets), "
                 "or objective=, a function of (model, batch)."
             )
-        if loss is not None and list(_parameters(loss))[:1] == ["model"]:
+        if loss is not None and list(parameters(loss))[:1] == ["model"]:
             raise TypeError("loss= is given (predictions, targets). Pass this one as objective=.")
         return cls(loss, objective, functions, of_updates, batch_weight)
 
@@ -86,116 +92,98 @@ class Objective:
 
     def __call__(self, model: Any, batch: Any, dtype: Any = None) -> dict[Any, Array]:
         """Return the scores in this order: the loss if there is one, the metrics, the `Count`s."""
-        counts: dict[Any, Any] = {}
         if self.function is not None:
-            result = self.function(model, batch)
-            loss, metrics = (
-                result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-            )
-            taken = {"loss", *self.of_updates}
-            if not (isinstance(metrics, Mapping) and hasattr(loss, "shape")) or taken & {*metrics}:
-                raise TypeError(
-                    "objective must return a loss, or (loss, metrics) with a dict of other names."
-                )
+            loss, metrics, weighing = self._of_function(self.function, model, batch)
         else:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
-                raise TypeError(
-                    "With loss=, data and batches must be a pair (inputs, targets), not a "
-                    f"{type(batch).__name__}{size}. For any other form, pass objective=."
-                )
-            predictions = call_model(model, cast(batch[0], dtype))
-            if dtype is not None:
-                predictions = cast(predictions, jnp.float32)
-            loss = None if self.loss is None else self.loss(predictions, batch[1])
-            metrics, counts = self._metrics_and_counts(predictions, batch[1])
+            loss, metrics, weighing = self._of_predictions(model, batch, dtype)
         if loss is not None and jnp.ndim(loss):
             raise ValueError(
                 f"The loss has shape {jnp.shape(loss)}, but must be one number a batch. "
                 "Take its mean."
             )
+        weight = None if self.batch_weight is None else given_weight(batch, self.batch_weight)
+        means = {name: _mean_of(x, weighing, weight) for name, x in metrics.items()}
+        if loss is not None:
+            total = weighing.total if weight is None and weighing else weight
+            means = {"loss": Mean(loss, total), **means}
         # Unlike a dict, this keeps its order as a pytree.
-        scores = collections.OrderedDict({} if loss is None else {"loss": jnp.asarray(loss, float)})
-        scores |= {name: jnp.mean(x, dtype=float) for name, x in metrics.items()}
-        if self.batch_weight is not None:
-            weight = _weight_of(batch, self.batch_weight)
-            for name in [n for n in scores if n == "loss" or Count(n) not in counts]:
-                counts[Count(name)] = weight
-                # A mean over nothing is often 0 / 0. A weight that is not valid stops the run.
-                scores[name] = jnp.where(weight > 0, scores[name], 0 * weight)
-        return scores | {name: jnp.mean(x, dtype=float) for name, x in counts.items()}
+        scores: dict[Any, Array] = collections.OrderedDict()
+        for name, (value, count) in means.items():
+            if jnp.iscomplexobj(value):
+                raise TypeError(
+                    f"The score {name!r} is complex, and must be real. For a squared error, use "
+                    "abs(predictions - targets) ** 2."
+                )
+            # A mean over nothing is often 0 / 0.
+            value = jnp.asarray(value, float)
+            scores[name] = value if count is None else jnp.where(count == 0, 0, value)
+        counts = {name: x.count for name, x in means.items() if x.count is not None}
+        return scores | {Count(name): jnp.asarray(x, float) for name, x in counts.items()}
 
-    def _metrics_and_counts(
-        self, predictions: Any, targets: Any
-    ) -> tuple[dict[str, Any], dict[Count, Any]]:
-        metrics, counts = {}, {}
-        options = {name: p.default for name, p in _parameters(self.loss).items()}
-        ignored = options.get("ignore_index")
-        ignored = int(ignored) if isinstance(ignored, numbers.Integral) else None
-        if (total := _total_weight(targets, ignored, options.get("class_weights"))) is not None:
-            counts[Count("loss")] = total
+    def _of_function(self, function: Callable[..., Any], model: Any, batch: Any) -> _Scores:
+        loss, metrics = _loss_and_metrics(function(model, batch))
+        taken = {"loss", *self.of_updates}
+        if not (isinstance(metrics, Mapping) and hasattr(loss, "shape")) or taken & {*metrics}:
+            raise TypeError(
+                "objective must return a loss, or (loss, metrics) with a dict of other names."
+            )
+
+        def again(batch: Any, _: None) -> Any:
+            return _loss_and_metrics(function(nnx.clone(model), batch))[0]
+
+        call = loss_call(again, batch) if self.batch_weight is None else None
+        return loss, metrics, Weighing.of(call) if call else None
+
+    def _of_predictions(self, model: Any, batch: Any, dtype: Any) -> _Scores:
+        inputs, targets = inputs_and_targets(batch)
+        predictions = call_model(model, cast(inputs, dtype))
+        if dtype is not None:
+            predictions = cast(predictions, jnp.float32)
+        loss = weighing = None
+        if (loss_fn := self.loss) is not None:
+            loss = loss_fn(predictions, targets)
+            arrays, with_arrays = take(predictions, is_array)
+            call = declared_call(loss_fn, targets) or loss_call(
+                lambda t, p: loss_fn(with_arrays(p), t), targets, arrays
+            )
+            weighing = Weighing.of(call) if call else None
         try:
-            for name, fn in self.metrics.items():
-                if fn is accuracy:
-                    metrics[name], counts[Count(name)] = accuracy(predictions, targets, ignored)
-                else:
-                    metrics[name] = fn(predictions, targets)
+            metrics = {
+                name: fn(predictions, targets, *[weighing] * (fn is accuracy))
+                for name, fn in self.metrics.items()
+            }
         except jax.errors.JAXTypeError as error:
             error.add_note("Metrics are compiled: write them with jax.numpy, not with NumPy.")
             raise
-        return metrics, counts
+        return loss, metrics, weighing
 
 
-def _weight_of(batch: Any, batch_weight: Callable[[Any], Any]) -> Array:
-    """The weight that the user gives a batch, or NaN if that is negative or not finite."""
-    try:
-        weight = jnp.asarray(batch_weight(batch), float)
-    except (
-        jax.errors.JAXTypeError,
-        jax.errors.JAXIndexError,
-    ):  # it needs values, so run it on the host
-        like = jax.ShapeDtypeStruct((), jnp.float32)
-        weight = jax.pure_callback(lambda x: np.float32(batch_weight(x)), like, batch)
-    if weight.ndim:
-        raise ValueError(
-            f"batch_weight gave the shape {weight.shape}, but must give one number. Take its sum."
-        )
-    valid = (weight >= 0) & jnp.isfinite(weight)
-    if not isinstance(valid, jax.core.Tracer) and not valid:
-        raise ValueError(f"batch_weight gave {weight}, but must give a finite number, 0 or more.")
-    return jnp.where(valid, weight, jnp.nan)
+def _loss_and_metrics(result: Any) -> Any:
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
 
-def _total_weight(labels: Any, ignored: int | None, class_weights: Any) -> Array | None:
-    """The total label weight that a classification loss divides by, or None if each weighs 1."""
-    weighted = np.ndim(class_weights) == 1
-    if not hasattr(labels, "dtype"):
-        return None
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        soft = weighted and labels.shape[-1:] == np.shape(class_weights) and labels.ndim > 1
-        return jnp.sum(labels @ jnp.asarray(class_weights, float)) if soft else None
-    if not weighted and ignored is None:
-        return None
-    labels = labels.astype(int)
-    each = jnp.asarray(class_weights, float)[labels] if weighted else jnp.ones_like(labels)
-    return jnp.sum(each, where=None if ignored is None else labels != ignored)
+def _mean_of(metric: Any, weighing: Weighing | None, weight: Array | None) -> Mean:
+    """A metric's mean over the entries that the loss has kept, where those can be told."""
+    if isinstance(metric, Mean):
+        return metric
+    values = jnp.asarray(metric, complex if jnp.iscomplexobj(metric) else float)
+    if weighing is None or (values.ndim and weighing.kept_in(values.shape) is None):
+        return Mean(jnp.mean(values), weight)
+    mean = jnp.mean(values, where=weighing.kept) if values.ndim else values
+    return Mean(mean, weighing.kept.sum() if weight is None else weight)
 
 
 def call_model(model: Any, inputs: Any) -> Any:
+    """`model(inputs)`. A model whose first argument is `input_ids` gets a tokenizer's by name."""
+    if is_encoding(inputs) and positional_names(model)[:1] == ["input_ids"]:
+        return model(**inputs)
     try:
         return model(inputs)
-    except TypeError as error:
-        if isinstance(inputs, tuple | dict) and "required positional argument" in str(error):
+    except (TypeError, ValueError, AttributeError) as error:
+        is_ready_made = type(model).__module__.startswith("ferrax.models.")
+        if isinstance(inputs, tuple | list | dict) and not is_ready_made:
             error.add_note("The model gets all its inputs as one argument. Unpack it in __call__.")
         raise
-
-
-def _parameters(fn: Any) -> Mapping[str, inspect.Parameter]:
-    """The parameters of `fn`. Keywords bound by `functools.partial` appear as defaults."""
-    try:
-        return inspect.signature(fn).parameters
-    except (TypeError, ValueError):
-        return {}
 
 
 @dataclasses.dataclass
@@ -224,4 +212,5 @@ class Means:
                     self.counts[name] += count
 
     def result(self) -> dict[str, float]:
-        return {name: total / (self.counts[name] or 1) for name, total in self.sums.items()}
+        """A mean over nothing is NaN."""
+        return {name: total / (self.counts[name] or math.nan) for name, total in self.sums.items()}

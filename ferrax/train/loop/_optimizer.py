@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ from jax import Array
 
 from ferrax._util import internals
 
-# Times this, the square of any float32 is finite, and so is the sum of 2^31 of them.
-_SHRINK = 2.0**-80
+# The fields in which Adam, RMSProp, Adagrad, Adadelta, Adafactor and their kin keep squares.
+_SQUARES = {"nu", "sum_of_squares", "e_g", "v", "v_row", "v_col"}
 
 
 class Optimizer:
@@ -34,7 +34,13 @@ class Optimizer:
         return state if self._clip_norm is None else (optax.EmptyState(), state)
 
     def update(self, grads: Any, state: Any, params: Any, **offered: Any) -> tuple[Any, Any]:
-        """Like optax's `update`. The optimizer gets the `offered` keywords that it takes."""
+        """Like optax's `update`. The optimizer gets the `offered` keywords that it takes.
+
+        Complex `grads` are the conjugates of JAX's, as optax expects.
+        """
+        # Of optax's two line searches, only the backtracking one conjugates `grad` itself.
+        backtracks = any(map(_is_backtracking, jax.tree.leaves(state, is_leaf=_is_backtracking)))
+        offered["grad"] = optax.tree.conj(grads) if backtracks else grads
         if self._clip_norm is None:
             return self._update(grads, state, params, offered)
         updates, own = self._update(clipped(grads, self._clip_norm), state[1], params, offered)
@@ -68,6 +74,30 @@ class Optimizer:
         return rate
 
 
+def _is_backtracking(state: Any) -> bool:
+    return isinstance(state, optax.ScaleByBacktrackingLinesearchState)
+
+
+def holds_squares(name: str) -> bool:
+    """Whether the array of this name in an optimizer's state is made of squared gradients."""
+    return not _SQUARES.isdisjoint(name.split("."))
+
+
+def kept_by_sam(names: Sequence[str], params: Sequence[str]) -> dict[int, tuple[int, int]]:
+    """For each parameter that SAM perturbs between updates, two indices in the optimizer's state.
+
+    They are those of the steps since the last update, and of the parameter's value at that update.
+    """
+    index, field = {name: i for i, name in enumerate(names)}, "steps_since_sync"
+    return {
+        i: (index[counter], index[kept])
+        for counter in names
+        if counter.endswith(field)
+        for i, param in enumerate(params)
+        if (kept := f"{counter.removesuffix(field)}cache.{param}") in index
+    }
+
+
 def injected_hyperparameters(state: Any) -> list[int]:
     """The indices of the leaves in which `optax.inject_hyperparams` keeps its options."""
     field = jax.tree_util.GetAttrKey("hyperparams")
@@ -82,7 +112,7 @@ def _accepted_by(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str,
 
 
 def global_norm(tree: Any) -> Array:
-    """The norm of all arrays together, in at least float32. Its squares do not overflow."""
+    """The norm of all arrays together, in at least float32. Its squares stay in range."""
     norm, unit = _norm_and_unit(tree)
     return norm / unit
 
@@ -99,13 +129,19 @@ def clipped(tree: Any, limit: float) -> Any:
 
 
 def _norm_and_unit(tree: Any) -> tuple[Array, Array]:
-    """The norm of `tree * unit`, and `unit`, which is 1 unless the squares would overflow."""
-    sizes = [abs(_widened(x)) for x in jax.tree.leaves(tree)]
-    # Both sums come from one pass, where finding the largest element first would take two.
-    plain = sum(jnp.sum(jnp.square(x)) for x in sizes)
-    shrunk = sum(jnp.sum(jnp.square(x * _SHRINK)) for x in sizes)
-    overflows = jnp.isinf(plain)
-    return jnp.sqrt(jnp.where(overflows, shrunk, plain)), jnp.where(overflows, _SHRINK, 1.0)
+    """The norm of `tree * unit`, and `unit`: a power of two that keeps the squares in range.
+
+    The unit is chosen by the largest element. XLA would fold a constant one into the squares.
+    """
+    arrays = list(map(_widened, jax.tree.leaves(tree)))
+    parts = [y for x in arrays for y in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+    largest = jnp.max(jnp.array([jnp.max(abs(x), initial=0) for x in parts]))
+    # In float32 this is 2^40. It leaves the largest square between 2^-92 and 2^96.
+    bound = jnp.asarray(2.0 ** (jnp.finfo(largest.dtype).maxexp * 5 // 16), largest.dtype)
+    unit = jnp.where(largest > bound, bound**-2, jnp.where(largest < 1 / bound, bound**2, 1))
+    # The minimum changes no value. It keeps XLA from squaring a constant factor of x on its own.
+    sizes = (jnp.minimum(abs(x * unit), largest * unit) for x in parts)
+    return jnp.sqrt(sum(jnp.sum(jnp.square(x)) for x in sizes)), unit
 
 
 def _widened(x: Array) -> Array:

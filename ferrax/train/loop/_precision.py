@@ -1,16 +1,24 @@
 """Computing in half precision with float32 weights."""
 
+import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
+
+from ferrax._util.nodes import is_array, is_node, leaves
+from ferrax.graph.ir.jaxprs import equations
+from ferrax.train.loop._wrapper import Wrapper
 
 M = TypeVar("M", bound=nnx.Module)
 
 _GROWTH_INTERVAL = 2000
 _LARGEST_SCALE = 2.0**24
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def half_dtype(precision: Any) -> Any:
@@ -23,7 +31,7 @@ def half_dtype(precision: Any) -> Any:
 
 def cast(tree: Any, dtype: Any) -> Any:
     def one(x: Any) -> Any:
-        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+        return x.astype(dtype) if is_array(x) and jnp.issubdtype(x.dtype, jnp.floating) else x
 
     return tree if dtype is None else jax.tree.map(one, tree)
 
@@ -31,23 +39,94 @@ def cast(tree: Any, dtype: Any) -> Any:
 def in_precision(model: M, precision: Any) -> M:
     """Return a view of `model` that computes in `"bfloat16"` or `"float16"`.
 
-    Call it inside the loss function. A layer whose `dtype` is None gets this precision, and a layer
-    with its own `dtype` keeps it. A module without a `dtype` attribute has its parameters cast.
+    Call it inside the loss function. A layer whose `dtype` is None gets this precision, and so
+    does an embedding. A layer with a `dtype` of its own keeps it, as a float32 head does. But if
+    every layer with a kernel has one, the narrowest of them is the model's dtype, and is replaced
+    wherever it is set. Complex numbers stay as they are.
+
+    A module without a `dtype` attribute has its parameters cast, and its inputs are yours to cast.
     Statistics and random streams are shared with `model`, and those cast parameters are copies.
     """
     dtype = half_dtype(precision)
     if dtype is None:
         return model
     view = nnx.clone(model, variables=False)
+    modules: list[Any] = [module for _, module in nnx.iter_modules(view)]
+    layers = [x for x in modules if "dtype" in vars(x) and not _has_complex_parameters(x)]
+    with_kernels = [x for x in layers if "kernel" in vars(x)] or layers
+    shared = shared_dtype(map(_own_dtype, with_kernels))
+    for layer in layers:
+        if is_replaced(_own_dtype(layer), shared):
+            layer.dtype = dtype
+            if vars(layer).get("promote_dtype") is promote_dtype and "kernel" in vars(layer):
+                layer.promote_dtype = _promote_unless_complex
     copies: dict[int, nnx.Param] = {}  # so that tied parameters stay tied
-    for _, module in list(nnx.iter_modules(view)):
-        if "dtype" not in vars(module):
-            for name, value in list(vars(module).items()):
-                if isinstance(value, nnx.Param):
-                    setattr(module, name, copies.setdefault(id(value), cast(value, dtype)))
-        elif vars(module)["dtype"] is None:
-            module.dtype = dtype  # type: ignore[attr-defined]
+
+    def copy(x: Any) -> Any:
+        return copies.setdefault(id(x), cast(x, dtype)) if isinstance(x, nnx.Param) else x
+
+    for module in modules:
+        for name, value in [] if "dtype" in vars(module) else list(vars(module).items()):
+            if _parameters_in(value):
+                setattr(module, name, jax.tree.map(copy, value, is_leaf=is_node))
+        if isinstance(module, Wrapper):
+            module.compute_dtype = dtype
     return view
+
+
+def shared_dtype(dtypes: Iterable[Any]) -> Any:
+    """The dtype of a model whose layers have these: the narrowest, or None if one has none."""
+    given = list(dtypes)
+    if any(x is None for x in given):
+        return None
+    floats = [jnp.dtype(x) for x in given if jnp.issubdtype(x, jnp.floating)]
+    return min(floats, key=lambda x: x.itemsize, default=None)
+
+
+def is_replaced(own: Any, shared: Any) -> bool:
+    """Whether a precision takes the place of a layer's own dtype, given the model's."""
+    return own is None or (shared is not None and shared == own)
+
+
+def _own_dtype(layer: Any) -> Any:
+    """The dtype that a layer was given. An embedding that was given none stores its table's."""
+    is_default = isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype
+    return None if is_default else layer.dtype
+
+
+def _parameters_in(value: Any) -> list[nnx.Param]:
+    """The parameters in an attribute, without those of submodules."""
+    is_container = isinstance(value, nnx.Param | list | tuple | dict)
+    return [x for x in leaves(value) if isinstance(x, nnx.Param)] if is_container else []
+
+
+def _has_complex_parameters(module: nnx.Module) -> bool:
+    return has_complex(list(map(_parameters_in, vars(module).values())))
+
+
+def has_complex(tree: Any) -> bool:
+    return any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in _arrays(tree))
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return list(filter(is_array, jax.tree.leaves(tree)))
+
+
+def _promote_unless_complex(args: Any, /, *, dtype: Any = None, **options: Any) -> Any:
+    """A cast to half precision would drop the imaginary part of a layer's input."""
+    return promote_dtype(args, dtype=None if has_complex(args) else dtype, **options)
+
+
+def warn_if_unused(traced: Any, dtype: Any) -> None:
+    """Warn if a jaxpr has real matrix products or convolutions, and none of them is in `dtype`."""
+    products = (x for x in equations(traced) if x.primitive.name in _PRODUCTS)
+    used = {jnp.result_type(*(v.aval.dtype for v in x.invars)) for x in products}
+    if dtype not in used and any(jnp.issubdtype(x, jnp.floating) for x in used):
+        warnings.warn(
+            f"precision={dtype.name!r} has reached none of the model's matrix products, as its "
+            "own code gives them wider operands. Cast those to the dtype of its parameters.",
+            stacklevel=1,
+        )
 
 
 class LossScale(NamedTuple):

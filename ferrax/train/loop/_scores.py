@@ -28,15 +28,29 @@ class StepScores:
         self._parts.append((names, values))
 
     def is_finite(self) -> bool:
-        """Whether the loss was finite, and the gradients did not overflow at every loss scale."""
-        values = self._fetched()[0][1]
-        return math.isfinite(values[0]) and not values[-1]
+        return self.fault() is None
+
+    def fault(self) -> str | None:
+        """What was not finite. For gradients, that is so at every loss scale."""
+        names, values = self._fetched()[0]
+        counts = [x for name, x in zip(names, values, strict=False) if isinstance(name, Count)]
+        if not math.isfinite(values[0]):
+            return "loss"
+        if not all(map(math.isfinite, counts)):
+            return "scores"
+        return "gradients" if values[-1] else None
 
     def with_counts(self) -> dict[Any, float]:
         return {k: x for part in self._fetched() for k, x in zip(*part, strict=False)}
 
     def values(self) -> dict[str, float]:
-        return {k: value for k, value in self.with_counts().items() if not isinstance(k, Count)}
+        """The scores by name. One that has counted nothing is NaN."""
+        scores = self.with_counts()
+        return {
+            name: value if scores.get(Count(name), 1) else math.nan
+            for name, value in scores.items()
+            if not isinstance(name, Count)
+        }
 
     def _fetched(self) -> list[tuple[Sequence[Any], list[float]]]:
         if not isinstance(self._parts[-1][1], list):

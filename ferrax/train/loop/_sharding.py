@@ -15,6 +15,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from ferrax._util.nodes import dotted, is_key, is_variable
+from ferrax._util.text import printable
+from ferrax.train.loop._narrowing import require_narrowable
 
 Axes = str | Sequence[str] | None
 # For each dimension of an array, the mesh axes that it is split over.
@@ -64,7 +66,7 @@ class Layout:
         faults = [f"{dotted(path[:-1])} {fault}" for path, _, fault in found if fault]
         if faults:
             warnings.warn(
-                f"{faults[0]}, so it is replicated there"
+                f"{printable(faults[0])}, so it is replicated there"
                 + f", as are {len(faults) - 1} more arrays" * (len(faults) > 1)
                 + ". Change the annotation or the mesh.",
                 stacklevel=3,
@@ -261,6 +263,7 @@ def shard_batch(batch: Any, mesh: Mesh, *, local: bool = False, data_axes: Axes 
     If an array's rows do not divide evenly, every device gets all of them, so nothing is padded.
     With several processes, each passes the same whole batch or, with `local`, its own equal share.
     """
+    require_narrowable(batch, "The batch")
     mesh = with_auto_axes(mesh)
     axes = _checked_axes(mesh.axis_names if data_axes is None else data_axes, mesh)
     return Layout(mesh, axes).place_batch(batch, local)

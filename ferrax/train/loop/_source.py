@@ -46,6 +46,7 @@ class Source:
         self.rows: int | None = None
         self.length = steps
         _hugging_face.refuse_splits(data, name)
+        _hugging_face.require_narrowable_columns(data, name)
         if _is_in_memory(data):
             # Rows are picked on the host: indexing a device array would run a program each time.
             is_pair = isinstance(data, list) and not is_list_of_numbers(data)

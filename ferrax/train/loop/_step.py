@@ -26,8 +26,14 @@ from ferrax.train.loop._flat_model import (
     with_keys_wrapped,
 )
 from ferrax.train.loop._objective import Count, Objective
-from ferrax.train.loop._optimizer import Optimizer, global_norm, injected_hyperparameters
-from ferrax.train.loop._precision import LossScale, all_finite, in_precision
+from ferrax.train.loop._optimizer import (
+    Optimizer,
+    global_norm,
+    holds_squares,
+    injected_hyperparameters,
+    kept_by_sam,
+)
+from ferrax.train.loop._precision import LossScale, all_finite, in_precision, warn_if_unused
 from ferrax.train.loop._sharding import Layout
 
 # A batch of at most this share of a full one moves running statistics only by that share. Alone, a
@@ -75,6 +81,7 @@ class Steps:
         names: The names of the scores that `train` returns, known once it has been traced.
         update_names: The same for `update`.
         hyperparameters: The indices in `Carry.optimizer` of options such as the learning rate.
+        kept_by_sam: What the function of that name gives.
         traces: How often a step has been traced.
     """
 
@@ -96,6 +103,7 @@ class Steps:
         self.traces = 0
 
         self.shapes: Carry = jax.eval_shape(self._start, self.model.shapes)
+        self.kept_by_sam = kept_by_sam(self._optimizer_names, self.model.names[0])
         self.shardings = self._shardings(self.shapes)
         replicated = settings.layout and settings.layout.replicated
         outputs = settings.layout and (self.shardings, replicated, None)
@@ -195,6 +203,9 @@ class Steps:
     ) -> tuple[Carry, Array, dict[int, Array]]:
         """Returns the new carry, the scores, and by index the `state` that has been assigned to."""
         self.traces += 1
+        if self.traces == 1 and self.settings.dtype is not None:
+            forward = jax.make_jaxpr(lambda *args: self._call(*args)[0]["loss"])
+            warn_if_unused(forward(carry.params, state, batch), self.settings.dtype)
         scale = LossScale(*carry.scale) if carry.scale else None
         scores, grads, assigned = self._gradients(carry.params, state, batch, scale)
         params, assigned = self._after_call(carry.params, state, batch, assigned, share)
@@ -204,6 +215,9 @@ class Steps:
             grads, finite, next_scale = scale.unscale(grads)
             new, unrecoverable = new._replace(scale=list(next_scale)), ~finite & (scale.value <= 1)
 
+        applies = finite
+        if Count("loss") in scores:  # momentum and weight decay would move the weights
+            applies = (scores[Count("loss")] != 0) & (True if finite is None else finite)
         if carry.gradients:
             *sums, rows = carry.gradients
             count = scores.get(Count("loss"), self.objective.rows(batch))
@@ -217,8 +231,8 @@ class Steps:
         else:
             offered = self._functions_of_params(state, batch, scale)
             stepped, metrics = self._updated(new, grads, value=scores["loss"], **offered)
-            applied = True if finite is None else finite
-        stepped = stepped if finite is None else _choose(finite, stepped, new)
+            applied = True if applies is None else applies
+        stepped = stepped if applies is None else _choose(applies, stepped, new)
         scores |= _counted(metrics, applied)
         self.names = list(scores)
         values = jnp.array([*scores.values(), unrecoverable], scores["loss"].dtype)
@@ -246,7 +260,9 @@ class Steps:
         gradient = graph.value_and_grad(run, has_aux=True, rewrites=self.settings.rewrites)
         (_, (values, assigned)), grads = gradient(params)
         scores = dict(zip(names, values, strict=True))
-        if self.objective.batch_weight is not None:  # a mean over nothing is often 0 / 0
+        # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
+        grads = [g.conj() if jnp.iscomplexobj(g) else g for g in grads]
+        if Count("loss") in scores:  # a mean over nothing is often 0 / 0
             grads = [jnp.where(scores[Count("loss")] == 0, 0, g) for g in grads]
         return scores, grads, assigned
 
@@ -298,9 +314,9 @@ class Steps:
         cleared = carry._replace(gradients=jax.tree.map(jnp.zeros_like, carry.gradients))
         offered = dict.fromkeys(["value_fn", "obj_fn", "grad_fn"], _needs_one_batch)
         stepped, metrics = self._updated(cleared, grads, value=loss / rows, **offered)
-        scores = _counted(metrics, rows > 0)
+        scores = _counted(metrics, rows != 0)
         self.update_names = list(scores)
-        new = _with_dtypes_of(carry, _choose(rows > 0, stepped, cleared))
+        new = _with_dtypes_of(carry, _choose(rows != 0, stepped, cleared))
         return new, jnp.array(list(scores.values()), float)
 
     def _updated(
@@ -311,7 +327,7 @@ class Steps:
         before = self._optimizer_tree.unflatten(
             with_keys_wrapped(carry.optimizer, self._optimizer_keys)
         )
-        updates, after = self._optimizer.update(grad, before, params, grad=grad, **offered)
+        updates, after = self._optimizer.update(grad, before, params, **offered)
         metrics = {
             name: global_norm(grads)
             if kind == "grad_norm"
@@ -330,7 +346,11 @@ class Steps:
 
     def _is_finite(self, carry: Carry) -> Array:
         statistics = [carry.state[i] for i in self.model.statistics]
-        return all_finite([carry.params, statistics, carry.gradients])
+        # Once such a square is infinite, each later update of that weight is 0.
+        pairs = zip(self._optimizer_names, carry.optimizer, strict=True)
+        overflows = [jnp.isinf(x).any() for name, x in pairs if holds_squares(name)]
+        finite = all_finite([carry.params, statistics, carry.gradients])
+        return finite & ~jnp.any(jnp.array(overflows))
 
 
 def _stored(original: Array, before: Any, after: Any) -> Array:

@@ -81,7 +81,7 @@ class Trainer:
 
     def weights(self) -> Weights:
         """The `params` and `state` of `last_good`. With `average=`, the former are the averages."""
-        return _weights(self.last_good)
+        return self._weights(self.last_good)
 
     def write_to_model(self, weights: Weights) -> None:
         """Give the model these weights, on the devices."""
@@ -107,7 +107,7 @@ class Trainer:
         if average := list(carry.average):
             # The model holds the averages, so a parameter is replaced only where the caller
             # has changed its average.
-            for i, (x, given) in enumerate(zip(params, _weights(carry)[0], strict=True)):
+            for i, (x, given) in enumerate(zip(params, self._weights(carry)[0], strict=True)):
                 if (x == given).all():
                     params[i] = carry.params[i]
                 else:
@@ -156,6 +156,16 @@ class Trainer:
         self._warn_of_assignments()
         self._accept()
 
+    def _weights(self, carry: Carry) -> Weights:
+        """The weights for the model: the averages, or else those that SAM has not perturbed."""
+        params = list(carry.average or carry.params)
+        for i, (steps, kept) in {} if carry.average else self.steps.kept_by_sam.items():
+            if readable(carry.optimizer[steps]):
+                x = carry.optimizer[kept]
+                params[i] = x if carry is not self._carry else copied(x)  # steps donate it
+        pairs = zip(params, carry.params, strict=False)
+        return [x if x.dtype == y.dtype else as_dtype(x, y.dtype) for x, y in pairs], carry.state
+
     def _run(self, step: Callable[..., Any], *args: Any) -> Any:
         if self._is_lent:
             self._take_back()
@@ -178,7 +188,7 @@ class Trainer:
     def _accept(self) -> None:
         """Make the live state the last good one, and lend its weights to the model."""
         carry = self._carry
-        self._write(*_weights(carry))
+        self._write(*self._weights(carry))
         self._is_lent = True
         self._clear_log()
         self.last_good: Carry = carry  # this frees the older copy before the next is made
@@ -188,8 +198,8 @@ class Trainer:
         carry = self._carry
         self._warn_of_assignments()
         params, average = copied((carry.params, carry.average))
+        lent, state = self._weights(carry)
         self._carry, self._is_lent = carry._replace(params=params, average=average), False
-        lent, state = _weights(carry)
         if any(x.nbytes > _SMALL_ARRAY for x in lent):
             spare = self.last_good.average or self.last_good.params
             self._write(list(map(_to_leave_in_model, lent, spare)), state)
@@ -239,13 +249,6 @@ class Trainer:
 @jax.jit
 def copied(tree: Any) -> Any:
     return jax.tree.map(jnp.copy, tree)
-
-
-def _weights(carry: Carry) -> Weights:
-    pairs = zip(carry.average or carry.params, carry.params, strict=False)
-    return [
-        x if x.dtype == like.dtype else as_dtype(x, like.dtype) for x, like in pairs
-    ], carry.state
 
 
 def _to_leave_in_model(lent: jax.Array, spare: Any) -> Any:

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array
 
 from ferrax._util.nodes import is_array, positional_names, take
+from ferrax.graph.loss_call import loss_call
 from ferrax.train.loop._batches import inputs_and_targets, is_encoding, not_a_batch, rows_in_batch
-from ferrax.train.loop._loss_call import loss_call
 from ferrax.train.loop._metrics import Mean, Metrics, accuracy, resolve
 from ferrax.train.loop._precision import cast
 from ferrax.train.loop._weighing import Weighing, declared_call, given_weight, parameters

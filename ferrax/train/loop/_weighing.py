@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ferrax.train.loop._loss_call import LossCall
+from ferrax.graph.loss_call import LossCall
 
 
 class Weighing(NamedTuple):

@@ -1,6 +1,8 @@
-"""Finding the call of a built-in loss that a user's function returns, and its arguments."""
+"""Finding the call of a built-in loss that a user's function returns, and its arguments.
 
-import contextlib
+`fit` weighs a batch by what its mean loss was divided by, and those arguments give that.
+"""
+
 import graphlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,9 +11,11 @@ import jax
 import numpy as np
 
 from ferrax.graph.ir.dataflow import Graph, Node, inlined
-from ferrax.graph.ir.jaxprs import bind, body, builtin_op
+from ferrax.graph.ir.jaxprs import bind
 from ferrax.graph.ir.purity import is_pure
+from ferrax.graph.rewrites._patterns import called_op, declared
 from ferrax.graph.rewrites.rewriter import Rewriter
+from ferrax.rules.contexts import as_calls
 
 _WEIGHTS = ("weights", "class_weights", "mass")
 
@@ -64,23 +68,16 @@ def _graph(fn: Callable[..., Any], *args: Any) -> Graph:
 
 def _arguments(node: Node) -> dict[str, Any] | None:
     """The arguments by name, if `node` is a weighted mean loss or one that ignores a label."""
-    if node.primitive != "jit" or not (op := builtin_op(node.equation)):
-        return None
-    # A trace holds neither names nor options, so each set that the op has been given is tried.
-    for names, options in list(op._traced.get(tuple(x.type.shape for x in node.args), ())):
-        arguments = dict(zip(names, node.args, strict=True)) | dict(options)
-        is_uneven = any(arguments.get(name) is not None for name in ("ignore_index", *_WEIGHTS))
-        if is_uneven and arguments.get("reduction") == "mean":
-            with contextlib.suppress(TypeError, ValueError):
-                ours, theirs = body(_called(node, arguments).equation), body(node.equation)
-                if ours is theirs or str(ours) == str(theirs):
-                    return arguments
-    return None
+    op = called_op(node)
+    with as_calls(True):
+        arguments = (op and declared(node, op)) or {}
+    is_uneven = any(arguments.get(name) is not None for name in ("ignore_index", *_WEIGHTS))
+    return arguments if is_uneven and arguments.get("reduction") == "mean" else None
 
 
 def _called(node: Node, arguments: Mapping[str, Any]) -> Node:
     """The node of another call of the op that `node` calls."""
-    op: Any = builtin_op(node.equation)
+    op: Any = called_op(node)
     nodes = {name: x for name, x in arguments.items() if isinstance(x, Node)}
     types = {name: x.aval for name, x in zip(nodes, node.equation.invars, strict=True)}
     return _graph(lambda arrays: op(**{**arguments, **arrays}), types).outputs[0]

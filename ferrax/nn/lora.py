@@ -52,7 +52,8 @@ def add_lora(
     An adapted layer runs `ops.lora`. A method of your own that reads `layer.kernel`, in a subclass
     of Ferrax's `Linear` or in a module that holds the layer, gets the kernel plus the update, which
     takes more memory. Outside the model's methods, `layer.kernel` is the base kernel until
-    `merge_lora`. If you pass `frozen=` to `fit`, it freezes just what that names.
+    `merge_lora`, so `fit` refuses a loss that reads it in place of calling the layer.
+    If you pass `frozen=` to `fit`, it freezes just what that names.
     """
     require_model(model)
     require_counts(rank=rank)

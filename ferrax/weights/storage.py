@@ -14,7 +14,7 @@ from flax import nnx
 from ferrax._util.files import PathLike, replacing
 from ferrax._util.text import printable
 from ferrax.weights.names import Weights
-from ferrax.weights.torch_layout import NameMap, converted
+from ferrax.weights.torch_layout import NameMap, converted, refuse_unnamed_flattening
 
 _VERSION = 1
 _LISTED = 12
@@ -103,7 +103,8 @@ def load(
             to `None` is skipped.
         flattened: With `from_torch`, maps the name of each linear layer that reads a flattened
             image to that image's `(channels, height, width)`, the order that PyTorch flattens.
-            It also takes a layer or RMS norm over a whole image.
+            It also takes a layer or RMS norm over a whole image. If a layer seems to read one, this
+            is required, and `{}` says that none does.
         only: Fill just this part, given as in `save`. The file may hold other weights too.
     """
     if not (isinstance(from_torch, bool | Mapping) or callable(from_torch)):
@@ -117,6 +118,8 @@ def load(
         aliases = converted(model, shared | found, from_torch, flattened or {}) if shared else {}
         found = converted(model, found, from_torch, flattened or {})
         found = {name: x for name, x in aliases.items() if name in weights.arrays} | found
+        if flattened is None:
+            refuse_unnamed_flattening(model, found)
     elif flattened:
         raise ValueError("flattened= describes a file of PyTorch. Pass from_torch= too.")
     for name, stored in ties.items():

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ Tensors = dict[str, np.ndarray]
 
 _NORM = {"weight": "scale", "running_mean": "mean", "running_var": "var"}
 _NORMS_OF_MANY_AXES = (nnx.LayerNorm, nnx.RMSNorm)
+_CONVOLUTIONS = (nnx.Conv, nnx.ConvTranspose)
+_WIDTHS = ("out_features", "num_features", "features", "hidden_features")
 _RENAMED: dict[Any, Mapping[str, str]] = {
     (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm): _NORM,
     nnx.Embed: {"weight": "embedding"},
@@ -60,6 +62,27 @@ def converted(
                 own[name] = _channels_last(own[name], flattened[path], path)
         renamed |= {join(path, name): x for name, x in own.items()}
     return renamed
+
+
+def refuse_unnamed_flattening(model: nnx.Module, loaded: Collection[str]) -> None:
+    """Raise if a linear layer that is loaded seems to read a flattened image.
+
+    It does if no other layer gives its number of inputs, and that is a multiple of the channels of
+    a convolution. Its weights would fit, and be in the wrong order.
+    """
+    modules = {path: x for path, x in walk(model) if isinstance(x, nnx.Module)}
+    channels = {x.out_features for x in modules.values() if isinstance(x, _CONVOLUTIONS)} - {1}
+    for path, layer in modules.items() if channels else ():
+        if not isinstance(layer, nnx.Linear) or join(path, "kernel") not in loaded:
+            continue
+        others = (x for x in modules.values() if x is not layer)
+        inputs, widths = layer.in_features, [vars(x).get(name) for x in others for name in _WIDTHS]
+        if inputs not in widths and any(inputs % count == 0 for count in channels):
+            raise ValueError(
+                f"{path} has {inputs} inputs, so it seems to read a flattened image, whose order "
+                f"differs in PyTorch. Pass flattened={{{path!r}: (channels, height, width)}}, or "
+                "flattened={} if no layer reads one. The model is unchanged."
+            )
 
 
 def _renamed(name: str, names: NameMap) -> str | None:

@@ -236,3 +236,20 @@ def test_a_normalized_kernel_gets_no_adapter():
     model = nnx.WeightNorm(nn.Linear(2, 2, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="layer_instance cannot take an adapter"):
         nn.add_lora(model, targets="layer_instance", rngs=nnx.Rngs(0))
+
+
+@pytest.mark.slow
+def test_fit_refuses_a_loss_that_goes_around_an_adapter():
+    model = nn.Sequential(*(nn.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(3)))
+    nn.add_lora(model, 2, rngs=nnx.Rngs(0))
+    first, second, _ = model.layers
+
+    def objective(model, batch):  # the third layer is not used at all, which is no fault
+        return (model.layers[0](batch) @ model.layers[1].kernel[...]).sum()
+
+    options = {"optimizer": optax.sgd(0.1), "epochs": 1, "batch_size": 4, "progress": False}
+    with pytest.raises(ValueError, match=r"reads layers\.1\.kernel itself"):
+        fx.fit(model, normal(4, 3), objective=objective, **options)
+    fx.fit(model, normal(4, 3), objective=lambda m, x: m.layers[0](x).sum(), **options)
+    assert first.lora.lora_b[...].any()
+    assert not second.lora.lora_b[...].any()

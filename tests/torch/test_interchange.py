@@ -48,6 +48,8 @@ def test_an_image_model(tmp_path, flipped):
     loaded(ours, theirs, tmp_path, from_torch={"": "layers"}, flattened={"layers.5": (3, 6, 7)})
     x = normal(2, 5, 4, 4)
     assert_close(ours(x), theirs(torch.tensor(x).permute(0, 3, 1, 2)).numpy(), terms=126)
+    with pytest.raises(ValueError, match=r"layers\.5 has 126 inputs, so it seems to read a flat"):
+        fx.load(ours, tmp_path / "file", from_torch={"": "layers"})
     with pytest.raises(ValueError, match="pass from_torch="):
         fx.load(ours, tmp_path / "file")
 

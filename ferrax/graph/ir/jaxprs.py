@@ -146,6 +146,11 @@ def without_dead_code(traced: Any) -> Any:
     return live
 
 
+def used_inputs(traced: Any) -> list[bool]:
+    """For each input, whether an output depends on it."""
+    return partial_eval.dce_jaxpr(opened(traced), [True] * len(traced.out_avals))[1]
+
+
 def donated_inputs(jaxpr: Any) -> list[bool]:
     """For each input, whether it goes straight to a `jit` that donates it."""
     jaxpr = opened(jaxpr)

@@ -1,14 +1,17 @@
 """The `frozen=` argument: which parameters are trained, and which statistics are left alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from flax import nnx
 
 from ferrax._util.nodes import dotted
+from ferrax.graph.ir.jaxprs import used_inputs
 from ferrax.nn.lora import adapted_layers
 from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 from ferrax.weights.names import walk
+
+ADAPTER = "lora.lora_b"  # the end of the path of an array that only an adapter has
 
 
 def freeze_statistics(model: nnx.Module, trained: Collection[tuple[Any, ...]]) -> None:
@@ -51,3 +54,18 @@ def trained_paths(model: nnx.Module, frozen: Any) -> frozenset[tuple[Any, ...]]:
     if not left:
         raise ValueError("frozen= leaves no parameter to train.")
     return frozenset(left)
+
+
+def refuse_bypassed_adapters(loss: Any, names: Sequence[str]) -> None:
+    """Raise if the jaxpr of a loss reads a layer's kernel, and not its adapter.
+
+    `names` are the paths of its first inputs.
+    """
+    used = {name for name, is_used in zip(names, used_inputs(loss), strict=False) if is_used}
+    for layer in (name.removesuffix(ADAPTER) for name in names if name.endswith(ADAPTER)):
+        if f"{layer}kernel" in used and layer + ADAPTER not in used:
+            raise ValueError(
+                f"The loss reads {layer}kernel itself, so that layer's adapter would never learn. "
+                "Call the layer, or read its kernel in a method of the model, or leave it out of "
+                "add_lora's targets=."
+            )

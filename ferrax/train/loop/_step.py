@@ -25,6 +25,7 @@ from ferrax.train.loop._flat_model import (
     leaf_names,
     with_keys_wrapped,
 )
+from ferrax.train.loop._frozen import ADAPTER, refuse_bypassed_adapters
 from ferrax.train.loop._objective import Count, Objective
 from ferrax.train.loop._optimizer import (
     Optimizer,
@@ -203,9 +204,8 @@ class Steps:
     ) -> tuple[Carry, Array, dict[int, Array]]:
         """Returns the new carry, the scores, and by index the `state` that has been assigned to."""
         self.traces += 1
-        if self.traces == 1 and self.settings.dtype is not None:
-            forward = jax.make_jaxpr(lambda *args: self._call(*args)[0]["loss"])
-            warn_if_unused(forward(carry.params, state, batch), self.settings.dtype)
+        if self.traces == 1:
+            self._inspect_the_loss(carry.params, state, batch)
         scale = LossScale(*carry.scale) if carry.scale else None
         scores, grads, assigned = self._gradients(carry.params, state, batch, scale)
         params, assigned = self._after_call(carry.params, state, batch, assigned, share)
@@ -237,6 +237,16 @@ class Steps:
         self.names = list(scores)
         values = jnp.array([*scores.values(), unrecoverable], scores["loss"].dtype)
         return _with_dtypes_of(carry, stepped), values, assigned
+
+    def _inspect_the_loss(self, params: list[Array], state: list[Array], batch: Any) -> None:
+        """Look for a precision or an adapter that the user's own code goes around."""
+        dtype, names = self.settings.dtype, [*self.model.names[0], *self.model.names[1]]
+        if dtype is None and not any(name.endswith(ADAPTER) for name in names):
+            return
+        loss = jax.make_jaxpr(lambda *args: self._call(*args)[0]["loss"])(params, state, batch)
+        refuse_bypassed_adapters(loss, names)
+        if dtype is not None:
+            warn_if_unused(loss, dtype)
 
     def _call(self, params: list[Array], state: list[Array], batch: Any) -> Any:
         """The scores, and the `params + state` that the call started and ended with."""

@@ -231,7 +231,8 @@ class Runner:
     def _check_precision(self) -> None:
         for trial in self._judge.open(False, "wrong", "fragile"):
             working = trial.unit.traced.in_working_precision(trial.comparison.probe)
-            if working.error and trial.site is None and trial.probe.kind == "example":
+            is_the_example = trial.site is None and trial.probe.kind == "example"
+            if working.error and is_the_example and not self.traced.iterates:
                 raise working.error
             if working.error:
                 self._judge.add(_raises(working.error) if trial.probe.kind in _ORDINARY else None)

@@ -1,6 +1,8 @@
 """Helpers that several test files share."""
 
+import contextlib
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,25 @@ def in_ci(one_in):
 # An eager gradient compiles each of its primitives on its own, which takes several times as long.
 _EAGER = pytest.param(lambda f: f, marks=in_ci(3))
 eager_and_jit = pytest.mark.parametrize("run", [_EAGER, jax.jit], ids=["eager", "jit"])
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """Within it, this process can write no file of more than `room` bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    option = "jax_persistent_cache_min_compile_time_secs"
+    seconds = jax.config.values[option]
+    with pytest.MonkeyPatch.context() as patch:
+        # An entry that is cut short would stay in either cache.
+        patch.setattr(sys, "dont_write_bytecode", True)
+        jax.config.update(option, float("inf"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            jax.config.update(option, seconds)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import ferrax
-from ferrax.cli._output import BadInput, one_line
+from ferrax.cli._output import BadInput, described, one_line
 
 __all__ = ["main"]
 
@@ -199,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input.
+    """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input or a failed write.
 
     `train` and `predict` read a table by these rules, besides those in the manual. A row number in
     a message is a line number of the file.
@@ -257,11 +257,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = importlib.import_module(f"ferrax.cli._{args.command}").run(args)
         sys.stdout.flush()
         return status
-    except BadInput as error:
-        print(f"ferrax {args.command}: {one_line(str(error))}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as with `ferrax rules | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
+    except (BadInput, OSError) as error:
+        try:
+            sys.stdout.flush()
+        except OSError:  # standard output is a file on a full disk
+            _discard_output()
+        print(f"ferrax {args.command}: {one_line(described(error))}", file=sys.stderr)
+        return 2
+
+
+def _discard_output() -> None:
+    """Python would otherwise try to write it once more as it exits, and print that error."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ferrax import models
-from ferrax.cli._output import BadInput
+from ferrax.cli._output import BadInput, described
 from ferrax.models.language import LanguageModel
 
 
@@ -20,7 +20,7 @@ def as_bad_input(to_save_memory: str) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except (OSError, ValueError, ImportError, FloatingPointError) as error:
-        raise BadInput(_out_of_memory(error, to_save_memory) or str(error)) from None
+        raise BadInput(_out_of_memory(error, to_save_memory) or described(error)) from None
     except jax.errors.JaxRuntimeError as error:
         if message := _out_of_memory(error, to_save_memory):
             raise BadInput(message) from None

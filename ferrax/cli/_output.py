@@ -15,6 +15,13 @@ class BadInput(Exception):
     """The user's arguments cannot be used. The command prints this on one line and exits 2."""
 
 
+def described(error: Exception) -> str:
+    """An error's message, without the number that the system gives it."""
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+
+
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 

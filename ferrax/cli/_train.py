@@ -119,16 +119,15 @@ def _save(
     args: argparse.Namespace,
 ) -> None:
     folder = Path(args.out)
-    try:
-        bundle.save(model, folder)
-        say("saved", f"ferrax predict {args.out} DATA")
-        if args.onnx:
-            bundle.save_onnx(model, features, folder)
-            say("exported", str(folder / _bundle.ONNX_FILE))
-        elif (older := folder / _bundle.ONNX_FILE).exists():
-            say("note", f"{older} still holds an earlier model. Pass --onnx to replace it.")
-    except OSError as error:
-        raise BadInput(f"{args.out}: {error.strerror}.") from None
+    _bundle.require_writable(folder)  # another program may have written there during training
+    bundle.save(model, folder)
+    say("saved", f"ferrax predict {args.out} DATA")
+    if args.onnx:
+        _bundle.require_onnx_writable(folder)
+        bundle.save_onnx(model, features, folder)
+        say("exported", str(folder / _bundle.ONNX_FILE))
+    elif (older := folder / _bundle.ONNX_FILE).exists():
+        say("note", f"{older} still holds an earlier model. Pass --onnx to replace it.")
 
 
 def _read(args: argparse.Namespace) -> Dataset:

@@ -13,6 +13,7 @@ from flax import nnx
 
 from ferrax._util.files import PathLike, replacing
 from ferrax._util.text import printable
+from ferrax.weights.host_values import cast_is_safe, in_form_of, is_host_value
 from ferrax.weights.names import Weights
 from ferrax.weights.torch_layout import NameMap, converted, refuse_unnamed_flattening
 
@@ -58,10 +59,20 @@ def write(arrays: dict[str, np.ndarray], path: PathLike, header: dict[str, str])
 
     if jax.process_index() == 0:
         with replacing(path) as draft:
-            try:
-                safetensors.numpy.save_file(arrays, draft, header)
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from None
+            safetensors.numpy.save_file(arrays, draft, header)
+            _sort_metadata(draft)
+
+
+def _sort_metadata(path: PathLike) -> None:
+    """safetensors writes it in a random order, and the same weights should give the same file."""
+    with open(path, "rb+") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        if len(text) <= size:
+            file.seek(8)
+            file.write(text.ljust(size))
 
 
 def on_host(name: str, x: Any) -> np.ndarray:
@@ -92,7 +103,8 @@ def load(
     """Fill a model in place from a safetensors file.
 
     If the file does not fit, the error lists the missing, extra and misshapen names, and the model
-    does not change. Weights keep the model's dtypes, devices and ties.
+    does not change. Weights keep the model's dtypes, devices and ties. So a float may be rounded,
+    and any other value that its dtype cannot hold is refused. A NumPy or Python value stays one.
 
     Args:
         model: A module of the same structure as the one that was saved.
@@ -165,10 +177,10 @@ def fitted(
     problems["missing"] = [name for name in wanted if name not in given]
     for name, x in new.items():
         like = wanted[name]
-        dtype = like.dtype if isinstance(like, np.ndarray) else jnp.result_type(like)
+        dtype = np.asarray(like).dtype if is_host_value(like) else jnp.result_type(like)
         with np.errstate(over="ignore", invalid="ignore"):
             new[name] = x.astype(dtype, copy=False)
-        if x.dtype != dtype and not _cast_is_safe(x, new[name]):
+        if x.dtype != dtype and not cast_is_safe(x, new[name]):
             problems["unfit"].append(f"{name} has {x.dtype} values that {dtype} cannot hold")
 
     if any(problems.values()):
@@ -222,16 +234,9 @@ def _ties(header: Mapping[str, str], path: PathLike) -> dict[str, str]:
         raise ValueError(f"{path} has a damaged header. Copy or download it again.") from None
 
 
-def _cast_is_safe(old: np.ndarray, new: np.ndarray) -> bool:
-    """A float may be rounded, but must not overflow. Anything else must stay exact."""
-    if all(jnp.issubdtype(x.dtype, jnp.floating) for x in (old, new)):
-        return np.array_equal(np.isfinite(old), np.isfinite(new))
-    return np.array_equal(old, new)
-
-
-def _placed(x: np.ndarray, like: Any) -> jax.Array | np.ndarray:
-    if isinstance(like, np.ndarray):
-        return np.asarray(x)
+def _placed(x: np.ndarray, like: Any) -> Any:
+    if is_host_value(like):
+        return in_form_of(like, x)
     sharding = getattr(like, "sharding", None)
     if sharding is None or not getattr(like, "committed", False):
         return jnp.asarray(x)

@@ -13,6 +13,7 @@ from ferrax._util.nodes import dotted, is_key, is_variable
 from ferrax.train.checkpoints._structure import CREATED_BY_CALLS
 from ferrax.train.loop._frozen import freeze_statistics
 from ferrax.train.loop._sharding import Layout, put
+from ferrax.weights.host_values import require_fits_jax
 
 _MOMENT_NAME = re.compile(r"(mean|var|variance|std)$")
 
@@ -116,6 +117,8 @@ def _placed(x: Any, sharding: Any) -> Any:
         data = jax.eval_shape(key_data, x)
         return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
     x = key_data(x)
+    if not isinstance(x, jax.Array):
+        require_fits_jax(x)
     if not isinstance(x, jax.Array) or x.weak_type:  # which would not survive a checkpoint
         x = jnp.array(x, jnp.result_type(x))
     return x if sharding is None else put(x, sharding)

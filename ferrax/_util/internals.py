@@ -389,44 +389,53 @@ def optax_rates() -> bool:
 # optax: which transformations an optimizer is made of
 
 _NOT_RULES = ("chain", "with_extra_args_support", "init_empty_state")
+OWN_RULE, RULE_PLACE = "your ", " in "
+_SAM_PARTS = {"optimizer": "SAM's optimizer", "adv_optimizer": "SAM's adv_optimizer"}
 
 
 def transformations(fn: Callable[..., Any]) -> list[str] | None:
     """The sorted names of the transformations behind an optimizer's `init` or `update`.
 
-    Checkpoints store these names. `None` means that they cannot be read.
+    Where an optimizer has several parts, each name has its place: `scale_by_adam in group head`.
+    A function that is not optax's is `your NAME`. Checkpoints store these names. `None` means that
+    they cannot be read.
     """
-    return sorted(set(_factories(fn, set()))) if optax_names.holds() else None
+    return sorted(set(_factories(fn))) if optax_names.holds() else None
 
 
-def _factories(x: Any, seen: set[int]) -> Iterator[str]:
-    """The names of optax's functions that `x` was made by, or that it refers to."""
+def _factories(x: Any, outer: tuple[int, ...] = (), place: str = "") -> Iterator[str]:
+    """The names of the functions that `x` was made by, or that it refers to."""
     import optax
 
-    if id(x) in seen:
+    if id(x) in outer:
         return
-    seen.add(id(x))
-    inner: list[Any] = []
+    inner: list[tuple[Any, str | None]] = []
     if isinstance(x, tuple | list | dict):
-        inner = [*(x.values() if isinstance(x, dict) else x)]
+        inner = [(each, None) for each in (x.values() if isinstance(x, dict) else x)]
     elif isinstance(x, functools.partial):
-        inner = [x.func]
+        inner = [(x.func, None)]
     elif isinstance(x, optax.MultiSteps):
-        inner = [x.inner_opt]
+        inner = [(x.inner_opt, None)]
     elif inspect.ismethod(x):
-        inner = [x.__self__]
+        inner = [(x.__self__, None)]
     elif inspect.isfunction(x) and _is_rule(x):
         closure, factory = _closure(x), _maker(x)
-        inner = list(closure.values())
-        if str(x.__module__).startswith("optax.") and factory not in _NOT_RULES:
-            yield factory + " with Nesterov momentum" * (closure.get("nesterov") is True)
-    for each in inner:
-        yield from _factories(each, seen)
+        if not str(x.__module__).startswith("optax."):
+            yield OWN_RULE + factory + place
+        elif factory not in _NOT_RULES:
+            yield factory + " with Nesterov momentum" * (closure.get("nesterov") is True) + place
+        groups = closure.pop("transforms", {}) if factory == "partition" else {}
+        inner = [(each, f"group {label}") for label, each in groups.items()]
+        inner += [(v, _SAM_PARTS.get(k) if factory == "sam" else None) for k, v in closure.items()]
+    for each, part in inner:
+        yield from _factories(each, (*outer, id(x)), (RULE_PLACE + part if part else "") + place)
 
 
 def _is_rule(fn: Any) -> bool:
     """A schedule is not one. `inject_hyperparams` holds an alias, such as `optax.adam`."""
-    return bool(fn.__name__.startswith(("init", "update")) or str(fn.__module__).endswith(".alias"))
+    name = fn.__name__
+    is_named_so = name.startswith(("init", "update")) or name.endswith("_update_fn")
+    return bool(is_named_so or str(fn.__module__).endswith(".alias"))
 
 
 @guard("optax", "a resumed run cannot check that its optimizer is the same")
@@ -435,12 +444,13 @@ def optax_names() -> bool:
 
     def names(alias: Any, part: str) -> list[set[str]]:
         optimizers = [*_wrapped(alias(0.5)), optax.inject_hyperparams(alias)(0.5)]
-        return [set(_factories(getattr(each, part), set())) for each in optimizers]
+        optimizers.append(optax.contrib.sam(alias(0.5), optax.identity()))
+        return [set(_factories(getattr(each, part))) for each in optimizers]
 
     def differ(other: Any, part: str) -> bool:
         return all(a - b for a, b in zip(names(other, part), names(optax.adam, part), strict=True))
 
-    nesterov = set(_factories(optax.nadam(0.5).update, set())) - names(optax.adam, "update")[0]
+    nesterov = set(_factories(optax.nadam(0.5).update)) - names(optax.adam, "update")[0]
     return differ(optax.adamax, "init") and differ(optax.adamw, "update") and bool(nesterov)
 
 

@@ -1,6 +1,7 @@
 """A run that resumes with other arguments is refused, warned of, or goes on rightly."""
 
 import shutil
+import zlib
 
 import numpy as np
 import optax
@@ -10,7 +11,9 @@ from support import assert_close
 from train.job import X, Y, run
 
 from ferrax.train import EarlyStopping
-from ferrax.train.checkpoints._provenance import optimizer_change, optimizer_rules
+from ferrax.train.checkpoints import _provenance
+from ferrax.train.checkpoints._provenance import data_checksum, optimizer_change, optimizer_rules
+from ferrax.train.loop._source import Source
 
 DATA = X[:32], Y[:32]
 
@@ -80,6 +83,7 @@ WRAPPERS = {
     "accumulated": lambda alias, rate: optax.MultiSteps(alias(rate), 2),
     "partitioned": lambda alias, rate: optax.partition({"a": alias(rate)}, lambda params: "a"),
     "nested": lambda alias, rate: optax.apply_if_finite(optax.chain(alias(rate)), 2),
+    "in SAM": lambda alias, rate: optax.contrib.sam(alias(rate), optax.sgd(0.1), opaque_mode=True),
 }
 
 
@@ -92,6 +96,43 @@ def test_rules_are_told_apart_and_hyperparameters_are_not(wrapper):
     assert change(optax.adam, 0.5) is None
     assert all(change(alias).alters_state for alias in (optax.adamax, optax.adabelief, optax.yogi))
     assert change(optax.adamax, optax="0.0.1").alters_state is False
+
+
+def test_parts_that_change_places_or_update_otherwise_are_noticed():
+    def change(old, new):
+        return optimizer_change(optimizer_rules(old), optimizer_rules(new))
+
+    def groups(a, b):
+        return optax.partition({"a": a, "b": b}, "a")
+
+    def own():
+        def update(grads, state, params=None):
+            return grads, state
+
+        return optax.GradientTransformation(optax.init_empty_state, update)
+
+    adam, adamax, sam = optax.adam(0.1), optax.adamax(0.1), optax.contrib.sam
+    for make in (groups, sam):
+        assert change(make(adam, adamax), make(adamax, adam)).alters_state
+    found = change(sam(adam, adam), sam(optax.adamw(0.1), adam))
+    assert found == ("now add_decayed_weights in SAM's optimizer", False)
+    assert change(own(), own()) is None
+    assert change(optax.chain(adam, own()), adam).text.startswith("no longer your test_parts")
+
+
+def test_an_optimizer_of_format_2_is_compared_by_what_that_records():
+    stored = {"state": ["sam", "scale", "scale_by_adam"], "update": [], "optax": optax.__version__}
+    same, other = (optax.contrib.sam(f(0.1), optax.adam(0.1)) for f in (optax.adam, optax.adamax))
+    assert optimizer_change(stored, optimizer_rules(same)) is None
+    assert optimizer_change(stored, optimizer_rules(other)).text == "now scale_by_adamax"
+
+
+def test_every_row_of_a_large_array_is_in_the_checksum(monkeypatch):
+    monkeypatch.setattr(_provenance, "_SAMPLED_BYTES", 500)
+    monkeypatch.setattr(_provenance, "_BYTES_AT_ONCE", 100)
+    source = Source("data", np.asfortranarray(X), 8)
+    assert data_checksum(source) == zlib.crc32(X.tobytes())
+    assert data_checksum(source, sampled=True) == zlib.crc32(X[::3].tobytes())
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from train.job import X, Y, run
 
 from ferrax.train import Callback, Checkpoints, EarlyStopping
-from ferrax.train.checkpoints._checksums import checksums
+from ferrax.train.checkpoints._checksums import checksums, digests
 from ferrax.train.checkpoints._orbax import Manager
 
 DATA = X[:32], Y[:32]
@@ -64,9 +64,10 @@ def test_a_failed_background_save_raises(tmp_path, monkeypatch):
 
 
 def wide(seed=0):
-    rngs = nnx.Rngs(seed)
-    sizes = [(8, 128), (128, 128), (128, 128), (128, 2)]
-    return nnx.Sequential(*(nnx.Linear(*size, rngs=rngs) for size in sizes))
+    """The seed is that of the last layer, which is the one to train."""
+    rngs = nnx.Rngs(0)
+    frozen = [nnx.Linear(inputs, 128, rngs=rngs) for inputs in (8, 128, 128)]
+    return nnx.Sequential(*frozen, nnx.Linear(128, 2, rngs=nnx.Rngs(seed)))
 
 
 FROZEN = {"frozen": ["layers.0", "layers.1", "layers.2"]}
@@ -89,8 +90,11 @@ def test_frozen_weights_are_written_once_also_across_a_resume(tmp_path):
     assert all(size(step) < 128 * 128 * 4 / 2 < size(shared) for step in tmp_path.glob("step-*"))
 
     shutil.rmtree(shared)
+    negated = wide()
+    negated.layers[1].kernel[...] *= -1
+    assert checksums([negated.layers[1].kernel[...]]) == checksums([wide().layers[1].kernel[...]])
     with pytest.raises(ValueError, match="Every checkpoint"):
-        train(wide(seed=1), checkpoint_dir=tmp_path, epochs=5)
+        train(negated, checkpoint_dir=tmp_path, epochs=5)
     with pytest.warns(UserWarning, match="own frozen weights have the same checksums"):
         assert train(wide(), checkpoint_dir=tmp_path, epochs=5) == train(wide(), epochs=5)
 
@@ -188,6 +192,14 @@ def test_checksums_do_not_depend_on_the_sharding(spec):
     mesh = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))
     sharded = jax.device_put(X[:4], NamedSharding(mesh, PartitionSpec(*spec)))
     assert checksums([sharded]) == checksums([X[:4]])
+    assert digests([sharded]) == digests([X[:4]])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:])
+def test_digests_tell_apart_what_a_linear_checksum_may_not(dtype):
+    x = np.random.default_rng(0).normal(size=(260, 260)).astype(dtype)
+    arrays = [x, -x, x + x, x.T, x[::-1], x[0, 0, ...], x[0, 1, ...]]
+    assert len(set(digests(arrays))) == len(arrays)
 
 
 def test_every_kind_of_array_comes_back(tmp_path):
@@ -201,4 +213,4 @@ def test_every_kind_of_array_comes_back(tmp_path):
     assert Checkpoints(tmp_path).restore(restored) == (0, None)
     for got, want in zip(restored, state(1), strict=True):
         np.testing.assert_array_equal(got[...], want[...], strict=True)
-    assert json.loads((tmp_path / "step-000000000" / "run.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "step-000000000" / "run.json").read_text())["version"] == 3

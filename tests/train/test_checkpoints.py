@@ -204,7 +204,7 @@ def test_what_does_not_belong_is_refused_and_left_untouched(folder, tmp_path):
         record.write_text("{")
     with pytest.raises(ValueError, match="Every checkpoint"):
         run(build(), checkpoint_dir=folder)
-    (folder / "step-000000006" / "run.json").write_text('{"version": 3}')
+    (folder / "step-000000006" / "run.json").write_text('{"version": 4}')
     with pytest.raises(ValueError, match="Upgrade Ferrax"):
         run(build(), checkpoint_dir=folder)
 
@@ -214,7 +214,9 @@ def test_a_failing_write_loses_nothing(folder):
     before, options = contents(folder), {"checkpoint_dir": str(folder), "largest_file": 600}
     command = [sys.executable, job.__file__, json.dumps(options)]
     done = subprocess.run(command, capture_output=True, env=child_environment())
-    assert b"OSError: The checkpoint of step 9 was not written" in done.stderr
+    last = done.stderr.decode().partition("\nOSError: ")[2]
+    assert last.startswith(f"The checkpoint of step 9 was not written to {folder}: File too large.")
+    assert done.stderr.count(b"Traceback") == 1
     assert before.items() <= contents(folder).items()
     assert run(build(), checkpoint_dir=folder) == unbroken()
 
@@ -269,13 +271,17 @@ def test_in_a_loop_of_ones_own(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "options"), [(1, {}), (2, {"frozen": "layers.0"})])
-def test_a_checkpoint_of_each_format_resumes(tmp_path, version, options):
-    """Each holds the first epoch of the job. The second has a folder of frozen weights."""
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_checkpoint_of_each_format_resumes(tmp_path, version):
+    """Each holds the first epoch of the job. From the second on, its first layer is frozen."""
     shutil.unpack_archive(FIXTURES / f"checkpoint-{version}.zip", tmp_path)
     (tmp_path / "draft-4").mkdir()
-    steps, model = [], build()
+    steps, model, options = [], build(), {"frozen": "layers.0"} if version > 1 else {}
     model.layers[0].kernel[...] *= 0
+    if options:
+        with pytest.raises(ValueError, match=r"other frozen weights .* layers\.0\.kernel"):
+            run(model, checkpoint_dir=tmp_path, **options)
+        model = build()
     record = [lambda run: steps.append(run.step)]
     got = run(model, checkpoint_dir=tmp_path, callbacks=record, checkpoint_every=4, **options)
     assert steps == [6, 9]

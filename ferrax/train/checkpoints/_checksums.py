@@ -8,6 +8,9 @@ import numpy as np
 
 from ferrax.train.checkpoints._processes import summed
 
+_ODD = np.uint32(0x9E3779B1)  # the prime nearest to 2^32 over the golden ratio
+_WORDS_AT_ONCE = 2**16  # so that the temporaries stay in the cache
+
 
 def checksums(arrays: Sequence[Any]) -> list[int]:
     """Multiply each word by an odd number that depends on its position, and sum modulo 2^32.
@@ -15,6 +18,40 @@ def checksums(arrays: Sequence[Any]) -> list[int]:
     Integer sums do not depend on their order, so each process adds up its own shards.
     """
     return summed([sum(_checksum(*part) for part in _own_parts(x)) % 2**32 for x in arrays])
+
+
+def digests(arrays: Sequence[Any]) -> list[int]:
+    """Like `checksums`, after scrambling each word with its position.
+
+    A checksum is linear, and so it is often the same for an array that is negated, doubled or
+    transposed. A digest is not, and takes several times as long.
+    """
+    return summed([sum(_digest(*part, x.shape) for part in _own_parts(x)) % 2**32 for x in arrays])
+
+
+def _digest(block: Any, offsets: list[int], shape: tuple[int, ...]) -> int:
+    x = np.ascontiguousarray(block)  # which also gives a scalar one axis
+    words = x.view(f"u{min(x.dtype.itemsize, 4)}")
+    each = x.dtype.itemsize // words.dtype.itemsize
+    *outer, first = offsets or [0]
+    *lengths, length = shape or (1,)
+    # Positions count the words of the whole array. These are where the block's rows start.
+    starts: np.ndarray = np.zeros((), np.int64)
+    for offset, count, size in zip(outer, x.shape[:-1], lengths, strict=True):
+        starts = starts[..., None] * size + np.arange(offset, offset + count)
+    starts = ((starts.reshape(-1, 1) * length + first) * each).astype(np.uint32)
+    rows, total = words.reshape(len(starts), words.shape[-1]), 0
+    height = max(_WORDS_AT_ONCE // max(rows.shape[1], 1), 1)
+    for j in range(0, rows.shape[1], _WORDS_AT_ONCE):
+        columns = np.arange(j, min(j + _WORDS_AT_ONCE, rows.shape[1])).astype(np.uint32)
+        for i in range(0, len(rows), height):
+            mixed = (starts[i : i + height] + columns) * _ODD
+            mixed ^= rows[i : i + height, j : j + _WORDS_AT_ONCE]
+            for _ in range(2):
+                mixed ^= mixed >> 16
+                mixed *= _ODD
+            total += int((mixed ^ (mixed >> 16)).sum(dtype=np.uint32))
+    return total
 
 
 def _own_parts(x: Any) -> list[tuple[Any, list[int]]]:

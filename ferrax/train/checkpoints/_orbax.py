@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from ferrax.train.checkpoints import _record
+from ferrax.train.checkpoints._quiet import quiet_failure
 
 # Orbax saves each number once, but a step may be saved again, as when its epoch then ends. So the
 # number that Orbax sees is step * _REPEATS + repeat.
@@ -19,6 +20,7 @@ _REPEATS = 10**6
 _STEP_NAME = re.compile(r"step-(\d{9,})(?:\.([1-9]\d{0,5}))?")
 _WRITTEN_NAME = re.compile(r"(step|frozen|draft)-[\d.]+(orbax-checkpoint-tmp.*)?")
 _ITEM = "arrays"
+_WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 class _Step(ocp.step.Metadata):
@@ -108,27 +110,39 @@ class Manager:
         """Write a checkpoint whole or not at all, and then delete the oldest."""
         self._handler.record = record
         items = ocp.args.Composite(**{_ITEM: ocp.args.PyTreeSave(dict(arrays))})
-        self._manager.save(self._number_for(step), args=items, force=True)
+        with quiet_failure():
+            self._manager.save(self._number_for(step), args=items, force=True)
 
     def save_shared(self, name: str, arrays: Mapping[str, Any]) -> None:
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=self._processes)
-        with ocp.Checkpointer(handler, multiprocessing_options=self._processes) as checkpointer:
+        checkpointer = ocp.Checkpointer(handler, multiprocessing_options=self._processes)
+        with quiet_failure(), checkpointer:
             checkpointer.save(self.folder / name, ocp.args.PyTreeSave(dict(arrays)), force=True)
 
     def read(self, checkpoint: Any, shared: str, like: Mapping[str, Any]) -> dict[str, Any]:
-        """Read a checkpoint's own arrays or a shared folder's, each of the kind that `like` has.
+        """Read some of a checkpoint's own arrays or a shared folder's, each like that in `like`.
 
         This waits for no other process, as one of them may fail to read its part.
         """
+        on_devices = {key for key, x in like.items() if isinstance(x, jax.Array)}
+        # Orbax's threads do not see a `jax.enable_x64` block, and would narrow these to 32 bits.
+        wide = {key for key in on_devices if like[key].dtype.name in _WIDE_DTYPES}
         placements = {
             key: ocp.ArrayRestoreArgs(sharding=x.sharding, global_shape=x.shape)
-            if isinstance(x, jax.Array)
+            if key in on_devices and key not in wide
             else ocp.RestoreArgs(restore_type=np.ndarray)
             for key, x in like.items()
         }
         path = self.folder / shared if shared else checkpoint / _ITEM
-        args = ocp.args.PyTreeRestore(dict(like), restore_args=placements)
-        return dict(self._handler.restore(path, args=args))
+        args = ocp.args.PyTreeRestore(dict(like), restore_args=placements, partial_restore=True)
+        arrays = dict(self._handler.restore(path, args=args))
+        with jax.enable_x64(True):
+            for key in wide:
+                x = arrays[key]
+                arrays[key] = jax.make_array_from_callback(
+                    x.shape, like[key].sharding, x.__getitem__
+                )
+        return arrays
 
     def remove_unfinished(self) -> None:
         """Remove what an interrupted write has left. Format 1 wrote to `draft-N`."""

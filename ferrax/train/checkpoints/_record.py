@@ -1,11 +1,11 @@
-"""`run.json`, which describes one checkpoint, and the migration of its earlier format."""
+"""`run.json`, which describes one checkpoint, and the migration of its earlier formats."""
 
 import json
 import zlib
 from typing import Any, NamedTuple
 
 FILE = "run.json"
-_VERSION = 2
+_VERSION = 3
 _MAX_BYTES = 2**28
 
 
@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     Attributes:
         folder: The folder that it shares with other checkpoints, or "" if it is in its own step's.
         key: Its key there. Orbax turns keys into paths, so they are numbers and not names.
+        digest: In a shared folder, a second checksum that tells it from a similar array.
     """
 
     shape: list[int]
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
     checksum: int
     folder: str
     key: str
+    digest: int | None = None
 
 
 def encoded(run: dict[str, Any]) -> str:

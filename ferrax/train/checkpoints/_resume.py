@@ -1,7 +1,6 @@
 """What a checkpoint of `fit` holds, when one is written, and how a run resumes from it."""
 
 import dataclasses
-import functools
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -10,11 +9,13 @@ from typing import Any
 import jax
 from flax import nnx
 
+from ferrax._util.nodes import dotted, is_variable
 from ferrax.train._history import History
 from ferrax.train._run import LoopState, Run
+from ferrax.train.checkpoints._constants import differing
 from ferrax.train.checkpoints._provenance import data_checksum, optimizer_change, optimizer_rules
 from ferrax.train.checkpoints._store import Store
-from ferrax.train.checkpoints._structure import Structure
+from ferrax.train.checkpoints._structure import CREATED_BY_CALLS, Structure
 from ferrax.train.loop._objective import Means
 from ferrax.train.loop._sharding import on_host
 from ferrax.train.loop._source import Source, fingerprint
@@ -63,6 +64,18 @@ class RunCheckpoints:
         self._fingerprint_before_resume: int | None = None
         self._trained_with: dict[str, Any] = {}
         self._mark_saved((0, 0), self._named_arrays(None))
+        # The untrained arrays that have kept their first values so far.
+        self._constants = self._untrained(nnx.Not(nnx.Any(nnx.RngState, *CREATED_BY_CALLS)))
+
+    def _untrained(self, kind: Any) -> list[str]:
+        """The names of the model's arrays of this kind that the optimizer does not update."""
+        variables = jax.tree.leaves_with_path(nnx.state(self._model, kind), is_leaf=is_variable)
+        names = (
+            f"model.{dotted((*path, *inner))}"
+            for path, x in variables
+            for inner, _ in jax.tree.leaves_with_path(x.get_raw_value() if is_variable(x) else x)
+        )
+        return [name for name in names if name in self._saved_untrained]
 
     def _mark_saved(self, position: tuple[int, int], arrays: dict[str, Any]) -> None:
         self.last_saved, self._saved_at = position, time.monotonic()
@@ -102,6 +115,9 @@ class RunCheckpoints:
         position = run.epoch, run.step
         if store is None or self.last_saved == position:
             return None
+        arrays = self._named_arrays(state.kept_weights)
+        changed = differing({k: (arrays[k], self._saved_untrained[k]) for k in self._constants})
+        self._constants = [name for name in self._constants if name not in changed]
         # These keys are part of the stored format.
         notes = {
             "epoch": run.epoch,
@@ -110,12 +126,12 @@ class RunCheckpoints:
             "batch": fingerprint(state.last_batch),
             "order": self._settings.batch_order,
             **self._trained_with,
+            "constants": self._constants,
             "loader": self._source.random_state(mid_epoch=state.batches_in_epoch > 0),
             "keeper": state.kept_by,
             "means": dataclasses.asdict(self._trainer.means),
             "history": {name: list(values) for name, values in run.history.items()},
         }
-        arrays = self._named_arrays(state.kept_weights)
 
         def write() -> None:
             same = [name for name, x in arrays.items() if x is self._saved_untrained.get(name)]
@@ -136,15 +152,25 @@ class RunCheckpoints:
         options = [names.optimizer[i] for i in trainer.steps.hyperparameters]
         self._trained_with = {
             "data": self._source.sample_fingerprint(),
-            "all_data": data_checksum(self._source),
+            "every_row": data_checksum(self._source),
             "optimizer": optimizer_rules(self._settings.optimizer),
             "hyperparameters": {name: on_host(like[name]).tolist() for name in options},
         }
-        renamed = functools.partial(_across_clipping, set(names.optimizer))
-        found = store.restore(like, self._structure(), self._require_same_run, "kept.", renamed)
+
+        def like_for(record: Any) -> dict[str, Any]:
+            record["arrays"] = _across_clipping(set(names.optimizer), record["arrays"])
+            return like
+
+        def constants(notes: Any) -> set[str]:
+            self._require_same_run(notes)
+            # Formats 1 and 2 do not say which arrays have changed.
+            return set(notes["constants"] if "constants" in notes else self._untrained(nnx.Param))
+
+        found = store.restore(like_for, self._structure(), constants, "kept.")
         if found is None:
             return
         arrays, notes = found
+        self._constants = sorted(constants(notes) & set(self._constants))
         # Injected options are part of the optimizer's state, which must not overrule new ones.
         given, before = self._trained_with["hyperparameters"], notes.get("hyperparameters", {})
         arrays |= {name: like[name] for name in options if before.get(name) != given[name]}
@@ -203,9 +229,12 @@ class RunCheckpoints:
             )
 
     def _warn_of_changes(self, notes: Any) -> None:
-        """Format 1 has neither the optimizer nor a checksum of all the data."""
+        """Format 1 does not record the optimizer, and formats 1 and 2 sample the data."""
         now, changes = self._trained_with, []
-        if any(notes.get(key, now[key]) != now[key] for key in ("data", "all_data")):
+        sums = {key: now[key] for key in ("data", "every_row")}
+        if "all_data" in notes:  # of format 2
+            sums["all_data"] = data_checksum(self._source, sampled=True)
+        if any(notes.get(key, own) != own for key, own in sums.items()):
             changes.append("on other arrays of inputs or labels")
         if change := optimizer_change(notes.get("optimizer"), now["optimizer"]):
             changes.append(f"with another optimizer ({change.text})")

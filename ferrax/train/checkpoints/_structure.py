@@ -10,6 +10,7 @@ from flax import nnx
 
 from ferrax._util.nodes import dotted, is_variable
 from ferrax._util.text import printable
+from ferrax.nn.linear import adapter_of
 
 CREATED_BY_CALLS = (nnx.Cache, nnx.Intermediate)
 
@@ -21,22 +22,27 @@ class Structure(NamedTuple):
         modules: By path, the class name of each module and the name of each function that serves
             as a layer.
         caches: The paths of the variables that calling the model has created.
+        scales: By path, the `alpha / rank` of each layer with a LoRA adapter.
     """
 
     modules: dict[str, str]
     caches: list[str]
+    scales: dict[str, float]
 
     @classmethod
     def of(cls, node: Any, prefixes: Sequence[str] = ("",)) -> "Structure":
-        modules = {}
+        modules, scales = {}, {}
         for path, x in nnx.iter_graph(node):
             if isinstance(x, nnx.Module):
                 modules[dotted(path)] = type(x).__name__
+                if adapter := adapter_of(x):
+                    scales[dotted(path)] = adapter.scale
             if isinstance(x, nnx.List):
                 names = ((i, getattr(f, "__name__", None)) for i, f in enumerate(x) if callable(f))
                 modules |= {dotted((*path, i)): name for i, name in names if name}
         left = jax.tree.leaves_with_path(nnx.state(node, CREATED_BY_CALLS), is_leaf=is_variable)
-        return cls(modules, [prefix + dotted(path) for path, _ in left for prefix in prefixes])
+        caches = [prefix + dotted(path) for path, _ in left for prefix in prefixes]
+        return cls(modules, caches, scales)
 
     def mismatched_caches(
         self, run: Any, like: Mapping[str, Any], optional_prefix: str
@@ -63,6 +69,9 @@ class Structure(NamedTuple):
 
         old = described(run["modules"], run["arrays"])
         new = described(self.modules, {name: (x.shape, x.dtype) for name, x in like.items()})
+        for name in sorted(run.get("scales", {}).keys() & self.scales.keys()):
+            key = f"alpha / rank of {name or 'the adapter'}"
+            old[key], new[key] = (f"{x[name]:.9g}" for x in (run["scales"], self.scales))
         if changed := [name for name in old | new if old.get(name) != new.get(name)]:
             lines = [
                 f"{k} was {old.get(k, 'absent')} and is {new.get(k, 'absent')}" for k in changed[:3]

@@ -1,6 +1,7 @@
 """Where checkpoints may go, and the lock that keeps a second run out."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -53,8 +54,12 @@ def require_own(folder: Any) -> None:
 def mark(folder: Any) -> None:
     """Create the folder, with the file that shows it to be Ferrax's."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / _MARKER_FILE).exists():
+    if not is_marked(folder):
         (folder / _MARKER_FILE).touch()
+
+
+def is_marked(folder: Any) -> bool:
+    return bool((folder / _MARKER_FILE).exists())
 
 
 @contextlib.contextmanager
@@ -79,6 +84,25 @@ def lock(folder: Path) -> Iterator[bool]:
             yield is_free
         finally:
             _locked_files.discard(marker)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reserved:
+    """A folder whose lock the caller holds. `fit` takes it as `checkpoint_dir` all the same."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+@contextlib.contextmanager
+def reserved(folder: Path) -> Iterator[Reserved | None]:
+    """Mark and lock a folder for longer than one `fit`. Yields None if another run has it."""
+    require_own(folder)
+    mark(folder)
+    with lock(folder) as is_free:
+        yield Reserved(folder) if is_free else None
 
 
 def _close_inherited_locks() -> None:

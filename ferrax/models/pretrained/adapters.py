@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.files import PathLike, replacing
-from ferrax.models.pretrained import gpt2, hub, tensors, vit
+from ferrax.models.pretrained import gpt2, hub, identity, tensors, vit
 from ferrax.nn import lora
 from ferrax.weights import storage
 
@@ -92,7 +92,7 @@ def save(model: Any, folder: PathLike) -> None:
     with replacing(folder / CONFIG) as draft:
         draft.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         named = {_PREFIX + name: np.ascontiguousarray(x) for name, x in arrays.items()}
-        storage.write(named, folder / WEIGHTS, {"format": "pt"})
+        storage.write(named, folder / WEIGHTS, {"format": "pt", **identity.header(base)})
 
 
 def _task(model: Any) -> dict[str, Any]:
@@ -244,6 +244,7 @@ def load(model: Any, folder: PathLike) -> None:
     found = storage.fitted(wanted, {name: name for name in wanted}, stored, refusal)
     if not adapted:
         raise ValueError(f"{path} holds no adapters. Save it again.")
+    identity.check_base(model.origin, path, config.get("base_model_name_or_path"))
 
     by_path: dict[str, dict[int | None, _Update]] = collections.defaultdict(dict)
     for name, place in adapted.items():

@@ -9,7 +9,7 @@ from typing import Any
 from ferrax import nn
 from ferrax._util.arguments import require_counts, require_whole
 from ferrax._util.files import PathLike
-from ferrax.models.pretrained import adapters, saving, tensors
+from ferrax.models.pretrained import adapters, identity, saving, tensors
 from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
@@ -26,16 +26,18 @@ class Origin:
         name: Its name on the hub, or its folder's absolute path.
         revision: Its commit on the hub.
         config_text: Its `config.json`, as text because a module's static fields must be hashable.
+        files: Its files of weights, as they were when it was loaded.
     """
 
     name: str
     revision: str | None
     config_text: str = dataclasses.field(repr=False)
+    files: tuple[identity.Stamp, ...] = dataclasses.field(default=(), repr=False)
 
     @classmethod
     def of(cls, found: Pretrained) -> "Origin":
         """The origin of a model that is loaded from these files."""
-        return cls(found.source, found.revision, json.dumps(found.config))
+        return cls(found.source, found.revision, json.dumps(found.config), identity.stamps(found))
 
     @property
     def config(self) -> dict[str, Any]:
@@ -111,7 +113,8 @@ class PretrainedModel(nn.Module):
         """Read the LoRA adapters that `save_adapter` or PEFT wrote, in place of any it has.
 
         Variants such as DoRA and PiSSA, and trained embeddings, are refused by name. After an error
-        the model is unchanged.
+        the model is unchanged. An adapter that Ferrax wrote is refused if the weights or the
+        configuration of its base model have changed since, and warns on another base model.
 
         It follows `rank_pattern`, `alpha_pattern`, `use_rslora`, `layers_to_transform`, trained
         biases and `modules_to_save`.

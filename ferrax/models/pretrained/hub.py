@@ -39,7 +39,8 @@ class Stored(NamedTuple):
             return file.get_tensor(self.name)
 
 
-def _contents(path: Path) -> dict[str, Stored]:
+def contents(path: Path) -> dict[str, Stored]:
+    """The tensors of a safetensors file, of which this reads only the header."""
     read(path, tensors=False)  # for its errors, which say what is wrong with a file
     with safetensors.safe_open(path, "numpy") as file:
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -93,7 +94,7 @@ class Pretrained:
         """Where each weight is. This downloads the files, and reads only their headers."""
         try:
             if path := self.fetch(WEIGHTS):
-                return _contents(path)
+                return contents(path)
         except ConnectionError:
             if not self.has(INDEX):  # the cache may still hold the model, in shards
                 raise
@@ -120,7 +121,7 @@ class Pretrained:
                 raise FileNotFoundError(
                     f"{self.name} lacks {shard}, which its index lists. Copy or download it again."
                 )
-            tensors |= {name: x for name, x in _contents(path).items() if places.get(name) == shard}
+            tensors |= {name: x for name, x in contents(path).items() if places.get(name) == shard}
         if absent := places.keys() - tensors.keys():
             raise ValueError(
                 f"{self.name} lacks the tensor {min(absent)!r}, which its index puts in "

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ferrax._util.files import replacing
+from ferrax._util.files import replacing, writing
 from ferrax._util.nodes import dotted
 from ferrax.models.pretrained import adapters, hub
 from ferrax.models.pretrained.tensors import Tensor
@@ -57,7 +57,8 @@ def companions(origin: Any, tokenizer: Any) -> Iterator[dict[str, Path]]:
     """The files to copy beside the weights, by name: the tokenizer's, or else the origin's."""
     if tokenizer is not None:
         with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
+            with writing(folder):
+                tokenizer.save_pretrained(folder)
             paths = filter(Path.is_file, Path(folder).rglob("*"))
             yield {str(path.relative_to(folder)): path for path in paths}
     else:

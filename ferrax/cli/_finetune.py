@@ -1,6 +1,7 @@
 """`ferrax finetune`: train LoRA adapters for a language model on chats or text."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -23,7 +24,7 @@ from ferrax.cli._output import BadInput, console, one_line
 from ferrax.cli._run_folder import RunFolder
 from ferrax.data.text.records import Record
 from ferrax.data.text.tokens import Example
-from ferrax.models.pretrained import gpt2, hub
+from ferrax.models.pretrained import gpt2, hub, identity
 
 _Say = Callable[..., None]
 
@@ -48,18 +49,18 @@ def run(args: argparse.Namespace) -> int:
     def say(label: str, text: str, **style: Any) -> None:
         out.print(f"{label:15}{text}", soft_wrap=True, **style)
 
-    with as_bad_input("--remat, --dtype bfloat16, a lower --max-length"):
-        result = _run(args, say)
+    advice = "--remat, --dtype bfloat16, a lower --max-length"
+    with as_bad_input(advice), contextlib.closing(RunFolder(args.out)) as folder:
+        result = _run(args, folder, say)
     if args.json:
         print(json.dumps(result))
     return 0
 
 
-def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
-    folder = RunFolder(args.out)
+def _run(args: argparse.Namespace, folder: RunFolder, say: _Say) -> dict[str, Any]:
     records = _split(args)
     # The records go through the chat template before the weights are downloaded.
-    source = hub.locate(args.model)
+    source = hub.locate(args.model, revision=folder.revision_of(args.model))
     if gpt2.folds_scales(source.config):
         raise BadInput(
             f"Ferrax folds the scale of attention of {args.model} into its weights, so an adapter "
@@ -86,12 +87,17 @@ def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
     # The larger a model, the lower the rate at which it trains well.
     width = source.config.get("hidden_size") or source.config.get("n_embd") or 1024
     rate = args.learning_rate or (1e-3 if width <= 1024 else 5e-4 if width <= 2048 else 2e-4)
-    settings = {name: getattr(args, name) for name in ("rank", "alpha", "targets", "seed")}
-    settings |= {"model": source.source, "max_length": max_length, "learning_rate": rate}
-    settings |= {"batch_size": plan.rows * plan.accumulate, "data": list(map(_checksum, examples))}
-    folder.claim(settings | {"dtype": dtype})
+    # A refusal names the first of these that differs, so each comes before those that it affects.
+    settings: dict[str, Any] = {"model": source.source, "revision": source.revision}
+    settings |= {"config": identity.of_config(source.config)}
+    settings |= {"tokenizer": identity.of_tokenizer(source)}
+    settings |= {name: getattr(args, name) for name in ("rank", "alpha", "targets", "seed")}
+    settings |= {"max_length": max_length, "data": list(map(_checksum, examples))}
+    settings |= {"learning_rate": rate, "batch_size": plan.rows * plan.accumulate, "dtype": dtype}
+    folder.require_same(settings)
 
     model = _adapted(args, dtype, source.revision, plan, len(tokenizer))
+    checkpoints = folder.claim(settings | {"weights": identity.of_weights(model.origin.files)})
     result |= {
         "parameters": _size(model, nnx.Param),
         "trained_parameters": _size(model, nnx.LoRAParam),
@@ -126,7 +132,7 @@ def _run(args: argparse.Namespace, say: _Say) -> dict[str, Any]:
             seed=args.seed,
             accumulate=plan.accumulate,
             clip_norm=1.0,
-            checkpoint_dir=folder.checkpoints,
+            checkpoint_dir=checkpoints,
             **options,
         )
     after = None if held_out is None else history["val_loss"][-1]

@@ -1,5 +1,6 @@
 """The folder of one run of `ferrax finetune`."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,58 +8,103 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ferrax._util.files import replacing
+from ferrax._util.files import replacing, writing
 from ferrax.cli._output import BadInput
 from ferrax.models.pretrained import adapters
+from ferrax.train.checkpoints import location
 
-_VERSION = 1
+_VERSION = 2
 _SETTINGS, _CHECKPOINTS, _MERGED = "finetune.json", "checkpoints", "merged"
-_MODEL_FILES = (adapters.CONFIG, adapters.WEIGHTS, "config.json", "tokenizer.json", _MERGED)
+_MODEL_FILES = (
+    *(adapters.CONFIG, adapters.WEIGHTS, "config.json", _MERGED),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+_OF_THE_MODEL = {
+    "config": "another config.json",
+    "tokenizer": "another tokenizer or chat template",
+    "weights": "other weights",
+    "revision": "another commit",
+}
 
 
 class RunFolder:
-    """Holds a run's settings, its checkpoints and its results. It overwrites no other run's."""
+    """Holds a run's settings, its checkpoints and its results. It overwrites no other run's.
+
+    Nothing is written before `claim`, and from then until `close` no other run gets the folder.
+    """
 
     def __init__(self, name: str) -> None:
-        """Refuses a folder that cannot be used, and writes nothing."""
+        """Refuses a folder that cannot be used, or that is in use."""
         self.path = path = Path(name).expanduser()
         self.checkpoints, self.merged = path / _CHECKPOINTS, path / _MERGED
         nearest = next(p for p in (path.absolute(), *path.absolute().parents) if p.exists())
         if not (name and nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise BadInput(f"--out needs a folder that can be written, and {nearest} is not one.")
-        self.has_progress = any(self.checkpoints.glob("step-*/run.json"))
-        if self.has_progress and not (path / _SETTINGS).is_file():
-            raise BadInput(f"{self.checkpoints} is from another program. Use another --out.")
-        taken = [file for file in _MODEL_FILES if (path / file).exists()]
-        if taken and not self.has_progress:
-            raise BadInput(f"{path} already holds {taken[0]}. To keep it, use another --out.")
+        self._reserved: location.Reserved | None = None
+        with contextlib.ExitStack() as self._lock:
+            if location.is_marked(self.checkpoints):
+                self._reserve()
+            self._inspect()
+            self._lock = self._lock.pop_all()
 
-    def claim(self, settings: dict[str, Any]) -> None:
-        """Record a new run's settings, or check that they are those of the run to resume."""
+    def close(self) -> None:
+        self._lock.close()
+
+    def _reserve(self) -> location.Reserved:
+        if self._reserved is None:
+            self._reserved = self._lock.enter_context(location.reserved(self.checkpoints))
+        if self._reserved is None:
+            raise BadInput(f"Another run is using {self.path}. Wait for it, or use another --out.")
+        return self._reserved
+
+    def _inspect(self) -> None:
+        """Find the settings of the run to resume, and refuse files that a new one would replace."""
         file = self.path / _SETTINGS
+        self.has_progress = any(self.checkpoints.glob("step-*[0-9]/run.json"))
+        if self.has_progress and not file.is_file():
+            raise BadInput(f"{self.checkpoints} is from another program. Use another --out.")
+        taken = [name for name in _MODEL_FILES if (self.path / name).exists()]
+        if taken and not self.has_progress:
+            raise BadInput(f"{self.path} already holds {taken[0]}. To keep it, use another --out.")
+        stored = _read(file) if file.exists() else {}
+        self._stored = stored if self.has_progress else {}
         if not self.has_progress:
-            self.path.mkdir(parents=True, exist_ok=True)
-            with replacing(file) as draft:
-                draft.write_text(json.dumps({"version": _VERSION, **settings}, indent=2), "utf-8")
-            return
-        try:
-            stored = dict(json.loads(file.read_bytes()))
-        except (TypeError, ValueError):
-            raise BadInput(f"{file} is damaged. To start again, use another --out.") from None
-        if stored.get("version") != _VERSION:
-            raise BadInput(f"{file} is in a newer format than {_VERSION}. Upgrade Ferrax.")
-        stored.setdefault("dtype", settings.get("dtype"))  # optional, as the checkpoint has it too
-        if changed := [key for key, value in settings.items() if stored.get(key) != value]:
-            key = changed[0]
-            what = f"--{key.replace('_', '-')} {stored.get(key)}"
-            what = {"data": "other data", "model": f"the model {stored.get(key)}"}.get(key, what)
+            location.location_of(self.checkpoints)  # which refuses a folder of other files
+
+    def revision_of(self, model: str) -> str | None:
+        """The commit on the hub with which the run was started. Its branch may have moved on."""
+        on_hub = self._stored.get("model") == model and not os.path.isdir(model)
+        return self._stored.get("revision") if on_hub else None
+
+    def require_same(self, settings: dict[str, Any]) -> None:
+        """Refuse other settings than those of the run to resume. Version 1 lacks some of them."""
+        stored = self._stored
+        key = next((key for key, x in settings.items() if stored.get(key, x) != x), None)
+        if key in _OF_THE_MODEL:
+            raise BadInput(
+                f"The run in {self.path} was started with {_OF_THE_MODEL[key]} than "
+                f"{stored['model']} now has. Restore its files to resume it, or use another --out."
+            )
+        if key is not None:
+            what = f"--{key.replace('_', '-')} {stored[key]}"
+            what = {"data": "other data", "model": f"the model {stored[key]}"}.get(key, what)
             raise BadInput(
                 f"The run in {self.path} was started with {what}. Repeat that to resume it, or "
                 "use another --out."
             )
 
+    def claim(self, settings: dict[str, Any]) -> location.Reserved:
+        """Lock the folder, and record a new run's settings. Returns `fit`'s `checkpoint_dir`."""
+        reserved = self._reserve()
+        self._inspect()  # another run may have come and gone while the model was loading
+        self.require_same(settings)
+        if not self.has_progress:
+            with replacing(self.path / _SETTINGS) as draft:
+                draft.write_text(json.dumps({"version": _VERSION, **settings}, indent=2), "utf-8")
+        return reserved
+
     def save_adapter(self, model: Any, tokenizer: Any) -> None:
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.path) as draft:
+        with writing(self.path), self._draft() as draft:
             tokenizer.save_pretrained(draft)
             for file in Path(draft).rglob("*"):
                 if file.is_file():
@@ -68,8 +114,23 @@ class RunFolder:
         model.save_adapter(self.path)
 
     def save_merged(self, model: Any, tokenizer: Any) -> None:
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=self.path) as draft:
+        with writing(self.merged), self._draft() as draft:
             model.save_pretrained(Path(draft, "new"), tokenizer)
             if self.merged.exists():
                 shutil.move(self.merged, Path(draft, "old"))
             os.replace(Path(draft, "new"), self.merged)
+
+    def _draft(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix=".draft-", dir=self.path)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        stored = dict(json.loads(file.read_bytes()))
+        if stored["version"] > _VERSION:
+            raise BadInput(f"{file} is in a newer format than {_VERSION}. Upgrade Ferrax.")
+        if stored.keys() >= {"model", "rank", "alpha", "targets", "seed", "data"}:
+            return stored
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise BadInput(f"{file} is damaged, or from another program. Use another --out.")

@@ -3,11 +3,13 @@
 import argparse
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,26 +19,68 @@ from ferrax.cli._language import as_bad_input
 from ferrax.cli._output import BadInput
 from ferrax.cli._run_folder import RunFolder
 from ferrax.data import Example
+from ferrax.models.pretrained import hub, identity
 
-STORED = Path(__file__).parents[1] / "fixtures" / "finetune-1.json"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SETTINGS = json.loads((FIXTURES / "finetune-2.json").read_text())
+del SETTINGS["version"]
 
 
-def test_a_stored_run_resumes_only_with_its_own_settings(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_resumes_only_with_its_own_settings(tmp_path, version):
     (tmp_path / "checkpoints/step-1").mkdir(parents=True)
     (tmp_path / "checkpoints/step-1/run.json").touch()
+    (tmp_path / "checkpoints/ferrax-checkpoints").touch()
     with pytest.raises(BadInput, match="is from another program"):
         RunFolder(str(tmp_path))
-    file = Path(shutil.copy(STORED, tmp_path / "finetune.json"))
-    folder = RunFolder(str(tmp_path))
-    folder.claim({"rank": 8, "learning_rate": 1e-3, "targets": None, "dtype": "float32"})
-    with pytest.raises(BadInput, match=r"started with --learning-rate 0\.001"):
-        folder.claim({"learning_rate": 2e-3})
-    with pytest.raises(BadInput, match="started with other data"):
-        folder.claim({"data": [1, 2]})
-    assert file.read_bytes() == STORED.read_bytes()
-    file.write_text('{"version": 2}')
+    stored = FIXTURES / f"finetune-{version}.json"
+    file = Path(shutil.copy(stored, tmp_path / "finetune.json"))
+    with closing(RunFolder(str(tmp_path))) as folder:
+        folder.claim(SETTINGS)
+        with pytest.raises(BadInput, match=r"started with --learning-rate 0\.001"):
+            folder.claim({"learning_rate": 2e-3})
+        with pytest.raises(BadInput, match="started with other data"):
+            folder.claim({"data": [1, 2]})
+        assert folder.revision_of(SETTINGS["model"]) == {1: None, 2: SETTINGS["revision"]}[version]
+    assert file.read_bytes() == stored.read_bytes()
+    file.write_text('{"version": 3}')
     with pytest.raises(BadInput, match="Upgrade Ferrax"):
-        folder.claim({})
+        RunFolder(str(tmp_path))
+
+
+def test_the_checksums_of_a_model_are_those_that_version_2_stored(tmp_path):
+    """The files have since been saved again by an editor on Windows."""
+    (tmp_path / "config.json").write_text('{"size": 3}', "utf-16")
+    (tmp_path / "tokenizer.json").write_text('{\r\n"a":1}', "utf-8-sig")
+    (tmp_path / "chat_template.jinja").write_bytes(b"a\r\nb")
+    safetensors.numpy.save_file({"a": np.arange(3.0)}, tmp_path / "model.safetensors")
+    found = hub.locate(tmp_path)
+    assert identity.of_config(found.config) == SETTINGS["config"]
+    assert identity.of_tokenizer(found) == SETTINGS["tokenizer"]
+    assert identity.of_weights(identity.stamps(found)) == SETTINGS["weights"]
+
+
+def test_of_two_runs_that_start_together_the_second_writes_nothing(tmp_path):
+    first, second = (RunFolder(str(tmp_path / "out")) for _ in "ab")
+    assert not (tmp_path / "out").exists()
+    with closing(first), closing(second):
+        first.claim(SETTINGS)
+        with pytest.raises(BadInput, match="Another run is using"):
+            second.claim(SETTINGS | {"alpha": 64.0})
+        (first.checkpoints / "step-1").mkdir()
+        (first.checkpoints / "step-1/run.json").touch()
+        first.close()
+        with pytest.raises(BadInput, match="started with --alpha 16"):
+            second.claim(SETTINGS | {"alpha": 64.0})
+    assert json.loads((tmp_path / "out/finetune.json").read_text())["alpha"] == 16
+
+
+@pytest.mark.parametrize("name", ["finetune.json", "chat_template.jinja", "checkpoints/mine.pt"])
+def test_a_file_of_the_users_is_not_replaced(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"version": 1}')
+    with pytest.raises((BadInput, ValueError), match=Path(name).name):
+        RunFolder(str(tmp_path))
 
 
 def test_no_copy_of_a_held_out_record_is_trained_on(tmp_path):

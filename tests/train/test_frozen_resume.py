@@ -61,7 +61,6 @@ KINDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(3, rest="exhaustive")
 @pytest.mark.parametrize("name", KINDS)
 def test_other_untrained_values_are_refused_and_the_same_ones_resume(name, tmp_path):
     make, frozen = KINDS[name]

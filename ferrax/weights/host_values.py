@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,19 +25,6 @@ def exactly_as(x: np.ndarray, dtype: Any) -> np.ndarray | None:
         # The first test alone would round int64 to float64, and the second would miss a wrap.
         same = np.array_equal(new, x, equal_nan=True)
         return new if same and np.array_equal(new.astype(x.dtype), x, equal_nan=True) else None
-
-
-def require_fits_jax(x: Any) -> None:
-    """Refuse a host value that JAX, with 64-bit types off, would wrap or turn into an infinity."""
-    array = np.asarray(x)
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    with np.errstate(over="ignore"):
-        fits = dtype == array.dtype or cast_is_safe(array, array.astype(dtype))
-    if not fits:
-        raise ValueError(
-            f"The model has {array.dtype} values that {dtype} cannot hold, and JAX computes in 32 "
-            "bits. Call jax.config.update('jax_enable_x64', True), or keep them out of the model."
-        )
 
 
 def cast_is_safe(old: np.ndarray, new: np.ndarray) -> bool:

@@ -85,7 +85,7 @@ def test_what_could_not_come_back_is_refused(tmp_path):
 def test_fit_refuses_state_that_32_bits_cannot_hold(value):
     model = nnx.Linear(8, 2, rngs=nnx.Rngs(0))
     model.seen = nnx.Variable(value)
-    with pytest.raises(ValueError, match=r"values that \w+32 cannot hold"):
+    with pytest.raises(ValueError, match=r"The model holds .* does not fit the \w+32"):
         run(model, (X, Y))
     assert model.seen.get_raw_value() is value
 

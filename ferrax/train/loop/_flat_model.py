@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from ferrax._util.nodes import dotted, is_key, is_variable
 from ferrax.train.checkpoints._structure import CREATED_BY_CALLS
 from ferrax.train.loop._frozen import freeze_statistics
+from ferrax.train.loop._narrowing import require_narrowable
 from ferrax.train.loop._sharding import Layout, put
-from ferrax.weights.host_values import require_fits_jax
 
 _MOMENT_NAME = re.compile(r"(mean|var|variance|std)$")
 
@@ -118,7 +119,7 @@ def _placed(x: Any, sharding: Any) -> Any:
         return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=sharding)
     x = key_data(x)
     if not isinstance(x, jax.Array):
-        require_fits_jax(x)
+        require_narrowable(np.asarray(x), "The model")
     if not isinstance(x, jax.Array) or x.weak_type:  # which would not survive a checkpoint
         x = jnp.array(x, jnp.result_type(x))
     return x if sharding is None else put(x, sharding)

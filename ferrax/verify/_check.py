@@ -53,15 +53,16 @@ def check(
     **The example.** There, finite differences also confirm the gradient of the whole function, with
     each `stop_gradient` as a constant. If it is off, every rule is tested alone, JAX's included. If
     none is at fault, as in `relu(x) - relu(-x)` at 0, the verdict is `inconclusive`. With
-    `reference=` or a deliberate gradient, this finds only an error at that one point.
+    `reference=` or a deliberate gradient, this finds only an error at that one point. Nor can it
+    see through a mask's large fill in a fully masked row, and then it warns.
 
     **Rules that make no sense alone** are judged within the function. That is one that takes values
     from behind a `stop_gradient`, such as the factors of its matrix. It is also a solver or a
     complex decomposition whose answer has an arbitrary shift or phase, which the function cancels.
 
     **Code that cannot be traced**, such as a rule in NumPy, is run under an eager `jax.grad` and
-    checked as a whole by finite differences, in float64 if it keeps that. No `stop_gradient` can be
-    seen in it, so give one as `reference=`, which must be traceable.
+    checked as a whole by finite differences, in float64 if it keeps that. Its comparisons do not
+    guide the search. If it has a `stop_gradient`, give a traceable `reference=`.
 
     **Masks and indices.** The example is tried again with partly false masks, fully masked rows,
     flipped boolean scalars and repeated indices. Integers that are all 1 count as a mask. A failure

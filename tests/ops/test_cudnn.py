@@ -39,7 +39,13 @@ def assert_all_close(got, want):
 
 def assert_matches(arrays, kernel=strict_attention, **options):
     got = with_cudnn(both_passes(attention, **options), *arrays, kernel=kernel)
-    assert_all_close(got, in_float64(both_passes(plain, **options), *arrays))
+    want = in_float64(both_passes(plain, **options), *arrays)
+    for ours, exact in zip(wide(got), wide(want), strict=True):
+        if exact.any():
+            assert_all_close(ours, exact)
+        else:  # with one key a query, float32 sums of 8 products cancel, and leave their rounding
+            g, _, _, v = (np.abs(x).max().astype(float) for x in arrays)
+            assert np.abs(ours).max() <= 8 * np.finfo(np.float32).eps * g * v
 
 
 def lengths(queries, keys):

@@ -78,3 +78,21 @@ def test_numpy_without_a_rule_has_no_gradient():
     (finding,) = fx.check(in_numpy(np.sin), V).findings
     assert finding.verdict == "inconclusive"
     assert "cannot be differentiated" in finding.message
+
+
+def test_a_mask_is_varied():
+    rule = custom(in_numpy(np.multiply), lambda g, y, x, mask: (g, None))
+    assert fx.check(lambda x, mask: rule(x, mask), V[:3], np.ones(3, bool)).verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("after", "words"),
+    [
+        (lambda y: y * jax.lax.stop_gradient(y), "the stop_gradient at"),
+        (lambda y: y.astype(jnp.bfloat16).astype(jnp.float32), "half precision"),
+    ],
+)
+def test_what_finite_differences_cannot_see_is_inconclusive(after, words):
+    report = fx.check(lambda x: after(sine(1)(x)), V, quick=True)
+    assert report.verdict == "inconclusive", report
+    assert words in str(report)

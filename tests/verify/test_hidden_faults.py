@@ -134,7 +134,12 @@ def test_a_wrong_rule_of_jaxs_is_named(m):
         return jnp.linalg.det(DOUBLE(m))
 
     cofactor = 2 ** len(m) * np.linalg.det(np.asarray(m, float)[1:, 1:])
+
+    def rounded(m):
+        return fn(m + jax.lax.stop_gradient(jnp.round(m) - m))
+
     report = fx.check(fn, m, quick=True)
+    assert len(m) > 2 or fx.check(rounded, m, quick=True).verdict == report.verdict
     if np.isclose(jax.grad(fn)(m)[0, 0], cofactor):  # some versions of JAX are right here
         assert report.verdict == "pass", report
     else:
@@ -167,6 +172,18 @@ def test_the_whole_gradient_is_confirmed_at_the_example(rule, reference):
     assert check(V).verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: wrong_at_zero(DOUBLE(x)) + 0.1 * jnp.abs(x),
+        lambda x: wrong_at_zero(DOUBLE(x + jax.lax.stop_gradient(jnp.round(x) - x))),
+    ],
+    ids=["a kink", "rounding"],
+)
+def test_an_error_at_one_point_is_not_hidden_by(fn):
+    assert fx.check(fn, jnp.array([0.0, 1, 2]), quick=True).verdict == "inconclusive"
+
+
 def test_a_stop_gradient_excuses_only_what_it_cuts():
     def fn(a, b, symmetric):
         solve = jax.lax.custom_linear_solve(
@@ -186,8 +203,12 @@ def test_a_stop_gradient_excuses_only_what_it_cuts():
         (lambda x: jnp.median(DOUBLE(x)), jnp.ones(7)),
         (lambda x: jax.scipy.linalg.cholesky(DOUBLE(x)), jnp.eye(2) + 1),
         (lambda x: fx.ops.reverse_gradient(DOUBLE(x)), V),
+        (jax.vmap(lambda x: DOUBLE(x) * jax.lax.stop_gradient(x)), V),
+        (lambda x: DOUBLE(x) * jax.jit(jax.lax.stop_gradient)(x), V),
+        (lambda x: jax.nn.softmax(DOUBLE(x) - 1e30 * np.float32([[0], [0], [1]])), M),
+        (lambda x: jax.random.gamma(jax.random.key(0), DOUBLE(x)), 1 + V[:2] ** 2),
     ],
-    ids=["a kink", "ties", "a symmetric matrix", "a deliberate gradient"],
+    ids=["kink", "ties", "symmetric", "deliberate", "vmap", "jit", "masked row", "gamma"],
 )
 def test_an_example_with_no_plain_derivative_is_no_fault(fn, x):
     report = fx.check(fn, x, quick=True)

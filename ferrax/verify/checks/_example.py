@@ -273,6 +273,8 @@ class ExampleCheck:
         self.coverage = Coverage(main.trials.variants, main.exercised, main.trials.without_gradient)
         if surrogate and self.reference is not None:
             findings = [self._downgrade_if_true_derivative(finding) for finding in findings]
+        if isinstance(traced, EagerFunction) and traced.stops and traced.reference is None:
+            findings = [_unless_stopped(finding, traced.stops[0]) for finding in findings]
         warnings = (*main.warnings, *(self._warnings(main, surrogate) if thorough else ()))
         return Report(self.name, tuple(findings), warnings=warnings, probes=main.probes)
 
@@ -294,14 +296,14 @@ class ExampleCheck:
         )
 
     def _unconfirmed(self, main: Runner) -> Iterator[Finding]:
-        if not main.confirmed:
-            yield Finding("inconclusive", "no input gave a finite gradient that could be confirmed")
         if main.traced.epsilon > jnp.finfo(jnp.float32).eps:
             yield main.whole.finding(
                 "inconclusive",
-                "its kernel runs only in half precision, where finite differences are too coarse "
+                "it runs only in half precision, where finite differences are too coarse "
                 "to confirm a gradient. Pass the same function in plain JAX as reference=",
             )
+        if not main.confirmed:
+            yield Finding("inconclusive", "no input gave a finite gradient that could be confirmed")
 
     def _applied_rules(self) -> Iterator[Finding]:
         if place := next(applied_rules(self.traced.forward), None):
@@ -379,3 +381,11 @@ class ExampleCheck:
                 if own and traced.types[i].size:
                     return curves(traced, next(self._probes(traced, False)), i, self.domains[i])
         return None
+
+
+def _unless_stopped(finding: Finding, place: str) -> Finding:
+    """Without a jaxpr, finite differences cannot take a `stop_gradient` into account."""
+    if finding.verdict != "wrong" or finding.got is None or not np.isfinite(finding.got):
+        return finding
+    cause = f"the stop_gradient at {readable(place)}. State the intended gradient as reference="
+    return dataclasses.replace(finding, verdict="inconclusive", cause=cause)

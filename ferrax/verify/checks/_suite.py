@@ -79,7 +79,8 @@ class Suite:
     def add_variations(self) -> None:
         """Check the first example again with other masks and indices."""
         first = self.checks[0]
-        if not self.reports[0].probes or not (self.reports[0].rules or self._reference):
+        has_rules = self.reports[0].rules or not first.traced.has_jaxprs
+        if not self.reports[0].probes or not (has_rules or self._reference):
             return
         for variation in variations((first.call.args, first.call.kwargs), first.traced.forward):
             if not self.is_wrong:

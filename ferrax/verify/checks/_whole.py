@@ -6,10 +6,11 @@ at some singular matrices, and the reference uses that rule too. So only finite 
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from ferrax._util.text import readable
-from ferrax.graph.ir.jaxprs import JAX
+from ferrax.graph.ir.jaxprs import JAX, equations, literals
 from ferrax.verify.checks._judge import Judge, stopping_short
 from ferrax.verify.checks._solvers import Shortfall
 from ferrax.verify.checks._structure import is_unreachable
@@ -30,33 +31,44 @@ _AT_ONE_POINT = (
     "it is right beside the example, so a where, a max or a rule takes a special branch exactly "
     "there, as relu(x) - relu(-x) does at 0"
 )
+_NO_CULPRIT = f"{_MESSAGE}, and no rule was found to be at fault"
 _POINTS_BESIDE = 16
+_LARGE_FILL = 1e4
 
 
 def confirm_example(
     judge: Judge, whole: UnitUnderTest, comparison: DerivativeComparison, user_reference: bool
 ) -> None:
     """Add a finding if finite differences contradict the gradient at the example."""
-    traced = whole.traced
-    # These may change the gradient on purpose, which leaves only an error at this one point.
-    deliberate = user_reference or any(map(has_surrogate, outer_rules(traced.forward)))
-    found = comparison.mismatch() if deliberate else comparison.mismatch_without_reference()
-    if found and not comparison.is_isolated(found):
-        if deliberate:
-            return
-        find = DerivativeComparison.mismatch_without_reference
-        comparison, found = comparison.respecting_stops(found, find)
-        if found is None and not stopped_gradients(traced.forward):
+    unnamed, traced = dataclasses.replace(whole, rule=None), whole.traced
+    if found := comparison.isolated_mismatch():
+        finding = unnamed.mismatch_finding("inconclusive", _NO_CULPRIT, found, _AT_ONE_POINT)
+        judge.add(*_rules_at_fault(whole, comparison) or [finding])
+        return
+    # These may change the gradient on purpose. So does the sampler of the gamma distribution.
+    has_gamma = "random_gamma" in traced.primitives
+    if user_reference or has_gamma or any(map(has_surrogate, outer_rules(traced.forward))):
+        return
+    find = DerivativeComparison.mismatch_without_reference
+    if (found := find(comparison)) is None:
+        # Behind straight-through rounding the function is flat, as a lost gradient says too.
+        if stopped_gradients(traced.forward) and find(next(comparison.anchored())):
+            judge.add(*_rules_at_fault(whole, comparison))
+        return
+    comparison, found = comparison.respecting_stops(found, find)
+    if found is None:
+        if not stopped_gradients(traced.forward):
             place = readable(stops(traced.forward)[0])
             judge.add(f"stop_gradient at {place} cuts part of the gradient")
-    if found is None:
-        return
-    if culprits := _rules_at_fault(whole, comparison):
+    elif _has_a_large_fill(comparison):
+        judge.add(
+            "finite differences of the whole function are lost in a large number, such as a "
+            "mask's fill, so only its rules were confirmed"
+        )
+    elif culprits := _rules_at_fault(whole, comparison):
         judge.add(*culprits)
     else:
-        judge.add(
-            _without_a_culprit(judge, dataclasses.replace(whole, rule=None), comparison, found)
-        )
+        judge.add(_without_a_culprit(judge, unnamed, comparison, found))
 
 
 def check_beside_example(
@@ -115,24 +127,28 @@ def _rules_at_fault(whole: UnitUnderTest, comparison: DerivativeComparison) -> l
 def _without_a_culprit(
     judge: Judge, whole: UnitUnderTest, comparison: DerivativeComparison, found: Mismatch
 ) -> Finding | str | None:
-    rng, cause = comparison.rng, _AT_ONE_POINT
-    if not comparison.is_isolated(found):
-        # JAX's rules for cholesky and eigh take the matrix to stay symmetric.
-        if _is_tied(found) and is_unreachable(
-            comparison, found, (along_ties(found.probe.xs, rng) for _ in range(3))
-        ):
-            return "the gradient is the derivative only for changes that keep a symmetric input so"
-        trial = Trial(whole, found.probe, rng, comparison)
-        reviewed = judge.solvers(trial).review(found, rng)
-        if isinstance(reviewed, Shortfall):
-            return stopping_short(whole, found, reviewed)
-        if (found := comparison.graded(reviewed)).slight:
-            return None
-        cause = "a convention of one of JAX's operations, or an argument of it that is untrue"
-        if has_arbitrary_phase(whole.traced):
-            cause = "an output with an arbitrary phase. Check a function that cancels the phase"
-    message = f"{_MESSAGE}, and no rule was found to be at fault"
-    return whole.mismatch_finding("inconclusive", message, found, cause)
+    rng = comparison.rng
+    # JAX's rules for cholesky and eigh take the matrix to stay symmetric.
+    directions = (along_ties(found.probe.xs, rng) for _ in range(3))
+    if _is_tied(found) and is_unreachable(comparison, found, directions):
+        return "the gradient is the derivative only for changes that keep a symmetric input so"
+    reviewed = judge.solvers(Trial(whole, found.probe, rng, comparison)).review(found, rng)
+    if isinstance(reviewed, Shortfall):
+        return stopping_short(whole, found, reviewed)
+    if (found := comparison.graded(reviewed)).slight:
+        return None
+    cause = "a convention of one of JAX's operations, or an argument of it that is untrue"
+    if has_arbitrary_phase(whole.traced):
+        cause = "an output with an arbitrary phase. Check a function that cancels the phase"
+    return whole.mismatch_finding("inconclusive", _NO_CULPRIT, found, cause)
+
+
+def _has_a_large_fill(comparison: DerivativeComparison) -> bool:
+    """Whether a constant or an input is so large that a short step is lost when added to it."""
+    forward = comparison.traced.forward
+    constants = [*forward.consts, *(x for e in equations(forward) for x in literals(e))]
+    floats = [x for x in map(jnp.asarray, constants) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return max_abs(*comparison.probe.xs, *(np.asarray(x, float) for x in floats)) >= _LARGE_FILL
 
 
 def _is_tied(found: Mismatch) -> bool:

@@ -7,7 +7,7 @@ side by side, so it works inside loops too: each `stop_gradient` gives both the 
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from ferrax.graph.ir.jaxprs import JAX, equations
 from ferrax.verify.numerics._float64 import BoundedInterpreter, is_inexact, is_opaque
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", JAX)
+_ARRAY_LIBRARIES = {"lax", "numpy", "nn", "ops", "scipy", "stats", "sparse", "random", "random.py"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,19 @@ def stops(jaxpr: Any, enter: Callable[[Any], bool] = lambda e: not is_opaque(e))
     return list(dict.fromkeys(filter(None, map(_place_of_stop, equations(jaxpr, enter)))))
 
 
+def place_of_call(callers: Iterable[tuple[str, int]]) -> str | None:
+    """The first frame outside JAX, or `None` if one of JAX's own functions of arrays comes first.
+
+    Frames such as those of `jax.tree.map` are passed over. A traceback ends at the nearest `jit`.
+    """
+    for file, line in callers:
+        if not file.startswith(JAX):
+            return f"{file}:{line}"
+        if _ARRAY_LIBRARIES & {*file.removeprefix(JAX).split(os.sep)[-2:]}:
+            return None
+    return f"{JAX} (under jit)"
+
+
 def anchored(jaxpr: Any, count: int, libraries: bool) -> Any:
     """A jaxpr that takes an anchor for each of the first `count` inputs, and then all inputs."""
     interpreter = _Anchoring(libraries)
@@ -58,13 +72,11 @@ def _place_of_stop(equation: Any) -> str | None:
     if equation.primitive.name != "stop_gradient" or not is_inexact(equation.outvars[0].aval.dtype):
         return None
     frames = getattr(equation.source_info.traceback, "frames", [])
-    names = [frame.function_name for frame in frames]
-    for frame in frames[names.index("stop_gradient") + 1 :] if "stop_gradient" in names else ():
-        if not frame.file_name.startswith(JAX):
-            return f"{frame.file_name}:{frame.line_num}"
-        if not os.path.basename(frame.file_name).startswith("tree"):  # as jax.tree.map is
-            break
-    return None
+    # Under vmap, JAX's batching rule calls it again, so the outermost call is the one that counts.
+    calls = [i for i, frame in enumerate(frames) if frame.function_name == "stop_gradient"]
+    return (
+        place_of_call((f.file_name, f.line_num) for f in frames[calls[-1] + 1 :]) if calls else None
+    )
 
 
 @jax.custom_batching.custom_vmap

@@ -192,6 +192,8 @@ class Comparison:
     def _allowed_error(self, argument: int, size: np.ndarray) -> np.ndarray:
         """The absolute tolerance for a gradient of magnitude `size`, before rounding noise."""
         floor = min(1024 * finfo(self.traced.types[argument])[1], ABSOLUTE_TOLERANCE)
+        # In a tail, a large input may multiply a factor that the rule has let underflow to 0.
+        floor *= 1 if self.probe.like_example else 1e5
         # A sum is only as accurate as its terms, so a small element is also allowed an error in
         # proportion to the largest one.
         if not self.traced.elementwise[argument]:

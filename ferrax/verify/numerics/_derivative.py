@@ -8,7 +8,7 @@ does a rule that is more accurate than its reference.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -100,21 +100,35 @@ class DerivativeComparison(Comparison):
         Returns the comparison that agrees best with the gradient, and what `find` found in it.
         """
         best = self, found
-        for libraries in sorted(set(map(is_installed, stops(self.traced.forward)))):
-            probe = dataclasses.replace(self.probe, anchor=Anchor(self.probe.xs, libraries))
-            other = type(self)(self.traced, probe, self.rng)
+        for other in self.anchored():
             if (again := find(other)) is None:
                 return other, None
             best = min(best, (other, again), key=lambda pair: pair[1].relative_error)
         return best
 
-    def is_isolated(self, found: Mismatch) -> bool:
-        """Whether the gradient is right at the points beside the probe, so only wrong at it."""
-        if found.index is None:
-            return False
-        beside = np.array([bound[found.index] for bound in self._gradient_bounds[found.argument]])
-        error = np.nan_to_num(abs(found.got - found.expected), nan=np.inf)
-        return bool(np.all(np.abs(beside - found.expected) < error / 2))
+    def isolated_mismatch(self) -> Mismatch | None:
+        """An element that is far from the slope, and from its values at points beside the probe.
+
+        That holds at a kink too, as every subgradient lies among the gradients around it.
+        """
+        for i, got in enumerate(self.exact.rule.grads):
+            clear = 1e-3 * max_abs(got, self._neighbour.rule.grads[i])
+            clear += 1e-6 * max_abs(*self._neighbour.rule.grads)
+            if not np.any(np.abs(got - self._neighbour.rule.grads[i]) > clear):
+                continue
+            low, high = self._gradient_bounds[i]
+            # Among many ties, a few points seldom make any one element the median.
+            sorts = {"sort", "top_k"} & self.traced.primitives
+            width = max_abs(high - low) if sorts else high - low
+            outside = np.nan_to_num(np.maximum(low - got, got - high) - width) * self.in_domain(i)
+            index = tuple(map(int, np.unravel_index(np.argmax(outside), got.shape)))
+            for each in [self, *self.anchored()] if outside[index] > clear else ():
+                found = each._slopes_at(i, index)
+                slope = float(found.low + found.high) / 2
+                is_between = low[index] - clear <= slope <= high[index] + clear
+                if is_between and each._contradicts(i, found, index):
+                    return Mismatch(self.probe, i, index, got[index], slope)
+        return None
 
     def graded(self, found: Mismatch) -> Mismatch:
         """`found`, marked if it is slight. A larger error at this probe then takes its place.
@@ -142,6 +156,18 @@ class DerivativeComparison(Comparison):
         if place.index is None:
             return self._confirm_along_ties(place.argument)
         return self._confirm_at(place.argument, place.index)
+
+    def anchored(self) -> Iterator[Self]:
+        """This comparison with the user's stopped values held, and then with all libraries' too."""
+        for libraries in sorted(set(map(is_installed, stops(self.traced.forward)))):
+            probe = dataclasses.replace(self.probe, anchor=Anchor(self.probe.xs, libraries))
+            yield type(self)(self.traced, probe, self.rng)
+
+    def _slopes_at(self, argument: int, index: tuple[int, ...]) -> Slopes:
+        x = self.probe.xs[argument]
+        direction = np.zeros(x.shape)
+        direction[index] = 1
+        return self.slopes_along({argument: direction}, longest_step(x)[index], summed=True)
 
     def _confirm_at(self, argument: int, index: tuple[int, ...]) -> Mismatch | None:
         only = np.zeros(self.probe.xs[argument].shape)
@@ -180,9 +206,7 @@ class DerivativeComparison(Comparison):
             index = tuple(map(int, np.unravel_index(flat, x.shape)))
             if np.isfinite(got[index]) and not self._is_smooth(argument):
                 return self._confirm_along_ties(argument)
-            direction = np.zeros(x.shape)
-            direction[index] = 1
-            found = self.slopes_along({argument: direction}, longest_step(x)[index], summed=True)
+            found = self._slopes_at(argument, index)
             if self._contradicts(argument, found, index):
                 expected = float(found.low + found.high) / 2
                 return Mismatch(self.probe, argument, index, got[index], expected, self._extreme)

@@ -1,13 +1,17 @@
 """A function that cannot be traced, such as one with a rule in NumPy, run as `jax.grad` runs it."""
 
 import functools
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ferrax.verify.numerics._anchoring import place_of_call
 from ferrax.verify.numerics._differences import longest_step
 from ferrax.verify.numerics._float64 import FLOAT64_EPSILON, Float64Interpreter, Program
 from ferrax.verify.numerics._traced import (
@@ -31,6 +35,9 @@ class EagerFunction(TracedFunction):
 
     Nothing can be read from it, so its `forward` and `rule` are jaxprs without equations. Making
     one raises whatever the function or its gradient raises at the example.
+
+    Attributes:
+        stops: The `file:line` of each `stop_gradient` that it calls at the example.
     """
 
     has_jaxprs = False
@@ -45,12 +52,17 @@ class EagerFunction(TracedFunction):
         probe = Probe("example", example, [np.ones(y.shape) for y in ys])
         self._run(probe, wide=False)
         try:
-            self._wide = self._keeps_float64(probe)
+            self._wide = all(x.dtype == np.float64 for x in self._run(probe, wide=True))
+            self._wide = self._wide and self._is_smooth(probe, True, (1e-9, 1e-5), TOLERANCE / 4)
         except Exception:  # it may refuse the dtype with any error
             self._wide = False
-        own = max(finfo(like)[0] for like in (*self.types, *self.output_types))
         self.elementwise = [False] * len(self.types)
-        self.epsilon = FLOAT64_EPSILON if self._wide else own
+        self.epsilon = max(finfo(like)[0] for like in (*self.types, *self.output_types))
+        if self._wide:
+            self.epsilon = FLOAT64_EPSILON
+        elif not self._is_smooth(probe, False, (2.0**-11, 2.0**-6), 0.2):
+            self.epsilon = max(self.epsilon, float(jnp.finfo(jnp.bfloat16).eps))
+        self.stops = _stops_in(lambda: self._run(probe, wide=False, gradient=False))
         self.tolerance = max(TOLERANCE, 8 * self.epsilon)
 
     def evaluate(self, probe: Probe) -> Evaluation:
@@ -90,19 +102,18 @@ class EagerFunction(TracedFunction):
     def _reference_program(self) -> Program:
         return Program((self.reference, Float64Interpreter()))
 
-    def _keeps_float64(self, probe: Probe) -> bool:
-        """Whether a step that float32 would not see gives the slope that a longer one gives."""
+    def _is_smooth(self, probe: Probe, wide: bool, steps: Sequence[float], share: float) -> bool:
+        """Whether a short step gives the slope of a long one, so that no rounding hides it."""
         rng = np.random.default_rng(0)
         moves = [longest_step(x) * rng.uniform(0.5, 1, x.shape) for x in probe.xs]
 
         def at(step: float) -> np.ndarray:  # a little off the example, which may lie on a kink
             xs = [x + (0.01 + step) * move for x, move in zip(probe.xs, moves, strict=True)]
-            ys = self._run(probe.at(xs), wide=True, gradient=False)
+            ys = self._attempt(probe.at(xs), wide, gradient=False)[0]
             return np.concatenate([y.ravel() for y in ys])
 
-        short, long = ((at(h) - at(-h)) / h for h in (1e-9, 1e-5))
-        is_wide = all(x.dtype == np.float64 for x in self._run(probe, wide=True))
-        return is_wide and max_abs(short - long) <= TOLERANCE / 4 * max_abs(long)
+        short, long = ((at(h) - at(-h)) / h for h in steps)
+        return max_abs(short - long) <= share * max_abs(long)
 
     def _attempt(
         self, probe: Probe, wide: bool, gradient: bool = True
@@ -120,6 +131,20 @@ class EagerFunction(TracedFunction):
             if gradient:
                 return list(map(np.asarray, pullback_of(self.fn)(xs, [], _arrays(probe.gs))))
             return list(map(np.asarray, self.fn(xs, [])))
+
+
+def _stops_in(run: Callable[[], Any]) -> list[str]:
+    """Where `run` calls `stop_gradient`. It gets a thread, so as not to displace a profiler."""
+    places = []
+
+    def watch(frame: Any, event: str, _: Any) -> None:
+        if event == "call" and frame.f_code.co_name == "stop_gradient":
+            callers = traceback.walk_stack(frame.f_back)
+            places.append(place_of_call((each.f_code.co_filename, line) for each, line in callers))
+
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as pool:
+        pool.submit(run).exception()
+    return list(filter(None, places))
 
 
 def _arrays(xs: Arrays) -> list[jax.Array]:

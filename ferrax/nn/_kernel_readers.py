@@ -17,6 +17,7 @@ import jax
 from flax import nnx
 from jax import Array
 
+from ferrax._util.nodes import leaves
 from ferrax.nn.linear import adapter_of, merged_kernel
 
 _LIBRARIES = ("ferrax.", "flax.", "jax.", "numpy.", "builtins.")
@@ -31,7 +32,8 @@ def follow_adapters(model: nnx.Module) -> None:
     """Give each module the class that suits the adapters which the model now has, if any."""
     for _, module in list(nnx.iter_modules(model)):
         cls = _ORIGINALS.get(type(module), type(module))
-        if any(_layers(module, owners) for owners in _readers(cls).values()):
+        # A method may be given any of the model's layers as an argument.
+        if any(_layers(module, owners, [model]) for owners in _readers(cls).values()):
             cls = _reading_merged(cls, pytree=not jax.tree_util.all_leaves([module]))
         if cls is not type(module):
             object.__setattr__(module, "__class__", cls)
@@ -88,9 +90,10 @@ def _closure(fn: types.FunctionType) -> dict[str, Any]:
     return found
 
 
-def _layers(module: nnx.Module, owners: Owners) -> list[Any]:
-    """The adapted layers that these names may stand for. A layer may have several."""
-    modules = [x for _, x in nnx.iter_modules(module)]
+def _layers(module: nnx.Module, owners: Owners, arguments: Any) -> list[Any]:
+    """The adapted layers that these names may stand for, in a method of `module`."""
+    roots = [module, *(x for x in leaves(arguments) if isinstance(x, nnx.Module))]
+    modules = [x for root in roots for _, x in nnx.iter_modules(root)]
     named = [module] * ("self" in owners)
     named += [vars(x)[name] for x in modules for name in owners & vars(x).keys()]
     if _ANY_LAYER in owners or not all(map(functools.partial(_is_field, modules), owners)):
@@ -109,7 +112,7 @@ def _reading_merged(cls: type, pytree: bool) -> type:
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                for layer in _layers(self, owners):
+                for layer in _layers(self, owners, (args, kwargs)):
                     stack.enter_context(_merged(layer))
                 bound: Callable[..., Any] = member.__get__(self, cls)
                 return bound if isinstance(member, property) else bound(*args, **kwargs)
@@ -130,11 +133,20 @@ def _merged(layer: Any) -> Iterator[None]:
     """Within this the layer has no adapter, and its kernel is a function of the adapter."""
     fields, value = vars(layer), merged_kernel(layer)
     kernel, adapter = fields["kernel"], fields["lora"]
-    fields.update(kernel=kernel.replace(value), lora=None)
+    stand_in = kernel.replace(value)
+    fields.update(kernel=stand_in, lora=None)
     try:
         yield
         written: Array = fields["kernel"].get_raw_value()
     finally:
         fields.update(kernel=kernel, lora=adapter)
+    stand_in.set_metadata(on_set_value=_refuse_a_lost_write)
     if written is not value:
         kernel[...] += written - value
+
+
+def _refuse_a_lost_write(*_: Any) -> None:
+    raise ValueError(
+        "This variable came from a method of a model with adapters, so it is a copy of the kernel "
+        "plus its update. Assign to layer.kernel[...] itself."
+    )

@@ -192,8 +192,35 @@ class Indirect(Tied):
         return sum(times_kernel(x, layer) for layer in (self.first, self.other))
 
 
+class Decoder(nnx.Module):
+    def __call__(self, x, layer):
+        return x @ layer.kernel[...].T
+
+
+class Passed(Tied):
+    def __init__(self, *sizes, rngs):
+        super().__init__(*sizes, rngs=rngs)
+        self.decode = Decoder()
+
+    def __call__(self, x):
+        return self.decode(self.other(self.first(x)), self.first)
+
+    def variable(self):
+        return self.other.kernel
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [Scaled, Both, Tied, Unregistered, Indirect])
+def test_a_write_to_a_kernel_that_a_method_returned_is_not_lost():
+    model = Passed(3, 3, rngs=nnx.Rngs(0))
+    nn.add_lora(model, rank=2, rngs=nnx.Rngs(1))
+    with pytest.raises(ValueError, match=r"Assign to layer\.kernel"):
+        model.variable()[...] = jnp.ones((3, 3))
+    model.other.kernel[...] = jnp.ones((3, 3))
+    np.testing.assert_array_equal(model.variable()[...], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Scaled, Both, Tied, Unregistered, Indirect, Passed])
 def test_a_module_that_reads_a_kernel_itself_sees_the_adapter(kind):
     x, model, plain = normal(4, 3), kind(3, 3, rngs=nnx.Rngs(0)), kind(3, 3, rngs=nnx.Rngs(0))
     nn.add_lora(model, rank=2, alpha=4, rngs=nnx.Rngs(1))

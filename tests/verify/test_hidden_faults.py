@@ -218,3 +218,12 @@ def test_an_example_with_no_plain_derivative_is_no_fault(fn, x):
 def test_nan_at_a_large_example_is_wrong():
     rule = custom(lambda x: x * x, lambda g, y, x: 2 * g * x * (x - 77) / (x - 77))
     assert fx.check(rule, jnp.array([1.0, 77]), quick=True).verdict == "wrong"
+
+
+@pytest.mark.parametrize("step", [jnp.round, jnp.sign])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "wrong")])
+def test_a_rule_behind_a_straight_through_step_is_tested(step, factor, verdict):
+    def fn(x):
+        return sine(factor)(x + jax.lax.stop_gradient(step(x) - x))
+
+    assert fx.check(fn, V, quick=True).verdict == verdict

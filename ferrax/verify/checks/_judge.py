@@ -81,7 +81,9 @@ class Judge:
             comparison, found = comparison.respecting_stops(found, DerivativeComparison.mismatch)
             if found is None:
                 return not comparison.undecided
-        if trial.site and is_unreachable(comparison, found, self.trials.directions(trial)):
+        if trial.site and is_unreachable(
+            comparison, found, self.trials.directions(trial), self.trials.traced
+        ):
             self.add(
                 f"{trial.site.rule.name} is the derivative only along the changes of its inputs "
                 "that this function can make"

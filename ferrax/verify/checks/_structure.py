@@ -10,20 +10,29 @@ import numpy as np
 
 from ferrax.verify.numerics._comparison import LARGE_DIFFERENCE, Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
-from ferrax.verify.numerics._traced import Arrays
+from ferrax.verify.numerics._traced import Arrays, TracedFunction
+
+_STEPS = ("round", "floor", "ceil")
 
 
 def is_unreachable(
-    comparison: DerivativeComparison, found: Mismatch, directions: Iterable[Arrays]
+    comparison: DerivativeComparison,
+    found: Mismatch,
+    directions: Iterable[Arrays],
+    whole: TracedFunction,
 ) -> bool:
     """Whether the rule is right along `directions`, in a way that accounts for the mismatch.
 
     Either no direction moves the element that differs, or one moves it enough that the difference
-    would show if the other elements did not cancel it.
+    would show if the other elements did not cancel it. Behind straight-through rounding, an element
+    does not move and still passes its gradient on, so there the first is no excuse.
+
+    Args:
+        whole: The function that gives the rule its inputs.
     """
     if found.index is None or not np.isfinite(found.got):
         return False
-    moved, would_show = [], False
+    moved, would_show, any_moves = [], False, False
     for moves in directions:
         slopes = comparison.slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         pairs = zip(comparison.exact.rule.grads, moves, strict=True)
@@ -32,6 +41,8 @@ def is_unreachable(
         if not slopes.distance(terms.sum()) <= slack:
             return False
         moved.append(abs(moves[found.argument][found.index]))
+        any_moves |= bool(moves[found.argument].any())
         effect = abs(found.got - found.expected) * moved[-1]
         would_show |= bool(effect > LARGE_DIFFERENCE * (slack + slopes.error))
-    return would_show or (bool(moved) and not any(moved))
+    has_steps = not whole.primitives.isdisjoint(_STEPS)
+    return would_show or (any_moves and not has_steps and not any(moved))

@@ -72,6 +72,10 @@ class Trials:
         return CallSites(traced, self._targets)
 
     @property
+    def traced(self) -> TracedFunction:
+        return self._whole.traced
+
+    @property
     def has_sites(self) -> bool:
         return self._sites is not None
 

@@ -130,7 +130,7 @@ def _without_a_culprit(
     rng = comparison.rng
     # JAX's rules for cholesky and eigh take the matrix to stay symmetric.
     directions = (along_ties(found.probe.xs, rng) for _ in range(3))
-    if _is_tied(found) and is_unreachable(comparison, found, directions):
+    if _is_tied(found) and is_unreachable(comparison, found, directions, whole.traced):
         return "the gradient is the derivative only for changes that keep a symmetric input so"
     reviewed = judge.solvers(Trial(whole, found.probe, rng, comparison)).review(found, rng)
     if isinstance(reviewed, Shortfall):

@@ -36,9 +36,9 @@ class WithBuffer(nnx.Linear):
         return super().__call__(x + self.shift)
 
 
-def with_statistics(mean):
-    model = build()
-    model.layers[1].mean[...] += mean
+def with_variable(seed):
+    model = WithBuffer(0)
+    model.table = nnx.Variable(jnp.full(3, float(seed)))
     return model
 
 
@@ -54,7 +54,7 @@ def of_equinox(seed):
 KINDS = {
     "layers.0.kernel": (with_lora, ()),
     "shift": (WithBuffer, ()),
-    "layers.1.mean": (with_statistics, "layers.1"),
+    "table": (with_variable, ()),
     "params.kernel": (of_linen, "params.kernel"),
     "params.weight": (of_equinox, "params.weight"),
 }
@@ -68,7 +68,7 @@ def test_other_untrained_values_are_refused_and_the_same_ones_resume(name, tmp_p
     run(make(0), DATA, epochs=1, **options)
     run(make(0), DATA, epochs=2, **options)
     before, other = contents(tmp_path), make(1)
-    with pytest.raises(ValueError, match=f"other frozen weights .* such as {name},"):
+    with pytest.raises(ValueError, match=f"other frozen weights .* such as {name},.*restore.model"):
         run(other, DATA, **options)
     assert contents(tmp_path) == before
     for got, want in zip(*(jax.tree.leaves(nnx.state(x)) for x in (other, make(1))), strict=True):
@@ -84,6 +84,29 @@ def test_a_frozen_weight_that_a_callback_writes_back_is_still_compared(tmp_path)
     run(with_lora(), DATA, epochs=1, checkpoint_dir=tmp_path, callbacks=[write_back])
     with pytest.raises(ValueError, match="other frozen weights"):
         run(with_lora(1), DATA, checkpoint_dir=tmp_path)
+
+
+@pytest.mark.slow
+def test_frozen_statistics_that_a_call_has_changed_are_restored(tmp_path):
+    run(build(), DATA, epochs=1, frozen="layers.1", checkpoint_dir=tmp_path)
+    (model := build())(X)
+    assert model.layers[1].mean[...].any()
+    want = run(build(), DATA, frozen="layers.1")
+    assert run(model, DATA, frozen="layers.1", checkpoint_dir=tmp_path) == want
+
+
+@pytest.mark.slow
+def test_in_the_runs_own_model_only_parameters_are_compared(tmp_path):
+    model, options = with_variable(0), {"frozen": "bias", "checkpoint_dir": tmp_path}
+    run(model, DATA, epochs=1, **options)
+    model.table[...] += 1
+    model.shift += 1
+    assert run(model, DATA, **options) == run(with_variable(0), DATA, frozen="bias")
+    assert not model.table[...].any()
+    model.bias[...] += 1
+    for other, name in [(model, "bias"), *[(with_variable(1), "table")] * 2]:
+        with pytest.raises(ValueError, match=f"such as {name},"):
+            run(other, DATA, epochs=4, **options)
 
 
 @pytest.mark.slow

@@ -31,7 +31,9 @@ def require_same(pairs: Pairs, folder: Any) -> set[str]:
         raise ValueError(
             f"The run in {folder} had other frozen weights or constants than this model, such as "
             f"{printable(min(names).removeprefix('model.'))}, and was left as it is. Build the "
-            "model from the same seed or files as before, or use another folder."
+            "model from the same seed or files as before, or use another folder. To go on with "
+            "the stored ones, unless they are a pretrained base under adapters, first call "
+            "fx.train.Checkpoints(folder).restore(model)."
         )
     return pairs.keys() - inexact
 

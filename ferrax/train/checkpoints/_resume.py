@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ from ferrax.train.loop._source import Source, fingerprint
 from ferrax.train.loop._trainer import Trainer
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+# By folder, the model that this process last trained there.
+_LAST_TRAINED: weakref.WeakValueDictionary[str, nnx.Module] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +169,14 @@ class RunCheckpoints:
             # Formats 1 and 2 do not say which arrays have changed.
             return set(notes["constants"] if "constants" in notes else self._untrained(nnx.Param))
 
-        found = store.restore(like_for, self._structure(), constants, "kept.")
+        # Any call may change statistics. In the run's own model, a callback or the user may have
+        # changed any other state since. In another model, that state is how it was built.
+        is_own = _LAST_TRAINED.get(str(store)) is self._model
+        changeable = set(self._untrained(nnx.Not(nnx.Param) if is_own else nnx.BatchStat))
+        found = store.restore(
+            like_for, self._structure(), lambda notes: constants(notes) - changeable, "kept."
+        )
+        _LAST_TRAINED[str(store)] = self._model
         if found is None:
             return
         arrays, notes = found

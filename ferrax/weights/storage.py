@@ -14,10 +14,11 @@ from flax import nnx
 from ferrax._util.files import PathLike, replacing
 from ferrax._util.text import printable
 from ferrax.weights.host_values import cast_is_safe, in_form_of, is_host_value
-from ferrax.weights.names import Weights
+from ferrax.weights.names import Weights, join, walk
 from ferrax.weights.torch_layout import NameMap, converted, refuse_unnamed_flattening
 
 _VERSION = 1
+_SCALES = "ferrax_lora_scales"
 _LISTED = 12
 _STORABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64")
 
@@ -44,13 +45,25 @@ def save(
     weights = Weights(model, only)
     ties = {name: first for name, first in weights.first_names.items() if name != first}
     header = {"ferrax_version": str(_VERSION), "ferrax_ties": json.dumps(ties)}
+    if scales := _lora_scales(model, weights):
+        header[_SCALES] = json.dumps(scales)
     for key, text in (metadata or {}).items():
-        if key in header:
+        if key in (*header, _SCALES):
             raise ValueError(f"The metadata key {key!r} is Ferrax's own. Choose another.")
         if not (isinstance(key, str) and isinstance(text, str)):
             raise TypeError(f"metadata holds only text. Convert {key!r} and its value with str().")
         header[key] = text
     write({name: on_host(name, x) for name, x in weights.arrays.items()}, path, header)
+
+
+def _lora_scales(model: nnx.Module, weights: Weights) -> dict[str, float]:
+    """By path, the `alpha / rank` of each of `add_lora`'s adapters that is among `weights`."""
+    return {
+        name: x.scale
+        for name, x in walk(model)
+        if join(name, "lora_b") in weights.first_names
+        and isinstance(getattr(x, "scale", None), float)
+    }
 
 
 def write(arrays: dict[str, np.ndarray], path: PathLike, header: dict[str, str]) -> None:
@@ -105,6 +118,7 @@ def load(
     If the file does not fit, the error lists the missing, extra and misshapen names, and the model
     does not change. Weights keep the model's dtypes, devices and ties. So a float may be rounded,
     and any other value that its dtype cannot hold is refused. A NumPy or Python value stays one.
+    Adapters that were saved with another `alpha / rank` are refused too.
 
     Args:
         model: A module of the same structure as the one that was saved.
@@ -123,7 +137,15 @@ def load(
         raise TypeError(f"from_torch must be a bool, a dict or a function, not {from_torch!r}.")
     weights = Weights(model, only)
     found, header = read(path)
-    ties = _ties(header, path)
+    ties = _header_field(header, "ferrax_ties", str, path)
+    refusal = f"{path} does not fit the model, which is unchanged."
+    scales = _header_field(header, _SCALES, float, path)
+    for name, own in _lora_scales(model, weights).items():
+        if f"{(was := scales.get(name, own)):.9g}" != f"{own:.9g}":
+            raise ValueError(
+                f"{refusal} The alpha / rank of {printable(name)} was {was:.9g} and is {own:.9g}. "
+                "Give add_lora the rank and alpha of the model that was saved."
+            )
     if from_torch is not False:
         # safetensors' save_model stores a shared tensor once, and its other names in the header.
         shared = {name: found[kept] for name, kept in header.items() if kept in found}
@@ -139,7 +161,7 @@ def load(
             found[name] = found[stored]
     if only is not None:
         found = {name: x for name, x in found.items() if name in weights.first_names}
-    fill(weights, found, f"{path} does not fit the model, which is unchanged.", from_torch is False)
+    fill(weights, found, refusal, from_torch is False)
 
 
 def fill(
@@ -225,12 +247,13 @@ def read(path: PathLike, *, tensors: bool = True) -> tuple[dict[str, np.ndarray]
         ) from None
 
 
-def _ties(header: Mapping[str, str], path: PathLike) -> dict[str, str]:
+def _header_field(header: Mapping[str, str], key: str, kind: type, path: PathLike) -> Any:
+    """One of Ferrax's JSON objects in a header, with values of this kind."""
     if header.get("ferrax_version", str(_VERSION)) != str(_VERSION):
         raise ValueError(f"{path} is in a newer format than {_VERSION}. Upgrade Ferrax.")
     try:
-        return {str(k): str(v) for k, v in json.loads(header.get("ferrax_ties", "{}")).items()}
-    except (ValueError, AttributeError, RecursionError):
+        return {k: kind(v) for k, v in json.loads(header.get(key, "{}")).items()}
+    except (ValueError, TypeError, OverflowError, AttributeError, RecursionError):
         raise ValueError(f"{path} has a damaged header. Copy or download it again.") from None
 
 

@@ -85,6 +85,37 @@ def test_a_header_in_another_order_is_followed(tmp_path):
     assert new_rows(tmp_path, dataset, "2,1\n20,10\n", header=True)[0] == [[10], [20]]
 
 
+@pytest.mark.parametrize("names", [[2, 0, 3, 1], [1, 2, 3, 4], [7, 8, 9, 10], [4, 0, 1, 2, 3]])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("floats", 1), ("words", 1), ("integers", 20), ("hundreds", 1)]
+)
+def test_a_reordered_or_shifted_header_gets_no_prediction(tmp_path, names, kind, rows):
+    table = frame("integers", 4) + 100 if kind == "hundreds" else frame(kind, 4)
+    dataset, new = read(tmp_path, bare(table), "4"), table.iloc[:rows, : len(names)]
+    for index in (False, True):
+        with pytest.raises(DataError, match="Pass --header or --no-header"):
+            new_rows(tmp_path, dataset, new.to_csv(header=names, index=index))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[2, 0, 3, 1], *RNG.integers(0, 10, (40, 4))],
+        [[1, 2, 3, 4], *RNG.integers(0, 6, (40, 4))],
+        RNG.permuted(np.tile(np.arange(7), (40, 1)), axis=1),  # rankings
+        np.arange(1, 41)[:, None] + np.arange(4),  # windows of a series
+    ],
+)
+def test_small_integers_in_another_order_are_data(tmp_path, rows):
+    inputs = pd.DataFrame(np.array(rows))
+    table = inputs.assign(y=LABELS[: len(rows)])
+    dataset = read(tmp_path, bare(table), "-1", header=False, keep=["0"])
+    for count in (1, 2, 5, 40):
+        assert (
+            new_rows(tmp_path, dataset, bare(inputs[:count]))[0] == inputs[:count].T.values.tolist()
+        )
+
+
 def test_an_index_does_not_take_the_place_of_the_target(tmp_path):
     table = frame("floats", 4)
     dataset = read(tmp_path, bare(table), "4")

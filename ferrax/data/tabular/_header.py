@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Set
 from pathlib import Path
 
 import numpy as np
@@ -72,8 +73,13 @@ def is_whole(cell: str) -> bool:
     return cell.isascii() and cell.isdecimal() and len(cell) < 19
 
 
-def are_column_numbers(first: list[str], below: list[list[str]]) -> bool:
-    """Whether a first row of rising whole numbers is too unlike the rows below to be data."""
+def are_column_numbers(
+    first: list[str], below: list[list[str]], alike: Set[str] = frozenset()
+) -> bool:
+    """Whether a first row of whole numbers is too unlike the rows below to be data.
+
+    `alike` are the numbers that a header in no fixed order could have had in any column.
+    """
     columns = [
         (name, [row[i].strip() for row in below if i < len(row) and not is_missing(row[i])])
         for i, name in enumerate(first)
@@ -82,14 +88,17 @@ def are_column_numbers(first: list[str], below: list[list[str]]) -> bool:
     starts = [row[0].strip() for row in below]
     if not first[0] and len(columns) > 1 and len(starts) > 1 and starts == counted(len(starts)):
         return True  # an index stands before them
-    fewest = 1 if len(columns) > 3 else 3
+    fewest = 1 if len(columns) > 3 or alike else 3
     for _, cells in columns:  # of text or fractions alone
         if len(cells) >= fewest and not any(is_whole(cell.removeprefix("-")) for cell in cells):
             return True
     # The windows of a series, as in 0 1 2 and 1 2 3, have each value once in a column.
     if len(columns) < 3 or all(cells[:1] == [str(int(name) + 1)] for name, cells in columns[:2]):
         return False
-    chances = ((cells.count(name) + 0.5) / (len(cells) + 1) for name, cells in columns)
+    chances = (
+        (sum(cell == name or cell in alike for cell in cells) + 0.5) / (len(cells) + 1)
+        for name, cells in columns
+    )
     return math.prod(chances) < _RAREST_ROW
 
 

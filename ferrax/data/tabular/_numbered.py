@@ -34,6 +34,8 @@ def take_header(table: Table, encoder: Any) -> None:
         and len(names) >= len(encoder.columns)
     )
     if names != counted(len(names)) and not after_a_drop:
+        if _may_be_moved_numbers(first, below, encoder):
+            raise unclear_header(table.path, table.lines[0])
         return
     if not are_column_numbers(first, below):
         raise unclear_header(table.path, table.lines[0])
@@ -41,6 +43,17 @@ def take_header(table: Table, encoder: Any) -> None:
     table.columns = {name or INDEX: cells[1:] for name, cells in columns}
     table.notes[table.notes.index(NO_HEADER)] = f"read row {table.lines[0]} as the columns' numbers"
     table.lines, table.has_header = table.lines[1:], True
+
+
+def _may_be_moved_numbers(first: list[str], below: list[list[str]], encoder: Any) -> bool:
+    """Whether a row is the columns' numbers, reordered or shifted, and would be strange as data."""
+    names, small = [*filter(None, first)], {*counted(encoder.width + 1)}
+    is_shifted = len(names) > 2 and bool((np.diff([*map(int, names)]) == 1).all())
+    if not (is_shifted or 1 < len(names) == len(small & {*names})):
+        return False
+    return are_column_numbers(first, below, small) or not all(
+        any(_fits(np.array([name]), spec) for name in names) for spec in encoder.used
+    )
 
 
 def name_columns(table: Table, encoder: Any, target: Any, exact_width: bool) -> None:

@@ -85,7 +85,8 @@ def fit(
         drop_last: Leave out the last batch of each pass over `data`, if it is short.
         batch_weight: A function of a batch that gives what its mean loss was divided by, such as
             its number of real tokens. That is its weight in the scores and in `accumulate`. It is
-            needed only for a loss that you have written yourself, or a sum of several.
+            needed only for a mean that you have written yourself, or for several with different
+            divisors.
         steps_per_epoch: Cut the data into epochs of this many batches. Data that runs out is
             repeated.
         validation: Held-out data in any form that `data` has, scored after each epoch.
@@ -136,14 +137,18 @@ def fit(
 
     - Without `batch_weight`, a batch weighs the rows of its targets, or with `objective` those of
       its shortest array. If the loss is one of `ferrax.losses` with `ignore_index`, `weights` or
-      `class_weights`, it weighs what that divides by. The call may be inside your function, and be
-      scaled or have a penalty on the parameters added, but its weights must come from the data.
-      Your own loss can have arguments `ignore_index` and `class_weights` with defaults.
+      `class_weights`, it weighs what that divides by. The call may be inside your function, under
+      `jit`, `remat` or a guard, and beside other terms, which then get the same weight. If several
+      such calls have different divisors, or one that does not follow from the batch, `fit` warns
+      and uses the rows. So does a call in a loop over the batch. One under `vmap` is taken as a
+      loss for each row. Your own loss can have arguments `ignore_index` and `class_weights` with
+      defaults.
     - What such a loss ignores is left out of `"accuracy"`, and of a metric that has a value for
-      each label. A metric that is one number is taken as the mean over the labels that are kept.
-    - A batch of weight 0 makes no update and adds to no score, even if its loss is 0 / 0. A score
-      that has counted nothing is NaN. A `batch_weight` that is written with NumPy makes the device
-      wait for the host at each step.
+      each label. Any other metric is weighted by the rows, or by `batch_weight`.
+    - A batch of weight 0 adds to no score and to no accumulated gradient, even if its loss is
+      0 / 0. It makes no update, unless its loss has other terms and there is no `batch_weight`. A
+      score that has counted nothing is NaN. A `batch_weight` that is written with NumPy makes the
+      device wait for the host at each step.
     - `"accuracy"` is the share of all labels that are right. It also leaves out -100 and a one-hot
       row of zeros. Any other label that is no class is an error. It is NaN for multi-label targets.
     - `"grad_norm"` and `"learning_rate"` are NaN at a step that makes no update, and the history
@@ -165,7 +170,8 @@ def fit(
     - Frozen parameters get no optimizer state or weight decay, and are not copied.
     - `average` is corrected for bias towards the initial weights.
     - With `precision`, validation keeps the model's own dtypes. `LossScale` says how the scale of
-      float16 changes.
+      float16 changes. Float inputs are cast, apart from an array from which the model computes
+      whole numbers, as it does from a column of ids.
     - The optimizer gets whichever of `value`, `grad`, `value_fn`, `grad_fn` and `obj_fn` it takes,
       so line searches, `reduce_on_plateau`, SAM and Sophia work. The last three need a single
       batch, and so no `accumulate`. Validation, callbacks and the trained model never have the

@@ -55,11 +55,11 @@ def masked_accuracy(logits, labels):
 
 def with_metric(model, batch):
     loss = losses.cross_entropy(model(batch[0]), batch[1], -1)
-    return loss + 0 * jnp.ones(2).sum(), {"accuracy": masked_accuracy(model(batch[0]), batch[1])}
+    return loss + 0 * jnp.ones(2).sum(), {"accuracy": model(batch[0]).argmax(-1) == batch[1]}
 
 
 SPELLINGS = {
-    "partial": {"loss": IGNORING, "metrics": {"accuracy": masked_accuracy}},
+    "partial": {"loss": IGNORING, "metrics": "accuracy"},
     "lambda": {"loss": lambda z, y: IGNORING(z, y), "metrics": "accuracy"},
     "jitted nll": {
         "loss": jax.jit(lambda z, y: losses.nll(jax.nn.log_softmax(z), y, -1)),
@@ -70,7 +70,11 @@ SPELLINGS = {
         "metrics": {"accuracy": lambda z, y: z.argmax(-1) == y},
     },
     "objective": {"objective": with_metric},
-    "batch_weight": {"objective": with_metric, "batch_weight": lambda b: (b[1] >= 0).sum()},
+    "batch_weight": {
+        "loss": IGNORING,
+        "metrics": {"accuracy": masked_accuracy},
+        "batch_weight": lambda b: (b[1] >= 0).sum(),
+    },
 }
 
 
@@ -104,12 +108,64 @@ def test_class_weights_inside_a_function_weigh_the_batches(loss):
 
 
 @pytest.mark.slow
-def test_a_sum_of_two_losses_keeps_a_batch_that_one_ignores():
-    def loss(z, y):
-        return IGNORING(z, y) + (z**2).mean()
+def test_a_metric_that_is_one_number_is_weighted_by_rows():
+    metrics = {"labeled": lambda z, y: jnp.mean(y >= 0), "masked": masked_accuracy}
+    scores = fx.evaluate(IDENTITY, (LOGITS, LABELS), loss=IGNORING, metrics=metrics, batch_size=2)
+    assert_close(scores, {"loss": LOSS, "labeled": 1 / 2, "masked": (1 / 2 + 1) / 2}, terms=3)
 
-    scores = fx.evaluate(IDENTITY, (LOGITS[2:4], LABELS[2:4]), loss=loss)
-    assert_close(scores["loss"], np.mean(LOGITS[2:4] ** 2), terms=6)
+
+def wrapped(z, y):
+    """The loss twice, under remat, a loop and guards, and beside another term."""
+    first = jax.lax.cond((y >= 0).any(), lambda: jax.checkpoint(IGNORING)(z, y + 0), lambda: 0.0)
+    second = jax.lax.map(lambda scale, y=y + 0: scale * IGNORING(z, y), jnp.ones(1))[0]
+    return (first + jnp.nan_to_num(second)) / 2 + 1e-12 * (z**2).mean()
+
+
+def normalized(z, y):
+    return losses.cross_entropy(z, y, weights=(y >= 0) / (y >= 0).sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", [wrapped, normalized])
+def test_the_divisor_is_found_in_a_larger_loss(loss):
+    scores = fx.evaluate(IDENTITY, (LOGITS, LABELS), loss=loss, batch_size=2)
+    assert_close(scores["loss"], LOSS, terms=3)
+
+
+def two_divisors(z, y):
+    return IGNORING(z, y) + IGNORING(z, y[::-1])
+
+
+def weighted_by_predictions(z, y):
+    return IGNORING(z, y, weights=jnp.exp(z[:, 0]))
+
+
+@pytest.mark.slow
+def test_two_divisors_give_one_warning_and_nan_if_they_count_nothing():
+    with pytest.warns(UserWarning, match="Pass batch_weight=") as caught:
+        scores = fx.evaluate(
+            IDENTITY, (LOGITS[:3], np.full(3, -1)), loss=two_divisors, batch_size=2
+        )
+    assert len(caught) == 1
+    assert np.isnan(scores["loss"])
+
+
+@pytest.mark.slow
+def test_a_divisor_that_does_not_follow_from_the_batch_gives_way_to_the_rows():
+    with pytest.warns(UserWarning, match="Pass batch_weight="):
+        scores = fx.evaluate(IDENTITY, (LOGITS, LABELS), loss=weighted_by_predictions, batch_size=2)
+    each = -LOG_P[range(6), LABELS]
+    want = (np.average(each[:2], weights=np.exp(LOGITS[:2, 0])) + 0 + each[4]) / 3
+    assert_close(scores["loss"], want, terms=6)
+
+
+@pytest.mark.slow
+def test_the_other_terms_of_a_batch_without_labels_are_trained_on():
+    x, model = LOGITS[2:4], linear()
+    want = -(x @ np.asarray(model.kernel[...])).mean(0) * 2 / 3
+    options = {"loss": lambda z, y: IGNORING(z, y) + (z**2).mean(), "optimizer": optax.sgd(1.0)}
+    fit(model, (x, LABELS[2:4]), **options)
+    assert_close(model.bias[...], want, terms=6)
 
 
 @pytest.mark.exhaustive

@@ -13,6 +13,7 @@ import ferrax as fx
 from ferrax import models, nn
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.train import EquinoxModel, LinenModel, in_precision
+from ferrax.train.loop._precision import cast_inputs
 
 X, IDS, IMAGES = normal(8, 4), np.ones((2, 3), np.int32), normal(2, 8, 8, 3)
 SIZES = {"features": 8, "mlp_features": 8, "num_heads": 2, "num_layers": 1}
@@ -99,6 +100,7 @@ def of_linen(dtypes):
 @pytest.mark.parametrize(
     ("dtypes", "want"),
     [
+        ((jnp.float32,), ["float32"]),
         ((None, jnp.float32), ["float16", "float32"]),
         ((jnp.float32, jnp.float32), ["float16", "float16"]),
         ((jnp.bfloat16, jnp.float32), ["float16", "float32"]),
@@ -129,6 +131,27 @@ def test_equinox_layers_embeddings_and_bare_parameters():
     assert products(Tied(), IDS, "bfloat16") == ["bfloat16"] * 2
 
 
+class Bare(nnx.Module):
+    def __init__(self):
+        self.w, self.heads = nnx.Param(jnp.eye(4)), of_nnx([jnp.float32] * 2)
+
+    def __call__(self, x):
+        return self.heads(x @ self.w[...])
+
+
+class BareLinen(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        w = self.param("w", lambda _: jnp.eye(4)).astype(x.dtype)
+        return Layers([jnp.float32] * 2)(x @ w)
+
+
+@pytest.mark.slow
+def test_float32_heads_on_bare_parameters_keep_their_dtype():
+    for model in Bare(), LinenModel(BareLinen(), BareLinen().init(KEY, X)):
+        assert products(model, X.astype("float16"), "float16") == ["float16", "float32", "float32"]
+
+
 def test_a_real_layer_keeps_the_imaginary_part_of_its_input():
     layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
     assert_close(in_precision(layer, "bfloat16")(1j * X).imag, X @ layer.kernel[...], terms=4)
@@ -147,6 +170,43 @@ def test_fit_warns_if_the_models_own_code_undoes_the_precision():
 
     with pytest.warns(UserWarning, match="reached none of the model's matrix products"):
         fit(Widening(), precision="bfloat16")
+
+
+class Lookup(nnx.Module):
+    def __init__(self):
+        self.table = nnx.Param(jnp.zeros(400))
+
+    def __call__(self, x):
+        return self.table[...][x[:, 0].astype(int)]
+
+
+class LinenLookup(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return self.param("table", lambda _: jnp.zeros(400))[jnp.round(x[:, 0]).astype(int)]
+
+
+class EquinoxLookup(eqx.Module):
+    table: jax.Array
+
+    def __call__(self, x):
+        return self.table[jax.jit(lambda x: x[0].astype(int))(x)]
+
+
+@pytest.mark.exhaustive
+def test_ids_in_a_column_of_floats_are_not_rounded():
+    x = np.full((2, 2), 301, np.float32)
+    in_linen = LinenModel(LinenLookup(), LinenLookup().init(KEY, x))
+    for model in Lookup(), in_linen, EquinoxModel(EquinoxLookup(jnp.zeros(400))):
+        fit(model, (x, np.ones(2)), precision="bfloat16")
+        (table,) = jax.tree.leaves(nnx.state(model, nnx.Param))
+        assert np.flatnonzero(table).tolist() == [301]
+
+
+@pytest.mark.slow
+def test_only_an_input_that_holds_ids_is_left_uncast():
+    inputs = cast_inputs(lambda x: (x[0].astype(int), 2 * x[1]), (X, X), jnp.dtype("bfloat16"))
+    assert [x.dtype.name for x in inputs] == ["float32", "bfloat16"]
 
 
 class Normalized(linen.Module):

@@ -11,7 +11,7 @@ from flax import nnx
 from ferrax._util.nodes import dotted
 from ferrax.train.adapters._groups import insert, lookup
 from ferrax.train.loop._flat_model import RunningMoment
-from ferrax.train.loop._precision import cast
+from ferrax.train.loop._precision import cast, cast_inputs
 from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 
 
@@ -71,21 +71,24 @@ class EquinoxModel(Wrapper):
         if self.frozen_paths:
             module = self._with_frozen_statistics(module)
         if self.compute_dtype is not None:
-            module, args = _in_precision(module, self.compute_dtype), cast(args, self.compute_dtype)
+            module = _in_precision(module, self.compute_dtype)
 
         def call(args: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
             if state is None:
                 return module(*args, **keywords), None
-            return module(*args, state, **keywords)
+            return module(*args, self.state, **keywords)  # a State can be used only once
 
         takes_key = "key" in inspect.signature(module.__call__).parameters
         keywords = {"key": self.rngs()} if takes_key else {}
-        if self.batched:
-            outputs, state = call(args, keywords)
-        else:
+
+        def call_on_batch(args: Any) -> tuple[Any, Any]:
+            if self.batched:
+                return call(args, keywords)
             rows = len(jax.tree.leaves(args)[0])
             each = {name: jax.random.split(key, rows) for name, key in keywords.items()}
-            outputs, state = jax.vmap(call, out_axes=(0, None), axis_name="batch")(args, each)
+            return jax.vmap(call, out_axes=(0, None), axis_name="batch")(args, each)
+
+        outputs, state = call_on_batch(cast_inputs(call_on_batch, args, self.compute_dtype))
         for variable, value in zip(self.statistics, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
         return outputs

@@ -12,7 +12,14 @@ from flax import linen, nnx, traverse_util
 from flax.core import meta, unfreeze
 
 from ferrax.train.adapters._groups import insert, lookup
-from ferrax.train.loop._precision import cast, has_complex, is_replaced, shared_dtype
+from ferrax.train.loop._precision import (
+    cast,
+    cast_inputs,
+    has_complex,
+    is_matrix,
+    is_replaced,
+    shared_dtype,
+)
 from ferrax.train.loop._wrapper import Wrapper, is_frozen, parameter_paths
 
 # The usual names for a model's mode, and the value of each in training.
@@ -77,18 +84,18 @@ class LinenModel(Wrapper):
         # Linen takes a key from "params" for any stream that it is not given.
         rngs = dict(zip(("params", "dropout"), jax.random.split(self.rngs()), strict=True))
         mutable = [name for name in variables if name != "params"]
-        args = cast(args, self.compute_dtype)
 
-        def apply() -> Any:
+        def apply(args: Any) -> Any:
             return module.apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)
 
         with contextlib.ExitStack() as stack:
             if self.compute_dtype is not None:
-                in_half = _in_precision(self.compute_dtype, _dtype_of_layers(apply))
+                shared = _dtype_of_layers(lambda: apply(cast(args, self.compute_dtype)))
+                in_half = _in_precision(self.compute_dtype, shared)
                 stack.enter_context(linen.intercept_methods(in_half))
             if self.frozen_paths:
                 stack.enter_context(linen.intercept_methods(self._with_frozen_statistics))
-            outputs, changed = apply()
+            outputs, changed = apply(cast_inputs(apply, args, self.compute_dtype))
         for path, value in traverse_util.flatten_dict(unfreeze(changed)).items():
             if path in self._paths:
                 lookup(self, path).set_value(meta.unbox(value))
@@ -113,17 +120,20 @@ class LinenModel(Wrapper):
 
 def _dtype_of_layers(apply: Callable[[], Any]) -> Any:
     """The `shared_dtype` of the layers that have kernels. They exist only during a call."""
-    found = []
+    found = {}
 
     def record(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if {"dtype", "kernel_init"} <= vars(context.module).keys():
-            found.append(context.module.dtype)
+        layer, fields = context.module, vars(context.module)
+        if layer.scope is not None and not isinstance(layer, linen.Embed):
+            own = map(meta.unbox, layer.variables.get("params", {}).values())
+            if {"dtype", "kernel_init"} <= fields.keys() or any(map(is_matrix, own)):
+                found[layer.path] = fields.get("dtype")
         return call(*args, **kwargs)
 
     # Until the dtypes are set, a scan may refuse its carry. The call itself raises other errors.
     with linen.intercept_methods(record), contextlib.suppress(TypeError):
         jax.eval_shape(lambda: apply()[1])
-    return shared_dtype(found)
+    return shared_dtype(found.values())
 
 
 def _in_precision(dtype: Any, shared: Any) -> Callable[..., Any]:

@@ -3,23 +3,31 @@
 import collections
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from ferrax._util.nodes import is_array, positional_names, take
-from ferrax.graph.loss_call import loss_call
+from ferrax.graph.loss_call import LossCall, loss_calls
 from ferrax.train.loop._batches import inputs_and_targets, is_encoding, not_a_batch, rows_in_batch
 from ferrax.train.loop._metrics import Mean, Metrics, accuracy, resolve
-from ferrax.train.loop._precision import cast
+from ferrax.train.loop._precision import cast, cast_inputs
 from ferrax.train.loop._weighing import Weighing, declared_call, given_weight, parameters
 
-# The loss, the metrics by name, and how the loss has counted the batch, if that is known.
-_Scores = tuple[Any, Mapping[str, Any], Weighing | None]
+# The loss, the metrics by name, and what `loss_calls` finds in the loss.
+_Scores = tuple[Any, Mapping[str, Any], list[LossCall | None]]
+
+_NO_DIVISOR = (
+    "The loss has means with ignore_index or weights, but no single divisor that follows from the "
+    "batch. So a batch weighs its rows, and scores and accumulated gradients depend on the batch "
+    "size. Pass batch_weight=, as in batch_weight=lambda batch: (batch[1] != -100).sum()."
+)
 
 
 class Count(NamedTuple):
@@ -45,6 +53,7 @@ class Objective:
     metrics: Mapping[str, Callable[..., Any]]
     of_updates: Mapping[str, str]
     batch_weight: Callable[[Any], Any] | None
+    _warned: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(
@@ -93,18 +102,22 @@ class Objective:
     def __call__(self, model: Any, batch: Any, dtype: Any = None) -> dict[Any, Array]:
         """Return the scores in this order: the loss if there is one, the metrics, the `Count`s."""
         if self.function is not None:
-            loss, metrics, weighing = self._of_function(self.function, model, batch)
+            loss, metrics, calls = self._of_function(self.function, model, batch)
         else:
-            loss, metrics, weighing = self._of_predictions(model, batch, dtype)
+            loss, metrics, calls = self._of_predictions(model, batch, dtype)
         if loss is not None and jnp.ndim(loss):
             raise ValueError(
                 f"The loss has shape {jnp.shape(loss)}, but must be one number a batch. "
                 "Take its mean."
             )
         weight = None if self.batch_weight is None else given_weight(batch, self.batch_weight)
-        means = {name: _mean_of(x, weighing, weight) for name, x in metrics.items()}
+        weighing = Weighing.of_only(calls)
+        means = {
+            name: _mean_of(x, weighing, weight, lambda: self.rows(batch))
+            for name, x in metrics.items()
+        }
         if loss is not None:
-            total = weighing.total if weight is None and weighing else weight
+            total = self._weight(calls, batch) if weight is None else weight
             means = {"loss": Mean(loss, total), **means}
         # Unlike a dict, this keeps its order as a pytree.
         scores: dict[Any, Array] = collections.OrderedDict()
@@ -114,11 +127,23 @@ class Objective:
                     f"The score {name!r} is complex, and must be real. For a squared error, use "
                     "abs(predictions - targets) ** 2."
                 )
-            # A mean over nothing is often 0 / 0.
             value = jnp.asarray(value, float)
-            scores[name] = value if count is None else jnp.where(count == 0, 0, value)
+            # A mean over nothing is often 0 / 0. Where a built-in loss has counted nothing, the
+            # other terms remain to be trained on, as with a batch of unlabeled examples.
+            rest = jnp.isfinite(value) if name == "loss" and weight is None else np.False_
+            scores[name] = value if count is None else jnp.where((count == 0) & ~rest, 0, value)
         counts = {name: x.count for name, x in means.items() if x.count is not None}
         return scores | {Count(name): jnp.asarray(x, float) for name, x in counts.items()}
+
+    def _weight(self, calls: list[LossCall | None], batch: Any) -> Array | None:
+        """The one divisor of these calls. Without one, the rows, or 0 if no call counts any."""
+        totals = jnp.array([Weighing.of(x).total if x else jnp.nan for x in calls])
+        if len(calls) < 2 and all(calls):
+            return totals[0] if calls else None
+        if _NO_DIVISOR not in self._warned:
+            self._warned.add(_NO_DIVISOR)
+            warnings.warn(_NO_DIVISOR, stacklevel=1)
+        return jnp.where(totals.any(), self.rows(batch), 0)
 
     def _of_function(self, function: Callable[..., Any], model: Any, batch: Any) -> _Scores:
         loss, metrics = _loss_and_metrics(function(model, batch))
@@ -131,22 +156,24 @@ class Objective:
         def again(batch: Any, _: None) -> Any:
             return _loss_and_metrics(function(nnx.clone(model), batch))[0]
 
-        call = loss_call(again, batch) if self.batch_weight is None else None
-        return loss, metrics, Weighing.of(call) if call else None
+        return loss, metrics, loss_calls(again, batch) if self.batch_weight is None else []
 
     def _of_predictions(self, model: Any, batch: Any, dtype: Any) -> _Scores:
         inputs, targets = inputs_and_targets(batch)
-        predictions = call_model(model, cast(inputs, dtype))
+        inputs = cast_inputs(lambda x: call_model(nnx.clone(model), x), inputs, dtype)
+        predictions = call_model(model, inputs)
         if dtype is not None:
             predictions = cast(predictions, jnp.float32)
-        loss = weighing = None
+        loss = None
+        calls: list[LossCall | None] = []
         if (loss_fn := self.loss) is not None:
             loss = loss_fn(predictions, targets)
             arrays, with_arrays = take(predictions, is_array)
-            call = declared_call(loss_fn, targets) or loss_call(
-                lambda t, p: loss_fn(with_arrays(p), t), targets, arrays
-            )
-            weighing = Weighing.of(call) if call else None
+            if call := declared_call(loss_fn, targets):
+                calls = [call]
+            else:
+                calls = loss_calls(lambda t, p: loss_fn(with_arrays(p), t), targets, arrays)
+        weighing = Weighing.of_only(calls)
         try:
             metrics = {
                 name: fn(predictions, targets, *[weighing] * (fn is accuracy))
@@ -155,22 +182,26 @@ class Objective:
         except jax.errors.JAXTypeError as error:
             error.add_note("Metrics are compiled: write them with jax.numpy, not with NumPy.")
             raise
-        return loss, metrics, weighing
+        return loss, metrics, calls
 
 
 def _loss_and_metrics(result: Any) -> Any:
     return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
 
-def _mean_of(metric: Any, weighing: Weighing | None, weight: Array | None) -> Mean:
-    """A metric's mean over the entries that the loss has kept, where those can be told."""
+def _mean_of(
+    metric: Any, weighing: Weighing | None, weight: Array | None, rows: Callable[[], int]
+) -> Mean:
+    """A metric's mean. If it has a value for each label, only those that the loss kept count."""
     if isinstance(metric, Mean):
         return metric
     values = jnp.asarray(metric, complex if jnp.iscomplexobj(metric) else float)
-    if weighing is None or (values.ndim and weighing.kept_in(values.shape) is None):
-        return Mean(jnp.mean(values), weight)
-    mean = jnp.mean(values, where=weighing.kept) if values.ndim else values
-    return Mean(mean, weighing.kept.sum() if weight is None else weight)
+    if weighing and values.ndim and (kept := weighing.kept_in(values.shape)) is not None:
+        return Mean(jnp.mean(values, where=kept), kept.sum() if weight is None else weight)
+    mean = jnp.mean(values)
+    if weighing and weight is None:  # 0 / 0 in a batch without labels must not spoil the others
+        weight = jnp.where(jnp.isnan(mean) & ~weighing.kept.any(), 0, rows())
+    return Mean(mean, weight)
 
 
 def call_model(model: Any, inputs: Any) -> Any:

@@ -1,7 +1,8 @@
 """Computing in half precision with float32 weights."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array
+from jax.extend.core import jaxprs_in_params
 
-from ferrax._util.nodes import is_array, is_node, leaves
+from ferrax._util.nodes import is_array, is_node, leaves, take
+from ferrax.graph.ir.dataflow import ENTERED, Graph, activity
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.train.loop._wrapper import Wrapper
 
@@ -19,6 +22,7 @@ M = TypeVar("M", bound=nnx.Module)
 _GROWTH_INTERVAL = 2000
 _LARGEST_SCALE = 2.0**24
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_ROUNDINGS = ("round", "floor", "ceil")
 
 
 def half_dtype(precision: Any) -> Any:
@@ -30,10 +34,48 @@ def half_dtype(precision: Any) -> Any:
 
 
 def cast(tree: Any, dtype: Any) -> Any:
-    def one(x: Any) -> Any:
-        return x.astype(dtype) if is_array(x) and jnp.issubdtype(x.dtype, jnp.floating) else x
+    if dtype is None:
+        return tree
+    return jax.tree.map(lambda x: x.astype(dtype) if _is_float(x) else x, tree)
 
-    return tree if dtype is None else jax.tree.map(one, tree)
+
+def _is_float(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def cast_inputs(forward: Callable[[Any], Any], inputs: Any, dtype: Any) -> Any:
+    """`cast`, apart from each array that `forward(inputs)` turns into whole numbers.
+
+    Such an array may hold ids, and in bfloat16 the id 301 is 300.
+    """
+    if dtype is None:
+        return inputs
+    floats, with_floats = take(inputs, lambda x: _is_float(x) and x.dtype != dtype)
+    halves = cast(list(floats), dtype)
+
+    def run(arrays: list[Array]) -> None:
+        forward(with_floats(arrays))
+
+    with contextlib.suppress(TypeError):  # the call itself raises it, unless tracing is the cause
+        traced = jax.make_jaxpr(run)(halves) if halves else None
+        for i, x in enumerate(floats):
+            if _is_rounded(traced, [j == i for j in range(len(floats))]):
+                halves[i] = x
+    return with_floats(halves)
+
+
+def _is_rounded(jaxpr: Any, active: list[bool]) -> bool:
+    """Whether a float that is computed from the `active` inputs is turned into a whole number."""
+    for equation, args, made in Graph(jaxpr, active).steps:
+        name, flags = equation.primitive.name, [x.active for x in args]
+        if not any(flags):
+            continue
+        if name == "convert_element_type" and jnp.issubdtype(made[0].type.dtype, jnp.integer):
+            return True
+        bodies = jaxprs_in_params(equation.params) if name in ENTERED else ()
+        if name in _ROUNDINGS or any(_is_rounded(x, activity(equation, flags)[0]) for x in bodies):
+            return True
+    return False
 
 
 def in_precision(model: M, precision: Any) -> M:
@@ -41,8 +83,8 @@ def in_precision(model: M, precision: Any) -> M:
 
     Call it inside the loss function. A layer whose `dtype` is None gets this precision, and so
     does an embedding. A layer with a `dtype` of its own keeps it, as a float32 head does. But if
-    every layer with a kernel has one, the narrowest of them is the model's dtype, and is replaced
-    wherever it is set. Complex numbers stay as they are.
+    several layers have weight matrices and each of them has one, the narrowest is the model's
+    dtype, and is replaced wherever it is set. Complex numbers stay as they are.
 
     A module without a `dtype` attribute has its parameters cast, and its inputs are yours to cast.
     Statistics and random streams are shared with `model`, and those cast parameters are copies.
@@ -53,8 +95,8 @@ def in_precision(model: M, precision: Any) -> M:
     view = nnx.clone(model, variables=False)
     modules: list[Any] = [module for _, module in nnx.iter_modules(view)]
     layers = [x for x in modules if "dtype" in vars(x) and not _has_complex_parameters(x)]
-    with_kernels = [x for x in layers if "kernel" in vars(x)] or layers
-    shared = shared_dtype(map(_own_dtype, with_kernels))
+    with_kernels = [x for x in modules if _has_kernel(x) and not _has_complex_parameters(x)]
+    shared = shared_dtype(map(_own_dtype, with_kernels or layers))
     for layer in layers:
         if is_replaced(_own_dtype(layer), shared):
             layer.dtype = dtype
@@ -75,9 +117,9 @@ def in_precision(model: M, precision: Any) -> M:
 
 
 def shared_dtype(dtypes: Iterable[Any]) -> Any:
-    """The dtype of a model whose layers have these: the narrowest, or None if one has none."""
+    """The dtype of a model whose layers have these: the narrowest, if several all have one."""
     given = list(dtypes)
-    if any(x is None for x in given):
+    if len(given) < 2 or any(x is None for x in given):
         return None
     floats = [jnp.dtype(x) for x in given if jnp.issubdtype(x, jnp.floating)]
     return min(floats, key=lambda x: x.itemsize, default=None)
@@ -91,7 +133,20 @@ def is_replaced(own: Any, shared: Any) -> bool:
 def _own_dtype(layer: Any) -> Any:
     """The dtype that a layer was given. An embedding that was given none stores its table's."""
     is_default = isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype
-    return None if is_default else layer.dtype
+    return None if is_default else vars(layer).get("dtype")
+
+
+def _has_kernel(module: Any) -> bool:
+    """Whether it has a weight matrix of its own, under any name. Tables and adapters are none."""
+    params = [x for value in vars(module).values() for x in _parameters_in(value)]
+    own = [x for x in params if not isinstance(x, nnx.LoRAParam)]
+    is_table = isinstance(module, nnx.Embed)
+    return "kernel" in vars(module) or (not is_table and any(map(is_matrix, _arrays(own))))
+
+
+def is_matrix(x: Any) -> bool:
+    """A first axis of size 1 marks a parameter that is added to each example, as positions are."""
+    return is_array(x) and x.ndim > 1 and x.shape[0] > 1
 
 
 def _parameters_in(value: Any) -> list[nnx.Param]:

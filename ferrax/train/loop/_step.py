@@ -217,7 +217,7 @@ class Steps:
 
         applies = finite
         if Count("loss") in scores:  # momentum and weight decay would move the weights
-            applies = (scores[Count("loss")] != 0) & (True if finite is None else finite)
+            applies = ~_is_empty(scores) & (True if finite is None else finite)
         if carry.gradients:
             *sums, rows = carry.gradients
             count = scores.get(Count("loss"), self.objective.rows(batch))
@@ -273,7 +273,7 @@ class Steps:
         # JAX's gradient of a complex parameter is the conjugate of the direction of ascent.
         grads = [g.conj() if jnp.iscomplexobj(g) else g for g in grads]
         if Count("loss") in scores:  # a mean over nothing is often 0 / 0
-            grads = [jnp.where(scores[Count("loss")] == 0, 0, g) for g in grads]
+            grads = [jnp.where(_is_empty(scores), 0, g) for g in grads]
         return scores, grads, assigned
 
     def _after_call(
@@ -361,6 +361,11 @@ class Steps:
         overflows = [jnp.isinf(x).any() for name, x in pairs if holds_squares(name)]
         finite = all_finite([carry.params, statistics, carry.gradients])
         return finite & ~jnp.any(jnp.array(overflows))
+
+
+def _is_empty(scores: Mapping[Any, Array]) -> Array:
+    """Whether a batch has no weight, and its loss no other term to train on."""
+    return (scores[Count("loss")] == 0) & (scores["loss"] == 0)
 
 
 def _stored(original: Array, before: Any, after: Any) -> Array:

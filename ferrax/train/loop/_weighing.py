@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,11 @@ class Weighing(NamedTuple):
             else:  # a label out of range must not get the weight 0, which would hide its NaN
                 each *= table.at[labels].get(mode="fill", wrap_negative_indices=False)
         return cls(jnp.sum(jnp.where(kept, each, 0)), kept, ignored)
+
+    @classmethod
+    def of_only(cls, calls: Sequence[LossCall | None]) -> "Weighing | None":
+        """That of the only call, if there is just one and it is known."""
+        return cls.of(calls[0]) if len(calls) == 1 and calls[0] else None
 
     def kept_in(self, shape: tuple[int, ...]) -> Array | None:
         """`kept`, if it has this shape."""

@@ -5,18 +5,19 @@
 
 import graphlib
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
 from ferrax._util.nodes import is_key
 from ferrax.graph.ir.dataflow import Graph, Node
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, body, builtin_op, scan_layout
 from ferrax.graph.ir.purity import is_pure
-from ferrax.graph.rewrites._patterns import called_op, declared
+from ferrax.graph.rewrites._patterns import called_op, declared, match
 from ferrax.graph.rewrites.rewriter import Rewriter
 from ferrax.rules.contexts import as_calls
 
@@ -49,6 +50,7 @@ def loss_calls(
     traced = _traced(fn, data, predictions)
     inputs = [Node(v) for v in traced.jaxpr.invars]
     known = dict(zip(inputs, jax.tree.leaves(data), strict=False))
+    rows = {x.type.shape[:1] for x in known} - {()}
     inside: dict[Node, list[Node]] = {}
     waiting, seen = _inlined(traced, inputs, inside)[:1], set()
     calls: dict[Any, LossCall | None] = {}
@@ -63,6 +65,8 @@ def loss_calls(
             continue
         nodes = _divisor_nodes(arguments)
         call = _call(node, arguments, nodes, known)
+        if not call and node.type.shape in rows:  # a mean for each row, so the rows are right
+            continue
         if call and all(_ancestors(x).keys().isdisjoint(inputs) for x in nodes.values()):
             fixed.append(call)
         else:
@@ -105,13 +109,44 @@ def _inlined(jaxpr: Any, args: Sequence[Node | None], inside: dict[Node, list[No
 
 def _arguments(node: Node) -> dict[str, Any] | None:
     """The arguments by name, if `node` is a weighted mean loss or one that ignores a label."""
-    op = None if getattr(node.type, "shape", ()) else called_op(node)
+    op = called_op(node)
     if op is None or "reduction" not in inspect.signature(op).parameters:
         return None
     with as_calls(True):
-        arguments = declared(node, op) or {}
+        arguments = declared(node, op) or _under_vmap(node, op) or {}
     is_uneven = any(arguments.get(name) is not None for name in ("ignore_index", *_WEIGHTS))
     return arguments if is_uneven and arguments.get("reduction") == "mean" else None
+
+
+def _under_vmap(node: Node, op: Any) -> dict[str, Any] | None:
+    """As `declared`, for a mean under `vmap`. A mapped argument is a node of unknown value."""
+    for shapes, uses in list(op._traced.items()):
+        if len(shapes) != len(node.args) or node.type.ndim != 1:
+            continue
+        choices = [_mapped_axes(x, shape) for x, shape in zip(node.args, shapes, strict=True)]
+        for axes, (names, options) in itertools.product(itertools.product(*choices), list(uses)):
+
+            def mapped(axes: Any = axes, options: Any = options, **arrays: Any) -> Any:
+                in_axes = dict(zip(sorted(arrays), axes, strict=True))
+                return jax.vmap(lambda one: op(**one, **dict(options)), (in_axes,))(arrays)
+
+            if match(node, mapped, **{k: x.type for k, x in zip(names, node.args, strict=True)}):
+                return dict(options) | {
+                    name: x if x.type.shape == shape else _unknown(shape, x.type.dtype)
+                    for name, x, shape in zip(names, node.args, shapes, strict=True)
+                }
+    return None
+
+
+def _mapped_axes(node: Node, shape: tuple[int, ...]) -> list[int | None]:
+    """The axes of a node without which it has this shape, or None alone if it has it already."""
+    whole = node.type.shape
+    found = [i for i in range(len(whole)) if whole[:i] + whole[i + 1 :] == shape]
+    return [None] if whole == shape else [*found]
+
+
+def _unknown(shape: tuple[int, ...], dtype: Any) -> Node:
+    return Node(Var(jax.core.ShapedArray(shape, dtype)))
 
 
 def _divisor_nodes(arguments: Mapping[str, Any]) -> dict[str, Node]:
@@ -168,7 +203,7 @@ def _called(node: Node, arguments: Mapping[str, Any]) -> Node:
     """The node of another call of the op that `node` calls."""
     op: Any = called_op(node)
     nodes = {name: x for name, x in arguments.items() if isinstance(x, Node)}
-    types = {name: x.aval for name, x in zip(nodes, node.equation.invars, strict=True)}
+    types = {name: x.type for name, x in nodes.items()}
     return Graph(_traced(lambda arrays: op(**{**arguments, **arrays}), types)).outputs[0]
 
 

@@ -140,8 +140,8 @@ def fit(
       `class_weights`, it weighs what that divides by. The call may be inside your function, under
       `jit`, `remat` or a guard, and beside other terms, which then get the same weight. If several
       such calls have different divisors, or one that does not follow from the batch, `fit` warns
-      and uses the rows. So does a call in a loop over the batch. One under `vmap` is taken as a
-      loss for each row. Your own loss can have arguments `ignore_index` and `class_weights` with
+      and uses the rows. So does a call in a loop over the batch. One that `vmap` makes for each
+      row weighs the rows. Your own loss can have arguments `ignore_index` and `class_weights` with
       defaults.
     - What such a loss ignores is left out of `"accuracy"`, and of a metric that has a value for
       each label. Any other metric is weighted by the rows, or by `batch_weight`.

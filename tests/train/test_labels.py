@@ -115,9 +115,10 @@ def test_a_metric_that_is_one_number_is_weighted_by_rows():
 
 
 def wrapped(z, y):
-    """The loss twice, under remat, a loop and guards, and beside another term."""
+    """The loss twice, under remat, vmap, a loop and guards, and beside another term."""
     first = jax.lax.cond((y >= 0).any(), lambda: jax.checkpoint(IGNORING)(z, y + 0), lambda: 0.0)
-    second = jax.lax.map(lambda scale, y=y + 0: scale * IGNORING(z, y), jnp.ones(1))[0]
+    each = jax.vmap(lambda scale, y=y + 0: IGNORING(scale * z, y))
+    second = jax.lax.map(each, jnp.ones((1, 2))).mean()
     return (first + jnp.nan_to_num(second)) / 2 + 1e-12 * (z**2).mean()
 
 
@@ -150,13 +151,21 @@ def test_two_divisors_give_one_warning_and_nan_if_they_count_nothing():
     assert np.isnan(scores["loss"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_divisor_that_does_not_follow_from_the_batch_gives_way_to_the_rows():
     with pytest.warns(UserWarning, match="Pass batch_weight="):
         scores = fx.evaluate(IDENTITY, (LOGITS, LABELS), loss=weighted_by_predictions, batch_size=2)
     each = -LOG_P[range(6), LABELS]
     want = (np.average(each[:2], weights=np.exp(LOGITS[:2, 0])) + 0 + each[4]) / 3
     assert_close(scores["loss"], want, terms=6)
+
+
+@pytest.mark.exhaustive
+def test_a_mean_for_each_row_weighs_the_rows():
+    data, each = (LOGITS.reshape(3, 2, 3), LABELS.reshape(3, 2)), -LOG_P[range(6), LABELS]
+    options = {"loss": lambda z, y: jax.vmap(IGNORING)(z, y).mean(), "batch_size": 2}
+    want = (each[:2].mean() + 0 + each[4]) / 3
+    assert_close(fx.evaluate(IDENTITY, data, **options)["loss"], want, terms=6)
 
 
 @pytest.mark.slow

@@ -227,3 +227,15 @@ def test_a_rule_behind_a_straight_through_step_is_tested(step, factor, verdict):
         return sine(factor)(x + jax.lax.stop_gradient(step(x) - x))
 
     assert fx.check(fn, V, quick=True).verdict == verdict
+
+
+def test_a_rule_behind_a_declared_straight_through_is_tested():
+    def fn(x):
+        return sine(2)(fx.ops.straight_through(x, jnp.round(x)))
+
+    assert fx.check(fn, V, quick=True).verdict == "wrong"
+
+
+def test_a_rule_may_be_wrong_at_a_point_that_no_change_leaves():
+    guard = custom(lambda x: x, lambda g, y, x: jnp.where(x == 0, 0, g))
+    assert fx.check(lambda x: guard(jnp.abs(x).max()), V).verdict == "pass"

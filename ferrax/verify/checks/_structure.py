@@ -8,11 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ferrax.verify.inputs._custom_rules import has_surrogate, outer_rules, stopped_gradients
 from ferrax.verify.numerics._comparison import LARGE_DIFFERENCE, Mismatch
 from ferrax.verify.numerics._derivative import DerivativeComparison
 from ferrax.verify.numerics._traced import Arrays, TracedFunction
-
-_STEPS = ("round", "floor", "ceil")
 
 
 def is_unreachable(
@@ -32,7 +31,7 @@ def is_unreachable(
     """
     if found.index is None or not np.isfinite(found.got):
         return False
-    moved, would_show, any_moves = [], False, False
+    moved, would_show = [], False
     for moves in directions:
         slopes = comparison.slopes_along(dict(enumerate(moves)), np.array(0.25), summed=True)
         pairs = zip(comparison.exact.rule.grads, moves, strict=True)
@@ -41,8 +40,13 @@ def is_unreachable(
         if not slopes.distance(terms.sum()) <= slack:
             return False
         moved.append(abs(moves[found.argument][found.index]))
-        any_moves |= bool(moves[found.argument].any())
         effect = abs(found.got - found.expected) * moved[-1]
         would_show |= bool(effect > LARGE_DIFFERENCE * (slack + slopes.error))
-    has_steps = not whole.primitives.isdisjoint(_STEPS)
-    return would_show or (any_moves and not has_steps and not any(moved))
+    return would_show or (bool(moved) and not any(moved) and not _is_straight_through(whole))
+
+
+def _is_straight_through(whole: TracedFunction) -> bool:
+    """Whether the user's code may pass a gradient through a step function."""
+    has_step = not whole.primitives.isdisjoint(("round", "floor", "ceil", "sign"))
+    is_declared = any(map(has_surrogate, outer_rules(whole.forward)))
+    return is_declared or (has_step and bool(stopped_gradients(whole.forward)))

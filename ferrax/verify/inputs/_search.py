@@ -190,6 +190,8 @@ class Search:
         for only in (None, *self._varied_alone()):
             for make in zeros:
                 yield self._recipe("zeros", make, only=only)
+        if any(self.example[i].ndim > 1 for i in self.varied):
+            yield self._recipe("zeros", lambda x: zeroed_at(x, (..., 0)))  # a column
         yield self._recipe("ties", lambda x: np.full(x.shape, 0.75))
         yield self._recipe("ties", lambda x: self.rng.choice([0.25, 0.5], x.shape))
         yield self._recipe("ties", lambda x: self.rng.choice([-1.0, 0.5, 1.0], x.shape))

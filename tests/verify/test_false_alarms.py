@@ -44,6 +44,17 @@ def test_a_phase_that_the_function_cancels_is_no_fault():
     assert fx.check(polar(svd(1.002)), Z).verdict == "wrong"
 
 
+def test_nan_at_repeated_eigenvalues_is_wrong_where_the_function_is_smooth():
+    def exponential(x):
+        w, v = jnp.linalg.eigh(x + x.T)
+        return v * jnp.exp(w)[None] @ v.T
+
+    rule = custom(exponential, lambda g, y, x: jax.vjp(exponential, x)[1](g))
+    (finding,) = fx.check(rule, normal(2, 2)).findings
+    assert finding.verdict == "wrong"
+    assert np.isnan(finding.got)
+
+
 def test_a_phase_that_nothing_cancels_cannot_be_judged():
     (finding,) = fx.check(svd(), Z, quick=True).findings
     assert finding.verdict == "inconclusive"

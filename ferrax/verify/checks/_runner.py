@@ -237,6 +237,8 @@ class Runner:
             if working.error:
                 self._judge.add(_raises(working.error) if trial.probe.kind in _ORDINARY else None)
             elif found := precision_loss(trial.comparison, working):
+                if trial.comparison.is_degenerate:
+                    continue
                 dtype = trial.unit.traced.types[found.argument].dtype
                 how = "loses all its digits" if np.isfinite(found.got) else f"gives {found.got}"
                 message = f"the formula is right, but in {dtype} it {how}"

@@ -15,6 +15,7 @@ from ferrax.graph.ir.jaxprs import CustomRule, bind, equations, literals
 from ferrax.verify.inputs._custom_rules import autodiff_reference, is_transparent
 from ferrax.verify.inputs._definitions import rule_of
 from ferrax.verify.inputs._search import cotangents, masked
+from ferrax.verify.numerics._derivative import DECOMPOSITIONS
 from ferrax.verify.numerics._differences import scale_at_zero
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_inexact, is_opaque
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullback_of, real_parts
@@ -23,7 +24,6 @@ from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, pullba
 _MAX_RECORDED_CALLS = 3
 # The relative step of a central difference in float32, whose two errors are then near 1e-5.
 _STEP = 3e-3
-_DECOMPOSITIONS = ("svd", "eig", "eigh", "qr", "schur")
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,7 +119,7 @@ class CallSite:
 def has_arbitrary_phase(traced: TracedFunction) -> bool:
     """Whether it takes complex arrays from a decomposition, or from code that may be one."""
     return any(
-        (e.primitive.name in _DECOMPOSITIONS or is_opaque(e))
+        (e.primitive.name in DECOMPOSITIONS or is_opaque(e))
         and any(_is_complex(v.aval) for v in e.outvars)
         for e in equations(traced.forward)
     )

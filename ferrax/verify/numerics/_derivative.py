@@ -21,7 +21,7 @@ from ferrax.verify.numerics._comparison import (
     Comparison,
     Mismatch,
 )
-from ferrax.verify.numerics._differences import Slopes, longest_step, slopes_of
+from ferrax.verify.numerics._differences import Slopes, longest_step, nudged, slopes_of
 from ferrax.verify.numerics._screening import find_suspect, is_clearly_right
 from ferrax.verify.numerics._traced import Arrays, finfo, max_abs
 
@@ -31,6 +31,7 @@ _MAX_COORDINATES = 2
 # Up to this input magnitude, a NaN or infinite gradient is attributed to the formula itself.
 # Beyond it, float64 may have overflowed.
 _NO_OVERFLOW_SIZE = 30
+DECOMPOSITIONS = ("svd", "eig", "eigh", "qr", "schur")
 # An error is slight if a relative error of this size in each operation would cause as much. A guard
 # of 1e-6 in a divisor near 1 stays below it.
 _SLIGHT = NOISE_MARGIN * 2.0**-23
@@ -280,9 +281,22 @@ class DerivativeComparison(Comparison):
             gs = [np.where(finite, 1.0, 0) for finite in self._finite]
             unmasked = self.traced.evaluate(dataclasses.replace(self.probe, gs=gs))
             return np.isfinite(unmasked.rule.grads[argument][at])
+        if self.is_degenerate:
+            return np.array(False)
         if self.traced.elementwise[argument]:
             return np.abs(self.probe.xs[argument]) <= _NO_OVERFLOW_SIZE
         return np.array(not self._extreme and max_abs(*self.probe.xs) <= _NO_OVERFLOW_SIZE)
+
+    @functools.cached_property
+    def is_degenerate(self) -> bool:
+        """Whether a decomposition jumps here, as the singular vectors of a singular matrix do."""
+        if self.traced.primitives.isdisjoint(DECOMPOSITIONS):
+            return False
+        runs = (
+            self.traced.values(self.probe.at(nudged(self.probe.xs, self.rng))) for _ in range(16)
+        )
+        pairs = (pair for ys in runs for pair in zip(ys, self.exact.ys, strict=True))
+        return any(max_abs(a - b) > 1e-2 * max(max_abs(a, b), 1) for a, b in pairs)
 
     def _record_unconfirmed(
         self, argument: int, found: Slopes, at: Any, differing: np.ndarray

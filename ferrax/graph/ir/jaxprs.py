@@ -100,8 +100,7 @@ def jax_function(equation: JaxprEqn) -> str | None:
     arguments = len(equation.invars) - equation.params["num_consts"]
     tangents = meshes.beside(equation, lambda: internals.tangent_jaxpr(rule, arguments))
     for step in opened(tangents).eqns:
-        frames = step.source_info.traceback.frames if step.source_info.traceback else ()
-        for inside, outside in itertools.pairwise(frame.file_name for frame in frames):
+        for inside, outside in itertools.pairwise(frame.file_name for frame in frames_of(step)):
             if outside == DEFJVPS_FILE and inside.startswith(RULE_FILES):
                 return name
             if not inside.startswith(JAX):
@@ -216,10 +215,14 @@ def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
     return unstacked(equation.invars, inner.invars) - carries, carries
 
 
+def frames_of(equation: JaxprEqn) -> Sequence[Any]:
+    """Its traceback, from the innermost call outwards. It may have none."""
+    return getattr(equation.source_info.traceback, "frames", ())
+
+
 def location(equation: JaxprEqn) -> str | None:
     """The `file:line` of the innermost call from outside JAX, Flax, optax and Ferrax."""
-    traceback: Any = equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    for frame in frames_of(equation):
         if not frame.file_name.startswith(_LIBRARIES) and "contextlib" not in frame.file_name:
             return f"{frame.file_name}:{frame.line_num}"
     return None
@@ -227,8 +230,7 @@ def location(equation: JaxprEqn) -> str | None:
 
 def is_within_a_pattern(equation: JaxprEqn) -> bool:
     """Whether it is a step of a library's softmax or batch norm."""
-    traceback: Any = equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    for frame in frames_of(equation):
         if frame.file_name in _PATTERN_FILES:
             return True
         if not frame.file_name.startswith((JAX, os.path.dirname(__file__))):

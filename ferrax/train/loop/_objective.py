@@ -117,7 +117,7 @@ class Objective:
             for name, x in metrics.items()
         }
         if loss is not None:
-            total = self._weight(calls, batch) if weight is None else weight
+            total = self._weight(calls, weighing, batch) if weight is None else weight
             means = {"loss": Mean(loss, total), **means}
         # Unlike a dict, this keeps its order as a pytree.
         scores: dict[Any, Array] = collections.OrderedDict()
@@ -135,11 +135,13 @@ class Objective:
         counts = {name: x.count for name, x in means.items() if x.count is not None}
         return scores | {Count(name): jnp.asarray(x, float) for name, x in counts.items()}
 
-    def _weight(self, calls: list[LossCall | None], batch: Any) -> Array | None:
+    def _weight(
+        self, calls: list[LossCall | None], only: Weighing | None, batch: Any
+    ) -> Array | None:
         """The one divisor of these calls. Without one, the rows, or 0 if no call counts any."""
+        if only or not calls:
+            return only.total if only else None
         totals = jnp.array([Weighing.of(x).total if x else jnp.nan for x in calls])
-        if len(calls) < 2 and all(calls):
-            return totals[0] if calls else None
         if _NO_DIVISOR not in self._warned:
             self._warned.add(_NO_DIVISOR)
             warnings.warn(_NO_DIVISOR, stacklevel=1)

@@ -17,7 +17,7 @@ import numpy as np
 
 import ferrax
 from ferrax.graph.ir.interpreter import Interpreter
-from ferrax.graph.ir.jaxprs import CALLS, JAX, RULES, body, scan_layout
+from ferrax.graph.ir.jaxprs import CALLS, JAX, RULES, body, frames_of, scan_layout
 from ferrax.verify.numerics._float64 import Float64Interpreter, Program, is_inexact, names
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, as_stored
 
@@ -70,7 +70,7 @@ def probes_beside_thresholds(
 
 
 def _is_in_an_op(equation: Any) -> bool:
-    frames = getattr(equation.source_info.traceback, "frames", ())
+    frames = frames_of(equation)
     files = (frame.file_name for frame in frames if not frame.file_name.startswith(JAX))
     return next(files, "").startswith(_OPS)
 

@@ -10,7 +10,7 @@ import jax
 from ferrax import rules
 from ferrax._util import internals
 from ferrax.graph.ir.interpreter import Interpreter
-from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, equations, scope
+from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, equations, frames_of, scope
 from ferrax.verify.inputs._definitions import rule_of
 from ferrax.verify.numerics._anchoring import is_installed, stops
 from ferrax.verify.numerics._traced import FlatFunction, TracedFunction, pullback_of
@@ -101,7 +101,7 @@ def applied_rules(jaxpr: Any) -> Iterator[str]:
 def _callers_of_rules(jaxpr: Any) -> Iterator[Any]:
     """For each equation that a rule has made, the nearest frame outside JAX, or `None`."""
     for equation in filter(is_transparent, equations(jaxpr, is_transparent)):
-        frames = getattr(equation.source_info.traceback, "frames", [])
+        frames = frames_of(equation)
         within_jax = list(itertools.takewhile(lambda f: f.file_name.startswith(JAX), frames))
         outside = frames[len(within_jax) :]  # a traceback ends at the nearest jit
         is_jvp_rule = internals.JVP_RULE_CALLER in (frame.function_name for frame in outside[1:2])

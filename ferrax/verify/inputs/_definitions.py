@@ -3,14 +3,14 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.interpreters import ad
 
 from ferrax._util.internals import DEFJVPS_FILE, EQUINOX_WRAPPERS, place_of, users_function
-from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, custom_rule, equations
+from ferrax.graph.ir.jaxprs import JAX, CustomRule, bind, custom_rule, equations, frames_of
 from ferrax.verify.numerics._float64 import is_inexact
 
 
@@ -60,19 +60,15 @@ def _unwrapped(rule: CustomRule, equation: Any) -> CustomRule:
     """The function that a wrapper calls, as the tracebacks of its equations show it."""
     wrapper = rule.defined.rpartition(":")[0]
     for step in equations(equation.params["call_jaxpr"], lambda _: False):
-        for called, caller in itertools.pairwise(_frames(step)):
+        for called, caller in itertools.pairwise(frames_of(step)):
             if f"{caller.file_name}:{caller.function_start_line}" == rule.defined:
                 return _defined_at(called.function_name, called)
     # A body that only returns its input has no equation, but the backward pass has some.
     for step in _backward_equations(equation) if wrapper == DEFJVPS_FILE else ():
-        frame = next((f for f in _frames(step) if not f.file_name.startswith(JAX)), None)
+        frame = next((f for f in frames_of(step) if not f.file_name.startswith(JAX)), None)
         if frame and frame.file_name != __file__ and "<locals>" in frame.function_name:
             return _defined_at(frame.function_name.rpartition(".<locals>")[0], frame)
     return rule
-
-
-def _frames(equation: Any) -> Sequence[Any]:
-    return getattr(equation.source_info.traceback, "frames", ())
 
 
 def _defined_at(qualified_name: str, frame: Any) -> CustomRule:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ferrax.graph.ir.jaxprs import JAX, equations
+from ferrax.graph.ir.jaxprs import JAX, equations, frames_of
 from ferrax.verify.numerics._float64 import BoundedInterpreter, is_inexact, is_opaque
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", JAX)
@@ -71,7 +71,7 @@ def anchored(jaxpr: Any, count: int, libraries: bool) -> Any:
 def _place_of_stop(equation: Any) -> str | None:
     if equation.primitive.name != "stop_gradient" or not is_inexact(equation.outvars[0].aval.dtype):
         return None
-    frames = getattr(equation.source_info.traceback, "frames", [])
+    frames = frames_of(equation)
     # Under vmap, JAX's batching rule calls it again, so the outermost call is the one that counts.
     calls = [i for i, frame in enumerate(frames) if frame.function_name == "stop_gradient"]
     return (

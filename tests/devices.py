@@ -1,4 +1,4 @@
-"""Running the implementations for a GPU on a machine that has none."""
+"""Running the implementations for a GPU or a TPU on a machine that has none."""
 
 import contextlib
 import functools
@@ -7,13 +7,16 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention
 
 import ferrax as fx
 from ferrax.rules import Device, _dispatch
 from ferrax.rules.selection import selecting
 
 HAS_GPU = jax.default_backend() == "gpu"
+HAS_TPU = jax.default_backend() == "tpu"
 _attention = jax.nn.dot_product_attention
+_make_splash = splash_attention.make_splash_mha_single_device
 
 
 def xla_attention(q, k, v, *, local_window_size=None, **options):
@@ -40,7 +43,8 @@ def strict_attention(
 
     It refuses odd lengths, adds a mask as a large negative number, multiplies masked values by 0,
     and returns NaN at padding, where cuDNN leaves its results unwritten. Its backward
-    pass takes each row's mean from the rounded output, unless `reads_its_output` is false.
+    pass takes each row's mean from the rounded output, unless `reads_its_output` is false. As
+    reported for Hopper, it gives the score 0 to the unused half of a last tile of 128 keys.
     """
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
     assert queries % 2 == keys % 2 == 0
@@ -102,6 +106,8 @@ def _strict_backward(scale, reads_its_output, saved, g):
     dweights, dv = jax.vjp(_weighted, weights, v)[1](g)
     mean = jnp.sum(g * y, -1).swapaxes(1, 2) if reads_its_output else (weights * dweights).sum(-1)
     dq, dk = to_inputs(weights * (dweights - mean[..., None]))
+    if k.shape[1] % 128 == 64:
+        dq += 0 * jnp.exp(-log_total).swapaxes(1, 2)[..., None]
     grads = zip((rows, columns, columns), (dq, dk, dv), strict=True)
     return *(jnp.where(real, x, jnp.nan).astype(dtype) for real, x in grads), None, None, None
 
@@ -111,27 +117,55 @@ _strict.defvjp(_strict_forward, _strict_backward)
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(cudnn=strict_attention):
-    """Ops choose as for an H100, and a CPU runs that choice with `cudnn` in cuDNN's place.
+def _as_on(device, self_test):
+    """Ops choose as for a device, and a CPU runs that choice."""
 
-    On a machine with a GPU this changes nothing, so the tests run the real kernels.
-    """
-    if HAS_GPU:
+    def for_the_device(*args, default=None, **branches):
+        return branches.get(device.platform, default)(*args)
+
+    on_cpu = functools.partial(_dispatch.kernel_call, "cpu")
+    with (
+        selecting(target=device, self_test=self_test),
+        mock.patch.object(jax.lax, "platform_dependent", for_the_device),
+        mock.patch.object(_dispatch, "kernel_call", lambda _, *args: on_cpu(*args)),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(cudnn=strict_attention, generation=(9, 0), self_test=False):
+    """Ops choose as for a GPU, by default an H100, and `cudnn` runs in cuDNN's place.
+
+    On a machine with a GPU the default changes nothing, so the tests run the real kernels.
+    """
+    if HAS_GPU and (cudnn, generation) == (strict_attention, (9, 0)):
+        with selecting(self_test=self_test):
+            yield
         return
 
     def attention(*args, implementation=None, **options):
         return (cudnn if implementation == "cudnn" else _attention)(*args, **options)
 
-    def for_cuda(*args, default=None, **branches):
-        return branches.get("cuda", default)(*args)
-
-    on_cpu = functools.partial(_dispatch.kernel_call, "cpu")
     with (
-        selecting(target=Device("cuda", f"a CPU with {cudnn.__name__}", (9, 0))),
+        _as_on(Device("cuda", f"a CPU with {cudnn.__name__}", generation), self_test),
         mock.patch.object(jax.nn, "dot_product_attention", attention),
-        mock.patch.object(jax.lax, "platform_dependent", for_cuda),
-        mock.patch.object(_dispatch, "kernel_call", lambda _, *args: on_cpu(*args)),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def as_on_a_tpu(self_test=False):
+    """Ops choose as for a TPU. Where there is none, Pallas interprets the splash kernel."""
+    if HAS_TPU:
+        with selecting(self_test=self_test):
+            yield
+        return
+    interpreted = functools.partial(_make_splash, interpret=True)
+    with (
+        _as_on(Device("tpu", "a CPU that interprets Pallas"), self_test),
+        mock.patch.object(splash_attention, "make_splash_mha_single_device", interpreted),
+        jax.default_device(jax.devices("cpu")[0]),
     ):
         yield
 
@@ -139,9 +173,10 @@ def as_on_a_gpu(cudnn=strict_attention):
 @contextlib.contextmanager
 def running(name):
     """Ops use the implementation of this name, and it really runs on this machine."""
-    on_cpu = jax.default_device(jax.devices("cpu")[0])
-    device = as_on_a_gpu() if name in ("gpu", "cudnn") else on_cpu
-    with contextlib.nullcontext() if name == "portable" else device, fx.implementation(name):
+    on_cpu = functools.partial(jax.default_device, jax.devices("cpu")[0])
+    elsewhere = {"gpu": as_on_a_gpu, "cudnn": as_on_a_gpu, "splash": as_on_a_tpu}
+    device = contextlib.nullcontext if name == "portable" else elsewhere.get(name, on_cpu)
+    with device(), fx.implementation(name):
         yield
 
 

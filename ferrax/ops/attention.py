@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,20 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax.kernels.cpu import attention as cpu
-from ferrax.kernels.gpu import attention as gpu
 from ferrax.kernels.portable import attention as portable
-from ferrax.kernels.portable.tile_attention import Settings, kept, seeds
+from ferrax.kernels.portable.tile_attention import kept, seeds
+from ferrax.ops._attention_passes import DISCRETE, IMPLEMENTATIONS, Window, passes, sides
 from ferrax.ops.ambiguity import warn_if_ambiguous
-from ferrax.rules import Implementation, rule
-from ferrax.rules.contexts import in_rewritten_code
-from ferrax.rules.signatures import supply
-
-Window = int | tuple[int, int] | None
-
-
-def _sides(window: Any) -> tuple[Any, ...]:
-    return window if isinstance(window, tuple) else (window, window)
+from ferrax.rules import rule
 
 
 def _validate_heads(q: Any, k: Any, v: Any) -> None:
@@ -142,117 +132,23 @@ def _validate(
         _validate_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
     if segment_ids is not None:
         validate_segments(segment_ids, q, k)
-    sides = _sides(0 if local_window_size is None else local_window_size)
-    if len(sides) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in sides):
+    reach = sides(0 if local_window_size is None else local_window_size)
+    if len(reach) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in reach):
         raise ValueError("local_window_size must be a count of keys, or a pair (before, after).")
     if np.ndim(query_offset):
         raise ValueError("query_offset must be one integer. For one an example, use jax.vmap.")
     _validate_dropout(dropout_rate, dropout_rng)
 
 
-def _settings(
-    q: Any,
-    scale: float | None,
-    is_causal: bool,
-    local_window_size: Window,
-    dropout_rate: float,
-    broadcast_dropout: bool,
-    precision: Any,
-    mask_value: float | None,
-) -> Settings:
-    # No sequence reaches the cap, and a position plus the cap still fits an int32.
-    behind, ahead = (None if n is None else min(int(n), 2**30) for n in _sides(local_window_size))
-    return Settings(
-        scale=q.shape[-1] ** -0.5 if scale is None else float(scale),
-        behind=behind,
-        ahead=0 if is_causal else ahead,
-        dropout_rate=float(dropout_rate),
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-        mask_value=None if mask_value is None else float(mask_value),
-        as_written=in_rewritten_code.value,
-    )
-
-
-_DISCRETE = (
-    "mask",
-    "query_seq_lengths",
-    "key_value_seq_lengths",
-    "segment_ids",
-    "query_offset",
-    "dropout_rng",
-)
-
-
-def _as_dtype(x: Any, dtype: Any) -> Any:
-    """An array in another dtype. An implementation is chosen by the types of the arrays alone."""
-    return (
-        x.update(dtype=jnp.dtype(dtype)) if isinstance(x, jax.core.ShapedArray) else x.astype(dtype)
-    )
-
-
-def _on_operands(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a kernel function of `operands` and `settings` as one of the op's own arguments."""
-
-    def run(**arguments: Any) -> Any:
-        names = ("q", "k", "v", "bias", *_DISCRETE)
-        operands = {name: arguments[name] for name in names if arguments[name] is not None}
-        if (dtype := arguments["dtype"]) is not None:
-            operands |= {name: _as_dtype(operands[name], dtype) for name in "qkv"}
-        return supply(
-            fn, arguments | {"operands": operands, "settings": supply(_settings, arguments)}
-        )
-
-    return run
-
-
-def passes(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[str, Any]:
-    """Builds `forward=` and `backward=` for `rule` or `Implementation` from a kernel's passes."""
-
-    def back(g: Array, saved: dict[str, Array], **options: Any) -> dict[str, Array]:
-        return backward(g, saved, supply(_settings, {**options, "q": saved["q"]}))
-
-    return {"forward": _on_operands(forward), "backward": back}
-
-
-_CUDNN = Implementation(
-    "cudnn",
-    platform="cuda",
-    **passes(gpu.forward, gpu.backward),
-    why_unsupported=_on_operands(gpu.why_unsupported),
-    why_slower=_on_operands(gpu.why_slower),
-    samples=[
-        {**dict.fromkeys("qkv", (1, 256, 2, 64)), "is_causal": True},
-        {"q": (2, 200, 4, 64), "k": (2, 136, 2, 64), "v": (2, 136, 2, 64)},
-        {**dict.fromkeys("qkv", (1, 65, 2, 64)), "mask": np.tri(65, k=-1, dtype=bool)},
-        {
-            **dict.fromkeys("qkv", (1, 64, 2, 64)),
-            **{"mask": np.tri(64, k=-2, dtype=bool), "mask_value": -6e4},
-        },
-        {
-            **dict.fromkeys("qkv", (2, 128, 2, 64)),
-            **{"query_seq_lengths": [128, 77], "key_value_seq_lengths": [100, 128]},
-        },
-    ],
-)
-_CPU = Implementation(
-    "cpu",
-    platform="cpu",
-    **passes(cpu.forward, cpu.backward),
-    why_unsupported=cpu.why_unsupported,
-    plain_jax=True,
-)
-
-
 @rule(
     grads=["q", "k", "v", "bias"],
     **passes(portable.forward, portable.backward),
-    implementations=[_CUDNN, _CPU],
+    implementations=IMPLEMENTATIONS,
     formula=(
         "q: scale * s @ k; k: scale * s^T @ q; v: p^T @ g; bias: s; "
         "with p the weights, d = g @ v^T and s = p * (d - sum(p * d))"
     ),
-    discrete=_DISCRETE,
+    discrete=DISCRETE,
     widen=False,
     validate=_validate,
     samples=[
@@ -347,9 +243,9 @@ def dot_product_attention(
     A query that sees nothing gets no gradient. In a call that masks anything, a query that sees a
     NaN or an infinity gives NaN in its whole output, and passes nothing back if the gradient of
     that output is 0. With `mask_value`, none of the promises about unseen keys hold. The manual's
-    page on GPUs says which of them cuDNN weakens.
+    page on GPUs says which of them cuDNN and a TPU's splash kernel weaken.
 
-    Without cuDNN, the op saves its weights for up to 512 keys, and at most 64 MiB of them. For a
+    Without those, the op saves its weights for up to 512 keys, and at most 64 MiB of them. For a
     causal or windowed call the limit is 128 keys on a CPU and 256 elsewhere. Beyond that, the
     backward pass computes them again for a few queries at a time, with dropout too. Causal and
     windowed calls skip most of the keys that those queries cannot see. Other calls skip nothing,
@@ -378,7 +274,7 @@ def dot_product_attention(
     if is_causal:
         seen &= distance <= 0
     if local_window_size is not None:
-        before, after = _sides(local_window_size)
+        before, after = sides(local_window_size)
         seen &= (-before <= distance) & (distance <= after)
 
     if mask_value is not None:

@@ -2,8 +2,18 @@
 
 from ferrax.rules._forward_mode import forward_mode
 from ferrax.rules._op import Op
+from ferrax.rules._self_test import KernelWarning
 from ferrax.rules.decorator import registry, rule
 from ferrax.rules.implementations import Implementation
 from ferrax.rules.selection import Device, implementation
 
-__all__ = ["Device", "Implementation", "Op", "forward_mode", "implementation", "registry", "rule"]
+__all__ = [
+    "Device",
+    "Implementation",
+    "KernelWarning",
+    "Op",
+    "forward_mode",
+    "implementation",
+    "registry",
+    "rule",
+]

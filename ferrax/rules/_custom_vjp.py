@@ -20,6 +20,7 @@ from ferrax.rules._batch_axes import with_batch_axes_of
 from ferrax.rules._call import Call
 from ferrax.rules._dispatch import Dispatch, Passes
 from ferrax.rules._forward_mode import push_forward
+from ferrax.rules._self_test import why_it_fails
 from ferrax.rules.arrays import (
     on_mesh_of,
     vary_with,
@@ -43,7 +44,8 @@ def apply_rule(rule: Rule, operands: Mapping[str, Any], options: Mapping[str, An
     passes = _Differentiable(rule.label, call, None if rule.forward else call.save)
     if not rule.implementations:
         return _applied(rule, call, passes, *arrays.values())
-    implementation, choice = choose(rule.implementations, call.abstract_arguments())
+    why_unproven = functools.partial(why_it_fails, call, functools.partial(apply_rule, rule))
+    implementation, choice = choose(rule.implementations, call.abstract_arguments(), why_unproven)
     if implementation:
         portable = _Differentiable(rule.label, call, passes.save, name=PORTABLE)
         dispatch = Dispatch(rule.name, implementation, call.using(implementation), portable)

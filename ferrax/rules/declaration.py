@@ -135,6 +135,8 @@ class Rule:
             require(f"forward= of {each.name!r}", needs(each.forward), ["like"])
             for field in ("why_unsupported", "why_slower"):
                 require(f"{field}= of {each.name!r}", needs(getattr(each, field)), ["device"])
+            if callable(each.self_test):
+                require(f"self_test= of {each.name!r}", needs(each.self_test))
             backwards[f"backward= of {each.name!r}"] = each.backward
         for field, backward in backwards.items():
             require(field, needs(backward), ["g", "saved", "like"])

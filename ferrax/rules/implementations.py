@@ -31,6 +31,14 @@ class Implementation:
             any platform. Leave it `False` for a Pallas, FFI or library kernel. Higher derivatives
             and exports then use the portable rule, for which the op also saves its arguments.
         samples: Calls that it supports, for `ferrax check`, in the form of those of `ferrax.rule`.
+        self_test: Unless it is `plain_jax`, it is compared with the portable rule at its first use
+            on a device, for each set of dtypes and options. If it raises or differs, the op gives a
+            `KernelWarning` and falls back. The input is the first of its samples, or of the op's,
+            that it supports in the call's dtypes, or else random arrays of the call's shapes. To
+            choose the input, give a function that takes the op's arguments as `why_unsupported`
+            does and returns a sample, in which a `jax.ShapeDtypeStruct` also sets a dtype. Each
+            distinct sample is then tested once. `False` leaves the test out, as an approximate
+            kernel needs.
     """
 
     name: str
@@ -42,6 +50,7 @@ class Implementation:
     why_slower: Callable[..., str | None] = lambda: None
     plain_jax: bool = False
     samples: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), compare=False)
+    self_test: bool | Callable[..., Mapping[str, Any]] = True
 
     def __post_init__(self) -> None:
         if self.name == PORTABLE or not re.fullmatch(r"[\w.-]+", self.name):
@@ -81,9 +90,14 @@ class Choice(NamedTuple):
 
 
 def choose(
-    candidates: Sequence[Implementation], arguments: Mapping[str, Any]
+    candidates: Sequence[Implementation],
+    arguments: Mapping[str, Any],
+    why_unproven: Callable[[Implementation], str | None] = lambda _: None,
 ) -> tuple[Implementation | None, Choice]:
-    """The implementation for a call, or `None` for the portable one."""
+    """The implementation for a call, or `None` for the portable one.
+
+    `why_unproven` is asked last, and only about an implementation that would otherwise be chosen.
+    """
     wanted, device = current.value.name, current.value.device
     if wanted == PORTABLE:
         return None, Choice(PORTABLE, "selected by name")
@@ -98,7 +112,7 @@ def choose(
         tests = [candidate.why_unsupported] + [candidate.why_slower] * (wanted is None)
         answers = (supply(test, {"device": device, **arguments}) for test in tests)
         reason = next((answer for answer in answers if answer is not None), None)
-        if reason is None:
+        if reason is None and (reason := why_unproven(candidate)) is None:
             return candidate, Choice(candidate.name, "; ".join(reasons))
         if not isinstance(reason, str):
             raise TypeError(

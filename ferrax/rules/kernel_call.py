@@ -3,6 +3,9 @@
 `jax.lax.platform_dependent` cannot do this for a library or FFI kernel. In an export for several
 platforms it lowers each branch for all of them, which fails. An export for one platform refuses
 custom calls too, as their interface may change. So every export gets the portable code.
+
+XLA cannot divide a TPU's kernel among devices. Only `shard_map` can, which needs the mesh while
+tracing, so a program that is spread without one gets the portable code too.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,6 +49,8 @@ def _output_types(*args: Any, platform: str, kernel: Any, portable: Any) -> Any:
 def _lower(context: Any, *args: Any, platform: str, kernel: Any, portable: Any) -> Any:
     module = context.module_context
     fits = tuple(module.platforms) == (platform,) and not module.lowering_parameters.for_export
+    if platform == "tpu" and all(x.sharding.mesh.empty for x in context.avals_in):
+        fits &= getattr(module.axis_context, "num_devices", None) == 1
     return mlir.lower_fun(jaxpr_as_fun(kernel if fits else portable))(context, *args)
 
 

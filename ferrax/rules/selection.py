@@ -38,11 +38,13 @@ class Selection:
         target: The device to choose for. By default it is JAX's default device.
         name: The implementation that was asked for by name.
         platform: Set in a branch that runs on this platform only, which needs no further branch.
+        self_test: Whether a kernel must pass its self-test before an op uses it.
     """
 
     target: Device | None = None
     name: str | None = None
     platform: str | None = None
+    self_test: bool = True
 
     @property
     def device(self) -> Device:
@@ -58,6 +60,22 @@ def selecting(**changes: Any) -> contextlib.AbstractContextManager[None]:
     return current(dataclasses.replace(current.value, **changes))
 
 
+@contextlib.contextmanager
+def without_self_tests() -> Iterator[None]:
+    """For whoever examines a kernel, and so needs it to run even if it is wrong."""
+    with selecting(self_test=False):
+        yield
+
+
+def targeting(device: Device) -> contextlib.AbstractContextManager[None]:
+    """A context in which ops choose for `device`. Only one of its generation can test a kernel."""
+    at_hand = Selection().device
+    is_here = dataclasses.replace(at_hand, name="") == Device(
+        device.platform, "", device.compute_capability
+    )
+    return selecting(target=device, self_test=is_here)
+
+
 def _describe(device: Any) -> Device:
     if device.platform != "gpu":
         return Device(device.platform, device.device_kind)
@@ -68,7 +86,7 @@ def _describe(device: Any) -> Device:
 
 
 # Ferrax's own names are listed, as one may be selected before the op that has it is imported.
-BUILT_IN_NAMES = frozenset({PORTABLE, "cpu", "cpu_features_first", "cudnn", "gpu"})
+BUILT_IN_NAMES = frozenset({PORTABLE, "cpu", "cpu_features_first", "cudnn", "gpu", "splash"})
 declared_names = set(BUILT_IN_NAMES)
 
 

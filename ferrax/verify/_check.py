@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrax._util.internals import quiet_callbacks
 from ferrax.rules import Op, registry
-from ferrax.rules.selection import current
+from ferrax.rules.selection import current, without_self_tests
 from ferrax.verify.checks._suite import SIZES, Call, Suite
 from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs import samples
@@ -19,6 +19,7 @@ from ferrax.verify.report.progress import step, task
 from ferrax.verify.report.results import Report
 
 
+@without_self_tests()
 def check(
     fn: Callable[..., Any],
     /,

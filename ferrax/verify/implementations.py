@@ -12,7 +12,7 @@ from flax import nnx
 from ferrax.graph.ir.jaxprs import custom_rule, declared_op, equations, scope
 from ferrax.rules import Implementation, Op, implementation
 from ferrax.rules.implementations import Choice
-from ferrax.rules.selection import PORTABLE, current
+from ferrax.rules.selection import PORTABLE, current, without_self_tests
 from ferrax.verify._check import check
 from ferrax.verify.inputs import samples
 from ferrax.verify.report._finding import Finding
@@ -21,6 +21,7 @@ from ferrax.verify.report.progress import step, task
 from ferrax.verify.report.results import NOT_RUN, Report
 
 
+@without_self_tests()
 def implementations_used(fn: Callable[..., Any], *args: Any) -> list[tuple[Op[...], str | None]]:
     """Each op in `fn(*args)` with the implementation that it gets, in order of first use.
 
@@ -36,6 +37,7 @@ def implementations_used(fn: Callable[..., Any], *args: Any) -> list[tuple[Op[..
     return list(used)
 
 
+@without_self_tests()
 def check_implementations(op: Op[...], example: Sequence[Any] = (), **options: Any) -> Report:
     """One report on all the implementations of an op that this machine can run.
 

@@ -23,8 +23,8 @@ from support import (
 from ferrax.kernels.cpu import attention as cpu
 from ferrax.kernels.portable import attention as portable
 from ferrax.kernels.portable import tiles
+from ferrax.ops._attention_passes import passes
 from ferrax.ops.attention import dot_product_attention as attention
-from ferrax.ops.attention import passes
 from ferrax.ops.positions import rope
 from ferrax.rules import Op
 

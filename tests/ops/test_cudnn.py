@@ -13,7 +13,9 @@ from jax.sharding import AxisType
 from support import assert_close, both_passes, in_float64, normal, quick_jit, wide
 
 import ferrax as fx
+from ferrax.kernels.gpu.attention import _Cudnn
 from ferrax.ops import dot_product_attention as attention
+from ferrax.verify.inputs.samples import choice_for
 
 plain = attention.rule.body
 slow = pytest.mark.slow
@@ -81,7 +83,7 @@ ALWAYS = ("odd", "window", "lengths", "mask for each head")
 def test_agrees_with_the_declared_body(name, kernel, monkeypatch):
     sizes, options = CALLS[name]
     if kernel is xla_attention:  # it does not give the divisor, by which a mask is guarded
-        monkeypatch.setattr("ferrax.kernels.gpu.attention._highest_masked_score", lambda *_: None)
+        monkeypatch.setattr(_Cudnn, "highest_masked_score", lambda *_: None)
     assert_matches(draw(**sizes), kernel, **options)
 
 
@@ -114,6 +116,51 @@ def test_a_query_that_would_see_through_a_mask_gets_nan(dtype, size):
     y, dq, _, _ = wide(with_cudnn(both_passes(attention, **options), g, q, k, v))
     assert np.isnan([y[0, 0], dq[0, 0]]).all()
     assert np.isfinite(y[1:]).all()
+
+
+@pytest.mark.sampled(2, rest="exhaustive")
+@slow
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (192, 192, {"mask": np.tri(192, dtype=bool)}),
+        (63, 63, {"segment_ids": np.arange(63) // 20}),
+        (64, 64, {}),
+        (64, 64, {"is_causal": True, "local_window_size": 9}),
+        (64, 70, {"is_causal": True, "local_window_size": 9}),
+        (70, 64, {"is_causal": True}),
+        (6, 64, {"key_value_seq_lengths": np.int32(60)}),
+    ],
+    ids=["mask", "segments", "plain", "window", "window and more keys", "causal", "lengths"],
+)
+def test_low_scores_beside_half_a_tile_of_keys_give_no_nan(queries, keys, options):
+    g, q, k, v = draw((), queries, keys, heads=1, key_heads=1)
+    q[..., 0], k[..., 0] = 128, -2.75  # every score is near -124
+    assert_matches([g, q, k, v], **options)
+
+
+@slow
+def test_the_stand_in_has_the_fault_of_half_a_tile():
+    g, q, k, v = draw((1,), 2, 64, heads=1, key_heads=1)
+    q[..., 0], k[..., 0] = 128, -2.75
+    run = both_passes(strict_attention, scale=8**-0.5, is_causal=False)
+    assert np.isnan(wide(quick_jit(run)(g, q, k, v))[1]).all()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("generation", "widest"),
+    [((8, 0), 128), ((8, 9), 128), ((9, 0), 256), ((10, 0), 128), ((12, 0), 128)],
+    ids=str,
+)
+def test_only_hopper_gets_wide_heads(generation, widest):
+    with as_on_a_gpu(generation=generation):
+        names = [choice_for(attention, drawn_heads(n)).name for n in (widest, widest + 8)]
+    assert names == ["cudnn", "portable"]
+
+
+def drawn_heads(features):
+    return dict(zip("qkv", draw(features=features)[1:], strict=True))
 
 
 @slow

@@ -13,12 +13,20 @@ from support import OPS, assert_close, in_ci, in_float64, normal, quick_jit, wid
 
 import ferrax as fx
 from ferrax import ops
+from ferrax.rules.samples import drawn
 from ferrax.rules.signatures import supply
 from ferrax.verify.inputs.samples import calls
 
 P = jax.P
 BATCH = 4
 TERMS = 24  # the longest sum in any sample
+
+# These kernels of attention take no float32, and none of its small samples.
+IN_HALF_PRECISION, HALF = ("cudnn", "splash"), jnp.bfloat16
+PACKED = {
+    **{"q": (5, 2, 8), "k": (5, 1, 8), "v": (5, 1, 8)},
+    **{"is_causal": True, "segment_ids": [1, 1, 1, 2, 2]},
+}
 
 
 @fx.rule(
@@ -57,9 +65,14 @@ def joined(outputs):
 class Case:
     """An op's first sample, as a function of its float arrays, beside a plain JAX reference."""
 
-    def __init__(self, op):
-        self.op, self.rule = op, op.rule
+    def __init__(self, op, implementation):
+        self.op, self.rule, self.implementation = op, op.rule, implementation
         self.arguments = calls(op.rule, np.random.default_rng(0))[0]
+        self.options, self.tolerance = {}, {"terms": TERMS}
+        if implementation in IN_HALF_PRECISION:
+            self.arguments = drawn(op.rule, PACKED, np.random.default_rng(0))
+            # The operands, the weights, the output and each result are rounded once.
+            self.options, self.tolerance = {"dtype": HALF}, {"terms": 0.5, "dtype": HALF}
         self.names = [n for n, x in self.arguments.items() if getattr(x, "dtype", 0) == np.float32]
         self.xs = tuple(self.arguments[name] for name in self.names)
         self.g = normal(*jax.eval_shape(self.call, *self.xs).shape) / 8
@@ -71,7 +84,7 @@ class Case:
         return {**self.arguments, **dict(zip(self.names, xs, strict=True))}
 
     def call(self, *xs):
-        return joined(self.op(**self.bound(xs)))
+        return joined(self.op(**self.bound(xs), **self.options))
 
     def body(self, *xs):
         return joined(self.rule.body(**self.bound(xs)))
@@ -94,11 +107,10 @@ class Case:
 
 ALL = {**OPS, "users_short_form": users_short_form, "users_long_form": users_long_form}
 # An op with several implementations is a case for each, as in "conv:portable" and "conv:cpu".
-# cuDNN takes no float32, and test_cudnn.py makes the same checks on it in half precision.
 CASES = [
     f"{name}:{each}" if op.rule.implementations else name
     for name, op in ALL.items()
-    for each in ["portable", *(i.name for i in op.rule.implementations if i.name != "cudnn")]
+    for each in ["portable", *(i.name for i in op.rule.implementations)]
 ]
 
 ALWAYS = {"tanh", "div", "sum", "softmax", "matmul", "layer_norm:cpu", "users_long_form"}
@@ -117,6 +129,8 @@ def pytest_generate_tests(metafunc):
         op, _, implementation = name.partition(":")
         if test is test_passes_the_checker:
             return [] if implementation in ("", "cpu") else [pytest.mark.exhaustive]
+        if implementation == "cudnn":  # CI has test_cudnn.py
+            return [pytest.mark.exhaustive]
         if name in ALWAYS:
             return []
         if test is test_lowers_for_cpu_cuda_and_tpu:
@@ -131,9 +145,8 @@ def pytest_generate_tests(metafunc):
 def case(request):
     name, _, implementation = request.param.partition(":")
     with running(implementation) if implementation else contextlib.nullcontext():
-        case = Case(ALL[name])
+        case = Case(ALL[name], implementation)
         assert not implementation or chosen(case.call, *case.xs) == {implementation}
-        case.implementation = implementation
         yield case
     jax.clear_caches()
 
@@ -184,7 +197,7 @@ def test_vmap_scan_cond_and_checkpoint(case):
 
     ways = [jax.grad(case.over_batch(case.loss)), jax.grad(scanned), per_example]
     for got in quick_jit(lambda xs: [way(xs) for way in ways])((case.batch, *case.xs[1:])):
-        assert_close(got, case.batch_gradient, terms=TERMS)
+        assert_close(got, case.batch_gradient, **case.tolerance)
 
 
 @pytest.mark.sampled
@@ -210,7 +223,7 @@ def test_vmap_along_the_last_axis_under_jit(case):
     xs = (np.moveaxis(case.batch, 0, -1), *case.xs[1:])
     got = quick_jit(functools.partial(derivatives, case.call))(xs)
     want = in_float64(functools.partial(derivatives, case.body), xs)
-    assert_close(got, want, terms=TERMS)
+    assert_close(got, want, **case.tolerance)
 
 
 @pytest.mark.sampled
@@ -228,7 +241,7 @@ def test_two_vmaps_along_the_last_axes_under_jit(case):
     xs = (np.moveaxis(square, (0, 1), (-2, -1)), *case.xs[1:])
     got = quick_jit(functools.partial(value_and_grad, case.call))(xs)
     want = in_float64(functools.partial(value_and_grad, case.body), xs)
-    assert_close(got, want, terms=TERMS)
+    assert_close(got, want, **case.tolerance)
 
 
 @pytest.mark.slow
@@ -245,7 +258,7 @@ def test_hessian_inside_scan_and_forward_mode(case):
 
     got = quick_jit(functools.partial(derivatives, case.call, fx.forward_mode))(case.xs)
     want = in_float64(functools.partial(derivatives, case.body, lambda f: f), case.xs)
-    assert_close(got, want, terms=TERMS)
+    assert_close(got, want, **case.tolerance)
 
 
 @pytest.mark.sampled
@@ -266,7 +279,7 @@ def test_a_sharded_batch_with_replicated_weights(case, kind):
             (case.batch, *case.xs[1:]), tuple(NamedSharding(mesh, s) for s in specs)
         )
         got = quick_jit(jax.grad(loss))(xs)
-    assert_close(got, case.batch_gradient, terms=TERMS)
+    assert_close(got, case.batch_gradient, **case.tolerance)
 
 
 @pytest.mark.sampled
@@ -286,6 +299,8 @@ def test_explicit_sharding_of_any_axis_that_plain_jax_allows(case):
 
 @pytest.mark.slow
 def test_each_float_dtype(case):
+    if case.implementation in IN_HALF_PRECISION:
+        pytest.skip("the other tests run it in half precision")
     dtypes = [jnp.float16, jnp.bfloat16, jnp.float64]
 
     def both(call, loss, xs):

@@ -45,6 +45,7 @@ def kernel(name="host", *, platform="cpu", gain=1, **fields):
         platform=platform,
         forward=lambda x: (gain * on_host(np.sin, x), on_host(np.cos, x)),
         backward=lambda g, saved: {"x": gain * on_host(np.copy, g * saved)},
+        self_test=False,
         **fields,
     )
 
@@ -146,7 +147,9 @@ def test_the_checker_judges_the_implementation_that_runs(gain, verdict):
 
 def implementation(**changes):
     passes = {"forward": lambda x: (jnp.sin(x), x), "backward": lambda g: {"x": g}}
-    return Implementation(**{"name": "mine", "platform": "cpu", **passes, **changes})
+    return Implementation(
+        **{"name": "mine", "platform": "cpu", **passes, **changes}, self_test=False
+    )
 
 
 @pytest.mark.parametrize(
@@ -221,7 +224,7 @@ def test_the_checker_says_when_the_selected_implementation_did_not_run():
 def test_mistakes_in_an_implementation_name_it():
     with pytest.raises(TypeError, match="why_slower= of 'host' must be a function, not 'no'"):
         kernel(why_slower="no")
-    forgetful = Implementation("host", platform="cpu", forward=lambda x: x, backward=lambda g: g)
+    forgetful = implementation(name="host", forward=lambda x: x)
     with pytest.raises(TypeError, match=r"'host'\): forward= must return \(output, saved"):
         declared(forgetful)(X[:2])
 
@@ -242,4 +245,7 @@ def test_the_built_in_names_are_those_that_the_ops_declare():
 def test_a_name_can_be_selected_before_any_op_is_imported():
     program = "import ferrax as fx\nwith fx.implementation('cudnn'), fx.implementation('cudn'): ..."
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "'cudn'. The names are: cpu, cpu_features_first, cudnn, gpu, portable." in result.stderr
+    assert (
+        "'cudn'. The names are: cpu, cpu_features_first, cudnn, gpu, portable, splash."
+        in result.stderr
+    )

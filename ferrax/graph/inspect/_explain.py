@@ -11,8 +11,9 @@ from ferrax.graph.inspect._folding import first_alike, title
 from ferrax.graph.inspect._gpu_cost import Kernel, kernels_of
 from ferrax.graph.inspect._program import Program
 from ferrax.graph.inspect._steps import Step, steps_of
-from ferrax.graph.inspect._target import Gpu, Target, current_gpu, explaining_failures
+from ferrax.graph.inspect._target import Gpu, Target, current_target, explaining_failures
 from ferrax.graph.jit._compile import Compiled
+from ferrax.rules import Device
 
 # JAX reserves this share of a GPU's memory at the start, and allocates only within it.
 _RESERVED_SHARE = 0.75
@@ -51,12 +52,12 @@ class Explanation:
         flops: Two for each product in a matmul or a convolution, and one for each element of
             other arithmetic. A `scan` counts every step, a `cond` its dearest branch, and a
             `while` one step.
-        peak_bytes: XLA's figure for arguments, outputs and temporaries, on one device.
+        peak_bytes: XLA's figure for arguments, outputs and temporaries, on one device. For a
+            TPU target nothing is compiled, so it is `None`.
         temporary_bytes: The temporaries among those.
         implementations: For the ops that have several: `op`, `name`, `reason` and `calls`.
-        device: Within `ferrax.target`, the name of the GPU. Otherwise it is `None`, and so are
-            the rest.
-        device_bytes: The memory of that GPU.
+        device: Within `ferrax.target`, the name of the GPU or TPU. Otherwise it is `None`.
+        device_bytes: The memory of the target. This and the rest are `None` unless that is a GPU.
         kernels: What XLA compiled for it, each with its `name`, `kind`, `launches`,
             `moved_bytes`, `flops` and `modelled_seconds`.
         moved_bytes: What all kernels read and write.
@@ -64,7 +65,7 @@ class Explanation:
         modelled_seconds: A rough time, from each kernel's bytes and FLOPs. Nothing was run.
     """
 
-    def __init__(self, program: Program, lowered: Any, gpu: Gpu | None = None) -> None:
+    def __init__(self, program: Program, lowered: Any, target: Device | None = None) -> None:
         self.steps = tuple(steps_of(program))
         self.rules = tuple(dict.fromkeys(step.rule for step in self.steps if step.rule))
         self.rewrites = tuple(dict.fromkeys(step.rewrite for step in self.steps if step.rewrite))
@@ -78,15 +79,19 @@ class Explanation:
             if step._choice and step.phase != "backward"
         )
         self.implementations = tuple(ImplementationUse(*use, calls) for use, calls in uses.items())
-        with explaining_failures() if gpu else contextlib.nullcontext():
-            compiled = lowered.compile()
-        memory = compiled.memory_analysis()
-        self.temporary_bytes: int = memory.temp_size_in_bytes
-        outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self.peak_bytes: int = memory.argument_size_in_bytes + outputs + self.temporary_bytes
+        gpu = target if isinstance(target, Gpu) else None
+        self.temporary_bytes: int | None = None
+        self.peak_bytes: int | None = None
+        if gpu or not target:
+            with explaining_failures() if gpu else contextlib.nullcontext():
+                compiled = lowered.compile()
+            memory = compiled.memory_analysis()
+            self.temporary_bytes = memory.temp_size_in_bytes
+            outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            self.peak_bytes = memory.argument_size_in_bytes + outputs + self.temporary_bytes
         self._lowered = lowered
 
-        self.device = gpu.name if gpu else None
+        self.device = target.name if target else None
         self.device_bytes = gpu.memory if gpu else None
         self.kernels: tuple[Kernel, ...] | None = None
         self.moved_bytes: int | None = None
@@ -125,7 +130,9 @@ class Explanation:
             *self._about_near_misses(),
             f"Saved for the backward pass: {size(self.saved_bytes)}",
             f"FLOPs: {amount(self.flops)}",
-            f"Peak memory: {size(self.peak_bytes)} ({size(self.temporary_bytes)} temporary)",
+            f"Lowered for {self.device}, not compiled or run"
+            if self.peak_bytes is None or self.temporary_bytes is None
+            else f"Peak memory: {size(self.peak_bytes)} ({size(self.temporary_bytes)} temporary)",
             *(
                 f"{use.op} x{use.calls}: {use.name}" + f" ({use.reason})" * bool(use.reason)
                 for use in self.implementations
@@ -166,7 +173,7 @@ class Explanation:
         ]
 
     def _about_the_gpu(self) -> list[str]:
-        if self.kernels is None or self.device_bytes is None:
+        if self.kernels is None or self.device_bytes is None or self.peak_bytes is None:
             return []
         share = self.peak_bytes / self.device_bytes
         verdict = "it fits" if share <= 1 else "it does not fit"
@@ -195,7 +202,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     `fn` is a training step, a module or any other function, compiled or not. It is traced and
     compiled, but not run, and its arguments do not change. They may be abstract: models from
     `nnx.eval_shape`, and `jax.ShapeDtypeStruct`s. Within `ferrax.target` it is compiled for that
-    GPU.
+    GPU, or lowered for that TPU.
 
     The modules are those of the NNX and Equinox models among the arguments, and of any Linen model
     that `fn` applies.
@@ -210,11 +217,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     gradient, keeps its own rows. Saved bytes and FLOPs are counted in the trace, so XLA may need
     less.
     """
-    gpu = current_gpu()
-    device = gpu and Target(gpu).devices()[0]
+    target = current_target()
+    absent_gpu = Target(target).devices()[0] if isinstance(target, Gpu) else None
     program = Program(fn, args, kwargs)
-    if gpu:
-        return Explanation(program, program.lower(device), gpu)
+    if target:
+        return Explanation(program, program.lower(absent_gpu, target.platform), target)
     if isinstance(getattr(fn, "__func__", None), Compiled):
         fn, args = fn.__func__, (fn.__self__, *args)  # type: ignore[attr-defined]
     if isinstance(fn, Compiled):

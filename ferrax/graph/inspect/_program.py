@@ -167,9 +167,11 @@ class Program:
         self.calls = [(label.path, output) for label, output in calls if not label.model]
         return jaxpr
 
-    def lower(self, absent_device: Any = None) -> Any:
-        """Lower with the donations that `fn` asks for. `absent_device` is a device to compile for
-        that is not present, so it gets the arguments' types only."""
+    def lower(self, absent_device: Any = None, platform: str | None = None) -> Any:
+        """Lower with the donations that `fn` asks for, by default for the arguments' platform.
+
+        `absent_device` is one to compile for that is not present, so it gets only their types.
+        """
         inner = donated_inputs(self.jaxpr)
         donated = [i for i, (_, x) in enumerate(self.inputs) if inner[i] or id(x) in self._donated]
         run = jax.jit(jax.extend.core.jaxpr_as_fun(self.jaxpr), donate_argnums=donated)
@@ -178,7 +180,7 @@ class Program:
             arrays = _placed(arrays, self.jaxpr.in_avals, absent_device)
         with warnings.catch_warnings():  # state that does not change is no output here
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            return run.lower(*arrays)
+            return run.trace(*arrays).lower(lowering_platforms=(platform,) if platform else None)
 
     def module_at(self, scope: str) -> str | None:
         """The path of the innermost module that a scope names."""

@@ -1,4 +1,4 @@
-"""Compiling for a GPU that is not there."""
+"""Compiling for a GPU, or lowering for a TPU, that is not there."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ import jax
 
 from ferrax._util.arguments import require_counts
 from ferrax.rules import Device
-from ferrax.rules.selection import current, selecting
+from ferrax.rules.selection import current, targeting
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 _HOW_TO_INSTALL = (
@@ -103,33 +103,42 @@ GPUS = {
         shared_memory=64 * _KIB, threads=1024,
     ),
 }  # fmt: skip
+_TARGETS = {**GPUS, "v5e": Device("tpu", "TPU v5 lite"), "v6e": Device("tpu", "TPU v6 lite")}
 
 
 class Target:
     """What `with ferrax.target(...)` gives."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     def devices(self, count: int = 1) -> list[Any]:
         """Devices that can be compiled for, but hold no arrays. A mesh may be made of them."""
         require_counts(count=count)
-        return _devices(self._gpu, count)
+        if not isinstance(self._device, Gpu):
+            raise NotImplementedError(
+                f"There is no compiler for a {self._device.name} without the chip, and so no "
+                "devices. To lower a program for several, shard over a jax.sharding.AbstractMesh."
+            )
+        return _devices(self._device, count)
 
 
 @contextlib.contextmanager
 def target(name: str) -> Iterator[Target]:
-    """Within this context, ops choose their implementations as for a GPU, present or not.
+    """Within this context, ops choose their implementations as for a GPU or a TPU, present or not.
 
-    `ferrax.explain` then compiles for that GPU, which needs the extra `target`. Functions that are
-    called still run on the devices at hand, with portable code in place of a GPU's kernels.
+    `ferrax.explain` then compiles for that GPU, which needs the extra `target`. For a TPU it only
+    lowers, which needs nothing, and so reports no memory. Functions that are called still run on
+    the devices at hand, with portable code in place of another platform's kernels.
 
     Args:
-        name: `"h100"`, `"a100"` (80 GB), `"a100-40gb"`, `"l4"` or `"t4"`.
+        name: The GPU `"h100"`, `"a100"` (80 GB), `"a100-40gb"`, `"l4"` or `"t4"`, or the TPU
+            `"v5e"` or `"v6e"`.
 
-    The context's value has `devices(n)`, which gives devices for a mesh that `jax.jit(...).lower`
-    can compile for. Leaving the context restores every choice, and traces made inside it are cached
-    apart from the others.
+    For a GPU the context's value has `devices(n)`, which gives devices for a mesh that
+    `jax.jit(...).lower` can compile for. Leaving the context restores every choice, and traces made
+    inside it are cached apart from the others. A kernel's self-test runs only if the device at hand
+    is of the target's generation.
 
     JAX asks a real device before it gives cuDNN more than 128 features a head. For such heads a
     report shows the fallback, though an H100 runs up to 256 in cuDNN. A function with a host
@@ -138,16 +147,16 @@ def target(name: str) -> Iterator[Target]:
     The extra installs jax 0.11.2. Without a device, jax 0.10.2 finds no tiling for some products,
     and 0.12.1 does not compile cuDNN's attention.
     """
-    if (gpu := GPUS.get(str(name).lower())) is None:
-        raise ValueError(f"There is no target named {name!r}. Use one of: {', '.join(GPUS)}.")
-    with selecting(target=gpu):
-        yield Target(gpu)
+    if (device := _TARGETS.get(str(name).lower())) is None:
+        raise ValueError(f"There is no target named {name!r}. Use one of: {', '.join(_TARGETS)}.")
+    with targeting(device):
+        yield Target(device)
 
 
-def current_gpu() -> Gpu | None:
-    """The GPU of the `target` context that this runs in."""
+def current_target() -> Device | None:
+    """The device of the `target` context that this runs in."""
     device = current.value.target
-    return device if isinstance(device, Gpu) else None
+    return device if device in _TARGETS.values() else None
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from ferrax._util.text import readable
 from ferrax.graph.ir.jaxprs import CustomRule, equations, scope
 from ferrax.rules import Op
 from ferrax.rules.implementations import Choice
+from ferrax.rules.samples import EVERYWHERE
 from ferrax.rules.selection import current
 from ferrax.verify.checks._coverage import Coverage
 from ferrax.verify.checks._kernels import KernelCheck, has_kernel
@@ -35,7 +36,7 @@ from ferrax.verify.inputs._custom_rules import (
     without_rules,
 )
 from ferrax.verify.inputs._definitions import declared_on
-from ferrax.verify.inputs._search import EVERYWHERE, Search, thresholds
+from ferrax.verify.inputs._search import Search, thresholds
 from ferrax.verify.numerics._eager import EagerFunction
 from ferrax.verify.numerics._honest_error import coarsest_dtype
 from ferrax.verify.numerics._traced import (

@@ -17,7 +17,7 @@ from ferrax._util.internals import users_function
 from ferrax._util.nodes import is_node
 from ferrax.rules import Op
 from ferrax.rules.declaration import Rule
-from ferrax.verify.inputs._search import EVERYWHERE, Interval
+from ferrax.rules.samples import EVERYWHERE, Interval
 from ferrax.verify.numerics._traced import Arrays, FlatFunction, Probe, TracedFunction, real_parts
 
 Domain = Interval | Mapping[str | int, Interval] | None

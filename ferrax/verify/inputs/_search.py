@@ -1,21 +1,19 @@
 """Generating, from one example, the inputs at which rules tend to go wrong."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import RULES, equations, literals
+from ferrax.rules.samples import Interval, within
 from ferrax.verify.inputs._boundaries import probes_beside_thresholds
 from ferrax.verify.numerics._comparison import ORDINARY_SIZES
 from ferrax.verify.numerics._float64 import is_inexact
 from ferrax.verify.numerics._traced import Arrays, Probe, TracedFunction, as_stored
 
-Interval = tuple[float, float]
 _Recipe = tuple[str, Callable[[], Probe]]  # the kind of a probe, and a function that makes it
-EVERYWHERE = (-math.inf, math.inf)
 
 # The input magnitudes of the "scaled" and the "extreme" probes.
 _SCALES = (1, 0.1, 4, 20, 1e-3, 100, 1e3)
@@ -251,18 +249,3 @@ class Search:
             new = within(np.where(np.isfinite(x), new, x), self.domains[i], self.rng)
             xs.append(as_stored(new, like))
         return Probe(kind, xs, cotangents(self.traced, self.rng, cotangent))
-
-
-def within(x: np.ndarray, domain: Interval, rng: np.random.Generator) -> np.ndarray:
-    """`x`, with the elements outside an open interval replaced by some inside it."""
-    low, high = domain
-    if domain == EVERYWHERE:
-        return x
-    if math.isfinite(low) and math.isfinite(high):
-        inside = low + (high - low) * rng.uniform(0.02, 0.98, x.shape)
-    else:
-        edge, inward = (low, 1) if math.isfinite(low) else (high, -1)
-        inside = edge + inward * np.where(
-            x == edge, 1, np.maximum(np.abs(x - edge), 1e-3 * abs(edge))
-        )
-    return np.where((low < x) & (x < high), x, inside)

@@ -12,10 +12,10 @@ from ferrax.graph.ir.jaxprs import equations, scope
 from ferrax.rules import Implementation, Op
 from ferrax.rules.declaration import Rule
 from ferrax.rules.implementations import Choice
+from ferrax.rules.samples import drawn
 from ferrax.rules.selection import PORTABLE
 from ferrax.rules.signatures import supply
 from ferrax.verify.inputs._call import ExampleCall
-from ferrax.verify.inputs._search import EVERYWHERE, within
 from ferrax.verify.numerics._traced import Pullback, TracedFunction
 
 _STRETCHES = (1, 8, 64, 128)
@@ -53,7 +53,7 @@ def calls(rule: Rule, rng: np.random.Generator, stretch: int = 1) -> list[dict[s
             if name in rule.operands and isinstance(given, tuple)
         }
         if stretch == 1 or sum(map(math.prod, longer.values())) <= _MOST_ELEMENTS:
-            stretched.append(_as_arrays(rule, {**sample, **longer}, rng))
+            stretched.append(drawn(rule, {**sample, **longer}, rng))
     return stretched
 
 
@@ -66,7 +66,7 @@ def supported_calls(
     suits it, as with a kernel of a fixed block size, they are tried with longer axes.
     """
     rule, reasons = op.rule, list[str]()
-    own = [_as_arrays(rule, sample, rng) for sample in implementation.samples]
+    own = [drawn(rule, sample, rng) for sample in implementation.samples]
     for stretch in _STRETCHES:
         found = []
         for call in [*own, *calls(rule, rng, stretch)]:
@@ -99,19 +99,6 @@ def choice_for(op: Op[...], call: Mapping[str, Any]) -> Choice:
     traced = jax.make_jaxpr(lambda: op(*bound.args, **bound.kwargs))()
     choices = (Choice.in_scope(scope(equation)) for equation in equations(traced))
     return next(filter(None, choices), Choice(PORTABLE))
-
-
-def _as_arrays(rule: Rule, sample: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    def argument(name: str, given: Any) -> Any:
-        if name not in rule.operands or given is None:
-            return given
-        if isinstance(given, tuple):
-            given = within(rng.normal(size=given), rule.domain.get(name, EVERYWHERE), rng)
-        array = np.asarray(given)
-        narrow = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
-        return array.astype(narrow.get(array.dtype, array.dtype))
-
-    return {name: argument(name, given) for name, given in sample.items()}
 
 
 def surrogate_pullback(rule: Rule, call: ExampleCall, traced: TracedFunction) -> Pullback:

@@ -1,14 +1,13 @@
-"""cuDNN's attention as two passes over plain arrays, which `vmap` and a mesh may divide freely.
+"""Letting `vmap` and a mesh divide a pass of cuDNN's attention freely.
 
-JAX's own rules for it raise on many such calls: a key that `vmap` shares, a mask that heads share,
-a sharded sequence, or keys that are sharded otherwise than the queries.
+JAX's own rules for cuDNN raise on many such calls: a key that `vmap` shares, a mask that heads
+share, a sharded sequence, or keys that are sharded otherwise than the queries.
 
 Arrays travel in dicts, under the names of `_AXES`.
 """
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 
+from ferrax.kernels.portable.tiles import Arrays
 from ferrax.rules.arrays import vary_with
-
-Arrays = dict[str, Array]
-Kernel = Callable[..., Array]  # takes the arguments of `jax.nn.dot_product_attention`
 
 # b: examples, t: queries, s: keys, n: heads, k: key heads, d: features.
 _AXES = {
@@ -29,63 +26,12 @@ _AXES = {
     "mask": "bnts",  # its examples and heads may have size 1
     "log_total": "bnt",
 }
-_OPTIONAL = ("mask", "query_seq_lengths", "key_value_seq_lengths")
 
 
-def attention(*args: Any, **kwargs: Any) -> Array:
-    return jax.nn.dot_product_attention(*args, **kwargs, implementation="cudnn")
-
-
-def forward(kernel: Kernel, arrays: Arrays, needs_total: bool = False) -> Arrays:
-    """The output `y`, and `log_total`, the log of each softmax's divisor.
-
-    If JAX does not give the latter, it is 0, or an error if the caller `needs_total`.
-    """
-
-    def run(arrays: Arrays) -> Arrays:
-        y, _, leaves, places = _linearized(kernel, arrays)
-        if places is None and needs_total:
-            raise NotImplementedError("the divisor of the softmax is not among the saved values")
-        if places is None:
-            return {"y": y, "log_total": jnp.zeros_like(y[..., 0], jnp.float32).swapaxes(1, 2)}
-        return {"y": y, "log_total": leaves[places[1]]}
-
-    return _by_examples_and_heads(run, arrays, {"y": "btnd", "log_total": "bnt"})
-
-
-def backward(kernel: Kernel, arrays: Arrays) -> Arrays:
-    """The gradients of q, k and v, given also the results of `forward` and the cotangent `g`."""
-
-    def run(arrays: Arrays) -> Arrays:
-        _, structure, leaves, places = _linearized(kernel, arrays)
-        if places is not None:  # nothing then reads this second forward pass, so XLA drops it
-            leaves[places[0]], leaves[places[1]] = arrays["y"], arrays["log_total"]
-        return dict(zip("qkv", jax.tree.unflatten(structure, leaves)(arrays["g"]), strict=True))
-
-    return _by_examples_and_heads(run, arrays, {name: _AXES[name] for name in "qkv"})
-
-
-def _linearized(kernel: Kernel, arrays: Arrays) -> tuple[Array, Any, list[Any], Any]:
-    """The output, the pullback's structure and leaves, and the places of `y` and `log_total`.
-
-    JAX has no public backward function. If its pullback ever holds other values, the places are
-    `None`, and the backward pass runs the forward one again: that costs time, never correctness.
-    """
-    options = {name: arrays[name] for name in _OPTIONAL if name in arrays}
-    y, pullback = jax.vjp(functools.partial(kernel, **options), *(arrays[name] for name in "qkv"))
-    leaves, structure = jax.tree.flatten(pullback)
-    batch, queries, heads, _ = y.shape
-    outputs = [i for i, leaf in enumerate(leaves) if leaf is y]
-    wanted = (batch, heads, queries), jnp.float32
-    totals = [i for i, leaf in enumerate(leaves) if (leaf.shape, leaf.dtype) == wanted]
-    found = len(outputs) == len(totals) == 1
-    return y, structure, leaves, (outputs[0], totals[0]) if found else None
-
-
-def _by_examples_and_heads(
-    fn: Callable[[Arrays], Arrays], arrays: Arrays, results: dict[str, str]
+def by_examples_and_heads(
+    fn: Callable[[Arrays], Arrays], arrays: Arrays, results: Sequence[str]
 ) -> Arrays:
-    """`fn(arrays)`, for a function that treats examples and key heads independently."""
+    """The named results of `fn(arrays)`, which treats examples and key heads independently."""
 
     @jax.custom_batching.custom_vmap
     def run(arrays: Arrays) -> Arrays:
@@ -109,7 +55,7 @@ def _by_examples_and_heads(
     return run(arrays)
 
 
-def _partitioned(fn: Callable[[Arrays], Arrays], arrays: Arrays, results: dict[str, str]) -> Arrays:
+def _partitioned(fn: Callable[[Arrays], Arrays], arrays: Arrays, results: Sequence[str]) -> Arrays:
     """`fn` on each device's examples and heads, which are divided as those of the queries are."""
     names, (batch, _, heads, _), key_heads = list(arrays), arrays["q"].shape, arrays["k"].shape[2]
 

@@ -114,7 +114,7 @@ def export(
     # An export for one platform gets that platform's implementations if they are plain JAX. Library
     # kernels are never exported.
     selection = {"target": Device(platforms[0])} if len(platforms) == 1 else {"name": PORTABLE}
-    with selecting(**selection):
+    with selecting(**selection, self_test=False):
         exported = jax.export.export(jax.jit(pure), platforms=platforms)(
             *example_args, **example_kwargs
         )

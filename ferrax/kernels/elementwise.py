@@ -1,6 +1,5 @@
 """The elementwise functions that activations are built on."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.cpu import elementwise as cpu
+from ferrax.kernels.portable import accurate
 from ferrax.rules.selection import on_cpu
 
 _Function = Callable[[Array], Array]
@@ -21,9 +21,9 @@ def _in_float32_on_cpu(tuned: _Function, portable: _Function, x: Array) -> Array
 
 def decay(x: Array) -> Array:
     """exp(-|x|)."""
-    return _in_float32_on_cpu(cpu.exp_of_negative, jnp.exp, -jnp.abs(x))
+    return _in_float32_on_cpu(cpu.exp_of_negative, accurate.exp, -jnp.abs(x))
 
 
 def normal_cdf(x: Array) -> Array:
     """The distribution function of the standard normal."""
-    return _in_float32_on_cpu(cpu.normal_cdf, lambda x: jax.lax.erfc(-x * math.sqrt(0.5)) / 2, x)
+    return _in_float32_on_cpu(cpu.normal_cdf, accurate.normal_cdf, x)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.losses import peak_and_others, soft_gradient, soft_losses
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times, times_unit
 from ferrax.kernels.portable.softmax import (
     exp_below,
@@ -66,7 +67,7 @@ def _soft_targets(labels: Array, class_weights: Array | None, smoothing: float) 
 
 def _log_total(summary: Summary) -> Array:
     excess = summary.others + (summary.own - 1)
-    return jnp.log1p(jnp.where(summary.peak == -jnp.inf, 0 * excess, excess))
+    return accurate.log1p(jnp.where(summary.peak == -jnp.inf, 0 * excess, excess))
 
 
 def _logit_of_label(logits: Array, labels: Array) -> Array:
@@ -115,7 +116,7 @@ def _label_losses(chosen: Array, summary: Summary) -> Array:
     """-log(p[label]). If the label has the largest logit, log1p keeps the slope from cancelling."""
     on_top = summary.own == 1
     odds = summary.others / jnp.where(on_top, summary.own, 1)
-    return jnp.where(on_top, jnp.log1p(odds), _gap(chosen, summary.peak) + _log_total(summary))
+    return jnp.where(on_top, accurate.log1p(odds), _gap(chosen, summary.peak) + _log_total(summary))
 
 
 def _plain_probabilities(

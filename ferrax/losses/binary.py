@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times
 from ferrax.losses._checks import (
     check_binary,
@@ -21,7 +22,7 @@ from ferrax.losses._checks import (
 from ferrax.losses._labels import binary
 from ferrax.losses._pointwise import pointwise, ratio
 from ferrax.losses._weighting import Reduction, plainly_reduced
-from ferrax.ops.activations import sigmoid, softplus
+from ferrax.ops.activations import sigmoid, softplus, tanh
 from ferrax.ops.powers import pow
 from ferrax.rules import rule
 
@@ -127,7 +128,7 @@ def _nan_if_out_of_range(p: Array) -> Array:
 
 def _probabilities_term(probabilities: Array, targets: Array) -> Array:
     p, t = _nan_if_out_of_range(probabilities), binary(targets, probabilities.dtype)
-    return times(t, -jnp.log(p)) + times(1 - t, -jnp.log1p(-p))
+    return times(t, -accurate.log(p)) + times(1 - t, -accurate.log1p(-p))
 
 
 def _probabilities_slope(probabilities: Array, targets: Array) -> Array:
@@ -148,7 +149,7 @@ def _validate_probabilities(probabilities: Any, targets: Any, reduction: str, we
     **pointwise(
         _probabilities_term,
         probabilities=_probabilities_slope,
-        targets=lambda probabilities: jnp.log1p(-probabilities) - jnp.log(probabilities),
+        targets=lambda probabilities: accurate.log1p(-probabilities) - accurate.log(probabilities),
     ),
     formula=(
         "probabilities: s * ((1 - t) / (1 - p) - t / p), with 0 / 0 = 0; "
@@ -218,7 +219,7 @@ def _focal_slope(logits: Array, targets: Array, alpha: float | None, gamma: floa
 
 def _focal_target_slope(logits: Array, targets: Array, alpha: float | None, gamma: float) -> Array:
     miss, entropy = _wrong_probability(logits, targets), _logits_term(logits, targets, None)
-    through_miss = times(-gamma * jnp.tanh(logits / 2), ratio(entropy, miss))
+    through_miss = times(-gamma * tanh(logits / 2), ratio(entropy, miss))
     slope = _alpha_weight(targets, alpha) * (through_miss - logits)
     return times(pow(miss, gamma), slope if alpha is None else slope + (2 * alpha - 1) * entropy)
 

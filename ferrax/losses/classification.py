@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times, times_unit
 from ferrax.losses._checks import (
     check_labels,
@@ -176,11 +177,11 @@ def nll(
 
 
 def _probabilities(targets: Array, log_targets: bool) -> Array:
-    return jnp.exp(targets) if log_targets else targets
+    return accurate.exp(targets) if log_targets else targets
 
 
 def _log_ratio(log_predictions: Array, targets: Array, log_targets: bool) -> Array:
-    return (targets if log_targets else jnp.log(targets)) - log_predictions
+    return (targets if log_targets else accurate.log(targets)) - log_predictions
 
 
 def _kl_term(log_predictions: Array, targets: Array, log_targets: bool) -> Array:
@@ -191,7 +192,7 @@ def _kl_term(log_predictions: Array, targets: Array, log_targets: bool) -> Array
 def _kl_target_slope(log_predictions: Array, targets: Array, log_targets: bool) -> Array:
     slope = _log_ratio(log_predictions, targets, log_targets) + 1
     if log_targets:
-        return times(jnp.exp(targets), slope)
+        return times(accurate.exp(targets), slope)
     return jnp.where((targets == 0) & (log_predictions == -jnp.inf), 0, slope)  # a masked class
 
 

@@ -9,6 +9,7 @@ from jax import Array
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times
 from ferrax.losses._checks import (
     check_broadcast,
@@ -41,7 +42,7 @@ def _gaussian_term(
 ) -> Array:
     # error^2 can overflow or underflow even where error^2 / v does not.
     error, v = means - targets, _floored(variances, epsilon)
-    return jnp.log(v) / 2 + error * (div(error, v) / 2) + full * _HALF_LOG_TAU
+    return accurate.log(v) / 2 + error * (div(error, v) / 2) + full * _HALF_LOG_TAU
 
 
 def _mean_slope(means: Array, targets: Array, variances: Array, epsilon: float) -> Array:
@@ -113,11 +114,11 @@ def gaussian_nll(
 
 
 def _log_rate(predictions: Array, log_input: bool) -> Array:
-    return predictions if log_input else jnp.log(predictions)
+    return predictions if log_input else accurate.log(predictions)
 
 
 def _poisson_term(predictions: Array, targets: Array, log_input: bool, full: bool) -> Array:
-    rate = jnp.exp(predictions) if log_input else _nan_if_negative(predictions)
+    rate = accurate.exp(predictions) if log_input else _nan_if_negative(predictions)
     count_term = times(targets, _log_rate(predictions, log_input))
     term = rate - jnp.where((predictions == jnp.inf) & jnp.isinf(count_term), 0, count_term)
     return term + gammaln(targets + 1) if full else term
@@ -128,7 +129,7 @@ def _poisson_slope(predictions: Array, targets: Array, log_input: bool) -> Array
         return 1 - ratio(targets, _nan_if_negative(predictions))
     # For a target of 1 the loss has its minimum at x = 0, where exp(x) - 1 would cancel.
     near = jnp.abs(predictions) < 0.5
-    return jnp.where(near, expm1(predictions) + (1 - targets), jnp.exp(predictions) - targets)
+    return jnp.where(near, expm1(predictions) + (1 - targets), accurate.exp(predictions) - targets)
 
 
 def _count_slope(predictions: Array, targets: Array, log_input: bool, full: bool) -> Array:

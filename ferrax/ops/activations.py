@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from ferrax._util.axes import one_axis
 from ferrax.kernels.elementwise import decay
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times
 from ferrax.ops._normal import _normal_cdf, _normal_density
 from ferrax.rules import rule
@@ -55,6 +56,7 @@ def sigmoid(x: ArrayLike) -> Array:
 
 @rule(
     grads={"x": lambda g, x: g * (4 * _sigmoid_slope(2 * x))},
+    value=lambda x: accurate.tanh(x),
     formula="g * 4e / (1 + e)^2, with e = exp(-2|x|)",
     elementwise=True,
 )
@@ -103,7 +105,7 @@ silu = swish
 
 @rule(
     grads={"x": lambda g, x: g * sigmoid(x)},
-    value=lambda x: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))),
+    value=lambda x: jnp.maximum(x, 0) + accurate.log1p(accurate.exp(-jnp.abs(x))),
     formula="g * sigmoid(x)",
     elementwise=True,
 )
@@ -227,6 +229,11 @@ def _validate_halves(x: Array, axis: int) -> None:
         raise ValueError(f"axis {axis} is split into values and gates, so its size must be even.")
 
 
+def _glu(x: Array, axis: int) -> Array:
+    a, b = jnp.split(x, 2, axis)
+    return a * (1 / (1 + accurate.exp(-b)))
+
+
 def _glu_grad(g: Array, x: Array, axis: int) -> Array:
     a, b = jnp.split(x, 2, axis)
     return jnp.concatenate([times(g, sigmoid(b)), times(g, a * _sigmoid_slope(b))], axis)
@@ -234,6 +241,7 @@ def _glu_grad(g: Array, x: Array, axis: int) -> Array:
 
 @rule(
     grads={"x": _glu_grad},
+    value=_glu,
     formula="[g * sigmoid(b), g * a * sigmoid'(b)], with x = [a, b]",
     validate=_validate_halves,
     samples=[{"x": (3, 4)}, {"x": (4, 4), "axis": 0}, {"x": [1.0, -2.0, 20.0, -20.0]}],
@@ -293,7 +301,10 @@ def _squareplus_grad(g: Array, x: Array, b: Array) -> Array:
 
 
 @rule(
-    grads={"x": _squareplus_grad, "b": lambda g, x, b: g / (4 * _root_and_tail(x, b)[0])},
+    grads={
+        "x": _squareplus_grad,
+        "b": lambda g, x, b: accurate.divide(g, 4 * _root_and_tail(x, b)[0]),
+    },
     value=_squareplus,
     formula="x: g * y / sqrt(x^2 + b); b: g / (4 * sqrt(x^2 + b))",
     elementwise=True,

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.rules import rule
 
 
@@ -67,7 +68,7 @@ def _quotient(a: Any, b: Any) -> Array:
     to 0 if it is subnormal. So a divisor that large is scaled down first."""
     limit = 1 / float(jnp.finfo(jnp.result_type(a, b, float)).tiny)
     scale = jnp.where(jnp.abs(b) > limit, 0.25, 1)
-    return (a * scale) / (b * scale)
+    return accurate.divide(a * scale, b * scale)
 
 
 @rule(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import polynomial
 from ferrax.ops.activations import sigmoid
 from ferrax.rules import rule
@@ -14,7 +15,7 @@ from ferrax.rules import rule
 _POSITIVE = {"x": (0, math.inf)}
 
 
-@rule(grads={"x": lambda g, y: g * y}, formula="g * y", elementwise=True)
+@rule(grads={"x": lambda g, y: g * y}, value=accurate.exp, formula="g * y", elementwise=True)
 def exp(x: ArrayLike) -> Array:
     """The exponential.
 
@@ -28,7 +29,13 @@ def exp(x: ArrayLike) -> Array:
     return jnp.exp(x)
 
 
-@rule(grads={"x": lambda g, x: g / x}, formula="g / x", elementwise=True, domain=_POSITIVE)
+@rule(
+    grads={"x": lambda g, x: accurate.divide(g, x)},
+    value=lambda x: accurate.log(x),
+    formula="g / x",
+    elementwise=True,
+    domain=_POSITIVE,
+)
 def log(x: ArrayLike) -> Array:
     """The natural logarithm.
 
@@ -43,7 +50,12 @@ def log(x: ArrayLike) -> Array:
 
 
 # y + 1 would cancel in the left tail.
-@rule(grads={"x": lambda g, x: g * jnp.exp(x)}, formula="g * exp(x)", elementwise=True)
+@rule(
+    grads={"x": lambda g, x: g * accurate.exp(x)},
+    value=lambda x: accurate.expm1(x),
+    formula="g * exp(x)",
+    elementwise=True,
+)
 def expm1(x: ArrayLike) -> Array:
     """exp(x) - 1, accurate near 0.
 
@@ -56,7 +68,8 @@ def expm1(x: ArrayLike) -> Array:
 
 
 @rule(
-    grads={"x": lambda g, x: g / (1 + x)},
+    grads={"x": lambda g, x: accurate.divide(g, 1 + x)},
+    value=lambda x: accurate.log1p(x),
     formula="g / (1 + x)",
     elementwise=True,
     domain={"x": (-1, math.inf)},
@@ -102,7 +115,7 @@ def cos(x: ArrayLike) -> Array:
 
 def _erf_slope(x: Array) -> Array:
     x = jnp.clip(x, -100, 100)  # otherwise the second derivative is inf * 0 at infinity
-    return 2 / math.sqrt(math.pi) * jnp.exp(-x * x)
+    return 2 / math.sqrt(math.pi) * accurate.exp(-x * x)
 
 
 @rule(
@@ -123,6 +136,11 @@ def erf(x: ArrayLike) -> Array:
     return jax.lax.erf(x)
 
 
+def _logaddexp(a: Array, b: Array) -> Array:
+    excess = accurate.log1p(accurate.exp(-jnp.abs(a - b)))
+    return jnp.where(jnp.isnan(a - b), a + b, jnp.maximum(a, b) + excess)
+
+
 def _logaddexp_slope(a: Array, b: Array) -> Array:
     """exp(a) / (exp(a) + exp(b)): 0 if a is -inf, and a half if both are +inf."""
     gap = jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b)
@@ -139,6 +157,7 @@ def _logaddexp_slope(a: Array, b: Array) -> Array:
         "a": lambda g, a, b: g * _logaddexp_slope(a, b),
         "b": lambda g, a, b: g * _logaddexp_slope(b, a),
     },
+    value=_logaddexp,
     formula="a: g * sigmoid(a - b); b: g * sigmoid(b - a)",
     elementwise=True,
 )
@@ -153,6 +172,11 @@ def logaddexp(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.logaddexp(a, b)
 
 
+def _logaddexp2(a: Array, b: Array) -> Array:
+    excess = accurate.log1p(accurate.exp2(-jnp.abs(a - b))) * (1 / math.log(2))
+    return jnp.where(jnp.isnan(a - b), a + b, jnp.maximum(a, b) + excess)
+
+
 def _logaddexp2_slope(a: Array, b: Array) -> Array:
     """2^a / (2^a + 2^b). Scaling a and b before subtracting them would lose their difference."""
     return sigmoid(math.log(2) * jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b))
@@ -163,6 +187,7 @@ def _logaddexp2_slope(a: Array, b: Array) -> Array:
         "a": lambda g, a, b: g * _logaddexp2_slope(a, b),
         "b": lambda g, a, b: g * _logaddexp2_slope(b, a),
     },
+    value=_logaddexp2,
     formula="a: g * sigmoid(log(2) * (a - b)); b: g * sigmoid(log(2) * (b - a))",
     elementwise=True,
 )
@@ -225,7 +250,7 @@ def _bessel(order: int, x: Array) -> Array:
     small, large = jnp.where(is_small, x, 0), jnp.clip(jnp.where(is_small, 8, x), -2000, 2000)
     terms = [1 / (4**k * math.factorial(k) * math.factorial(k + order)) for k in range(23)]
     series = polynomial(terms[::-1], small * small) * (small / 2 if order else 1)
-    root = jnp.exp(jnp.abs(large) / 2)  # exp(|x|) would overflow before the result does
+    root = accurate.exp(jnp.abs(large) / 2)  # exp(|x|) would overflow before the result does
     scaled = (jax.lax.bessel_i1e if order else jax.lax.bessel_i0e)(large)
     return jnp.where(is_small, series, scaled * root * root)
 

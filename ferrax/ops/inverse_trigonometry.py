@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import exponent, power_of_two
 from ferrax.rules import rule
 
@@ -58,7 +59,7 @@ def arccos(x: ArrayLike) -> Array:
 def _arcsinh_slope(x: Array) -> Array:
     is_large = jnp.abs(x) > 2.0**30  # where the 1 is below the rounding error, even in float64
     small, large = jnp.where(is_large, 0, x), jnp.where(is_large, x, 1)
-    return jnp.where(is_large, 1 / jnp.abs(large), jax.lax.rsqrt(1 + small * small))
+    return jnp.where(is_large, accurate.divide(1, jnp.abs(large)), jax.lax.rsqrt(1 + small * small))
 
 
 @rule(

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import times
 from ferrax.rules import rule
 from ferrax.rules.arrays import is_float
@@ -106,7 +107,7 @@ def _base_slope(x: Array, p: Array) -> Array:
     """p * x^(p - 1), corrected for the rounding error of p - 1, which log(x) magnifies."""
     whole = jnp.round(p)
     lost = (p - whole) - ((p - 1) - (whole - 1))
-    error = jax.lax.stop_gradient(jnp.where(lost == 0, 0, lost * jnp.log(jnp.abs(x))))
+    error = jax.lax.stop_gradient(jnp.where(lost == 0, 0, lost * accurate.log(jnp.abs(x))))
     power = pow(x, p - 1)
     slope = times(p, power) * (1 + jnp.where(jnp.abs(error) < 1, error, 0))
     overflows = jnp.isinf(power) & (x != 0) & (jnp.abs(p) < 1)  # p * power may still be finite
@@ -116,7 +117,7 @@ def _base_slope(x: Array, p: Array) -> Array:
 def _exponent_slope(x: Array, p: Array, y: Array) -> Array:
     """y * log(x), which tends to 0 wherever y does."""
     flat = ((x == 0) & (p >= 0)) | (jnp.isinf(x) & (p < 0))
-    return y * jnp.log(jnp.where(flat, 1, x))
+    return y * accurate.log(jnp.where(flat, 1, x))
 
 
 @rule(
@@ -124,6 +125,7 @@ def _exponent_slope(x: Array, p: Array, y: Array) -> Array:
         "x": lambda g, x, p: g * _base_slope(x, p),
         "p": lambda g, x, p, y: g * _exponent_slope(x, p, y),
     },
+    value=lambda x, p: accurate.power(x, p),
     formula="x: g * p * x^(p - 1), and 0 if p is 0; p: g * y * log(x), and 0 if x is 0",
     elementwise=True,
     integers=True,

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import polynomial
 from ferrax.ops.elementary import expm1
 from ferrax.rules import rule
@@ -104,12 +105,17 @@ def prelu(x: ArrayLike, a: ArrayLike) -> Array:
     return jnp.where(jnp.greater(x, 0), x, jnp.multiply(a, x))
 
 
+def _elu(x: Array, alpha: ArrayLike) -> Array:
+    return jnp.where(x > 0, x, alpha * accurate.expm1(_negative_part(x)))
+
+
 @rule(
     grads={
         # y + alpha would cancel in the tail.
-        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * (alpha * jnp.exp(_negative_part(x)))),
+        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * (alpha * accurate.exp(_negative_part(x)))),
         "alpha": lambda g, x: g * expm1(_negative_part(x)),
     },
+    value=_elu,
     formula="x: g if x > 0, else g * alpha * exp(x); alpha: g * expm1(min(x, 0))",
     elementwise=True,
     kinks={"x": [0]},
@@ -132,9 +138,10 @@ _SELU_SCALE = 1.0507009873554804934193349852946
 @rule(
     grads={
         "x": lambda g, x: (
-            g * (_SELU_SCALE * jnp.where(x > 0, 1, _SELU_ALPHA * jnp.exp(_negative_part(x))))
+            g * (_SELU_SCALE * jnp.where(x > 0, 1, _SELU_ALPHA * accurate.exp(_negative_part(x))))
         )
     },
+    value=lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA),
     formula="g * scale if x > 0, else g * scale * alpha * exp(x)",
     elementwise=True,
     kinks={"x": [0]},
@@ -155,14 +162,15 @@ def _celu_alpha_slope(u: Array) -> Array:
     near = jnp.where(jnp.abs(u) < 1, u, 0)
     series = polynomial([(n - 1) / math.factorial(n) for n in range(20, 1, -1)], near)
     far = jnp.maximum(u, -1e4)
-    return jnp.where(jnp.abs(u) < 1, -near * near * series, jnp.exp(far) * (1 - far) - 1)
+    return jnp.where(jnp.abs(u) < 1, -near * near * series, accurate.exp(far) * (1 - far) - 1)
 
 
 @rule(
     grads={
-        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * jnp.exp(_negative_part(x) / alpha)),
+        "x": lambda g, x, alpha: jnp.where(x > 0, g, g * accurate.exp(_negative_part(x) / alpha)),
         "alpha": lambda g, x, alpha: g * _celu_alpha_slope(_negative_part(x) / alpha),
     },
+    value=lambda x, alpha: jnp.where(x > 0, x, alpha * accurate.expm1(_negative_part(x) / alpha)),
     formula="x: g * exp(u); alpha: g * (exp(u) * (1 - u) - 1); with u = min(x, 0) / alpha",
     elementwise=True,
     domain={"alpha": (0, math.inf)},

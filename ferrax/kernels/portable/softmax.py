@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax._util.axes import Axis
+from ferrax.kernels.portable import accurate
 from ferrax.rules.arrays import spread
 from ferrax.rules.contexts import in_rewritten_code
 
@@ -34,7 +35,7 @@ def shift(x: Array, axis: Axis) -> Array:
 def exp_below(x: Array, peak: Array) -> Array:
     """exp(x - peak). Entries at +inf give 1, and a row of -inf gives zeros."""
     largest = jnp.finfo(x.dtype).max
-    return jnp.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
+    return accurate.exp(jnp.minimum(x, largest) - jnp.clip(peak, -largest, largest))
 
 
 def unless_overflowed(value: Array, peak: Array) -> Array:
@@ -57,15 +58,15 @@ def nonzero(total: Array) -> Array:
 
 def log_total(shifted: Array, axis: Axis) -> Array:
     """log(sum(exp(shifted))), keeping the terms that 1 + term would round away."""
-    e = jnp.exp(shifted)
+    e = accurate.exp(shifted)
     ones = jnp.floor(e)
     rest, count = _sum(e - ones, axis), _sum(ones, axis)
-    return jnp.where(count > 0, jnp.log1p(rest + (count - 1)), jnp.log(nonzero(rest)))
+    return jnp.where(count > 0, accurate.log1p(rest + (count - 1)), accurate.log(nonzero(rest)))
 
 
 def softmax_value(x: Array, axis: Axis, where: Array | None = None) -> Array:
     x = masked(x, where)
-    e = jnp.exp(shift(x, axis))
+    e = accurate.exp(shift(x, axis))
     total = nonzero(_sum(e, axis))
     return masked(e / unless_overflowed(total, peak(x, axis)), where, 0)
 
@@ -93,7 +94,7 @@ def softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> 
 
 
 def log_softmax_grad(g: Array, y: Array, axis: Axis, where: Array | None = None) -> Array:
-    g, p = masked(g, where, 0), jnp.exp(y)
+    g, p = masked(g, where, 0), accurate.exp(y)
     return masked(mended(g - p * _sum(g, axis), p, lambda x: _sum(x, axis)), where, 0)
 
 
@@ -106,7 +107,9 @@ def peak_and_sum(x: Array, counted: Array | bool, *beside: Array) -> tuple[Array
     """
 
     def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        scale = jnp.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))  # infinities may tie
+        scale = accurate.exp(
+            jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0]))
+        )  # infinities may tie
         first = (a[0] > b[0]) | jnp.isnan(a[0])
         total = jnp.where(first, a[1] + scale * b[1], b[1] + scale * a[1])
         others = (jnp.where(first, u, v) for u, v in zip(a[2:], b[2:], strict=True))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.portable import tiles
+from ferrax.kernels.portable import accurate, tiles
 from ferrax.kernels.portable.numerics import with_tangents_of
 from ferrax.kernels.portable.softmax import exp_below, masked, peak, peak_and_sum, shift
 from ferrax.kernels.portable.tiles import Arrays, Plan, Stage
@@ -158,7 +158,7 @@ def _softmax(settings: Settings, tile: Arrays, skipped: int, with_peak: bool = F
         own, found["peak"] = found["peak"], jnp.maximum(found["peak"], fill)
         if with_peak:
             found["total"] *= exp_below(own, found["peak"])
-    e = exp_below(scores, found["peak"]) if found else jnp.exp(shift(scores, -1))
+    e = exp_below(scores, found["peak"]) if found else accurate.exp(shift(scores, -1))
     total = found["total"] if "total" in found else jnp.sum(e, -1, keepdims=True)
     outside = skipped * exp_below(jnp.asarray(fill, e.dtype), found["peak"]) if skipped else 0
     if not is_saved:

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from ferrax.kernels.portable import accurate
 from ferrax.kernels.portable.numerics import polynomial
+from ferrax.kernels.portable.series import LOG2_HIGH, LOG2_LOW
 from ferrax.ops.activations import sigmoid
 from ferrax.rules import rule
 
@@ -141,15 +142,19 @@ def _logaddexp(a: Array, b: Array) -> Array:
     return jnp.where(jnp.isnan(a - b), a + b, jnp.maximum(a, b) + excess)
 
 
-def _logaddexp_slope(a: Array, b: Array) -> Array:
-    """exp(a) / (exp(a) + exp(b)): 0 if a is -inf, and a half if both are +inf."""
+def _gap(a: Array, b: Array) -> tuple[Array, Array]:
+    """a - b and its rounding error, by Knuth's two-sum. Two of +inf tie, and two of -inf lose."""
     gap = jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b)
-    # The exponential magnifies the rounding error of a - b. Knuth's two-sum recovers that error,
-    # and the second factor of the result corrects for it to first order.
     part = gap - a
     rounding_error = jax.lax.stop_gradient((a - (gap - part)) - (b + part))
-    correction = jnp.where(jnp.abs(rounding_error) < 1, rounding_error, 0)
-    return sigmoid(gap) * (1 + correction * sigmoid(-gap))
+    return gap, jnp.where(jnp.abs(rounding_error) < 1, rounding_error, 0)
+
+
+def _logaddexp_slope(a: Array, b: Array) -> Array:
+    """exp(a) / (exp(a) + exp(b)). The exponential magnifies the rounding error of a - b, so the
+    second factor corrects for it to first order."""
+    gap, error = _gap(a, b)
+    return sigmoid(gap) * (1 + error * sigmoid(-gap))
 
 
 @rule(
@@ -178,8 +183,11 @@ def _logaddexp2(a: Array, b: Array) -> Array:
 
 
 def _logaddexp2_slope(a: Array, b: Array) -> Array:
-    """2^a / (2^a + 2^b). Scaling a and b before subtracting them would lose their difference."""
-    return sigmoid(math.log(2) * jnp.where(jnp.isinf(a) & (a == b), jnp.minimum(a, 0), a - b))
+    """sigmoid(log(2) * (a - b)), with that product as an exact part and a small rest."""
+    gap, error = _gap(a, b)
+    whole = jnp.round(jnp.clip(jax.lax.stop_gradient(gap), -2000, 2000))
+    rest = whole * LOG2_LOW + ((gap - whole) + error) * math.log(2)
+    return _logaddexp_slope(whole * LOG2_HIGH, -rest)
 
 
 @rule(

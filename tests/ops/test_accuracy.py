@@ -78,6 +78,10 @@ def share(a, b):
     return 1 / (1 + mp.exp(b - a))
 
 
+def binary_share(a, b):
+    return 1 / (1 + 2 ** (b - a))
+
+
 def celu_alpha(x, alpha):
     u = min(x, 0) / alpha
     with mp.workprec(400):
@@ -100,6 +104,7 @@ SMALL = (spread(6, -8, 1.9), spread(7, -1, 1, signed=False))
         (ops.pow, 0, lambda x, p: p * x ** (p - 1), NEAR_ONE, True),
         (ops.pow, 1, lambda x, p: x**p * mp.log(x), BASES, True),
         (ops.logaddexp, 0, share, (spread(8, -3, 1.9), spread(9, -3, 1.9)), False),
+        (ops.logaddexp2, 0, binary_share, (spread(8, -3, 2.1), spread(9, -3, 2.1)), False),
         (ops.elu, 1, lambda x, alpha: mp.expm1(min(x, 0)), SMALL, False),
         (ops.celu, 0, lambda x, alpha: mp.exp(min(x, 0) / alpha), SMALL, True),
         (ops.celu, 1, celu_alpha, SMALL, True),

@@ -13,7 +13,7 @@ from ferrax.kernels.portable.numerics import polynomial, scaled
 _Function = Callable[[Array], Array]
 
 LOG2_HIGH = 0.693359375  # 9 bits of log(2), so that its multiples are exact
-LOG2_LOW = math.log(2) - LOG2_HIGH
+LOG2_LOW = -2.1219444005469057e-4  # the rest of it
 
 
 def expm1(x: Array, exp: _Function) -> Array:
@@ -22,8 +22,8 @@ def expm1(x: Array, exp: _Function) -> Array:
 
 
 def tanh(x: Array, exp: _Function) -> Array:
-    e = expm1(2 * jnp.minimum(jnp.abs(x), 9), exp)
-    return jnp.copysign(jnp.where(jnp.abs(x) > 9, 1, jnp.minimum(e / (e + 2), 1)), x)
+    e = expm1(2 * jnp.minimum(jnp.abs(x), 20), exp)
+    return jnp.copysign(jnp.where(jnp.abs(x) > 20, 1, jnp.minimum(e / (e + 2), 1)), x)
 
 
 def _bits(x: Array) -> Array:

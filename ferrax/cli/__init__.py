@@ -176,6 +176,11 @@ def _parser() -> argparse.ArgumentParser:
         "a Ferrax op. By default, all of Ferrax's",
     )
     check.add_argument(
+        "--device",
+        action="store_true",
+        help="test the device that JAX finds instead: slopes, implementations and a short fit",
+    )
+    check.add_argument(
         "--shape",
         action="append",
         default=[],
@@ -200,6 +205,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Returns 0, or 1 for a failed check, or 2 for bad input or a failed write.
+
+    In a notebook, call this, as in `main(["check", "--device"])`. A second process could not use
+    the accelerator that the notebook holds.
 
     `train` and `predict` read a table by these rules, besides those in the manual. A row number in
     a message is a line number of the file.

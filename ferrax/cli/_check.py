@@ -27,6 +27,8 @@ _MAX_JOBS = 4  # by default, as each worker takes over half a gigabyte
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.device:
+        return _check_device(args)
     out = sys.stdout
     # What the user's code prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr) if args.json else contextlib.nullcontext():
@@ -52,6 +54,16 @@ def run(args: argparse.Namespace) -> int:
                 text.highlight_regex(rf"(?<=: ){report.verdict}(?=\n|$)", STYLES[report.verdict])
                 console().print(text, soft_wrap=True)
     return 0 if ok else 1
+
+
+def _check_device(args: argparse.Namespace) -> int:
+    for name in ("target", "shape", "dtype", "strict", "jobs"):
+        if getattr(args, name) not in (None, False, []):
+            option = "a TARGET" if name == "target" else f"--{name}"
+            raise BadInput(f"--device runs a fixed set of checks, and does not go with {option}.")
+    from ferrax.cli import device  # late, as it imports the training loop
+
+    return device.run(args.json, args.seed, args.progress)
 
 
 def _targets(args: argparse.Namespace) -> list[Target]:

@@ -47,7 +47,8 @@ class Contender(contextlib.AbstractContextManager):
         )
 
     def ask(self, *request: Any) -> Any:
-        print(json.dumps(request), file=self.process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):  # then it has ended, and gives no answer
+            print(json.dumps(request), file=self.process.stdin, flush=True)
         if not (answer := self.process.stdout.readline()):
             raise SystemExit(f"{self.mode} failed at {request[0]}: its error is above.")
         return json.loads(answer)

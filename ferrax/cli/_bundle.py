@@ -7,10 +7,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
-from ferrax import graph, models, weights
+from ferrax import graph, models, train, weights
 from ferrax.cli._output import BadInput
 from ferrax.data.preprocessing import Encoder, Target
 from ferrax.weights.storage import read
@@ -52,6 +53,12 @@ class Bundle:
 
     def _metadata(self) -> dict[str, str]:
         return {_KEY: json.dumps(dataclasses.asdict(self))}
+
+
+def predict(model: nnx.Module, features: np.ndarray) -> np.ndarray:
+    """The outputs in true float32, so that every device and the ONNX file give the same."""
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(train.predict(model, features))
 
 
 def require_writable(folder: Path) -> None:

@@ -14,7 +14,6 @@ from ferrax.cli._output import BadInput, one_line
 from ferrax.data.dataset import read_inputs
 from ferrax.data.files import DataError
 from ferrax.data.tabular.examples import TableOptions
-from ferrax.train import predict
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     missing, more = bundle.encoder.notes(inputs)
     notes += more
 
-    outputs, classes = predict(model, features), bundle.target.classes
+    outputs, classes = _bundle.predict(model, features), bundle.target.classes
     if classes:
         chance = 1 / np.exp(outputs - outputs.max(1, keepdims=True), dtype=float).sum(1)
         columns = {

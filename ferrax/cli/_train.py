@@ -14,6 +14,7 @@ import optax
 from rich.text import Text
 
 from ferrax import data, losses, train
+from ferrax._util.host import allow_the_cpu
 from ferrax.cli import _bundle
 from ferrax.cli._output import STYLES, BadInput, console, one_line
 from ferrax.data.dataset import Dataset, from_arrays, read_dataset, rows_of
@@ -29,6 +30,7 @@ _SMALL_DATASET = 2000  # with fewer rows, a tenth of them is too small a validat
 
 
 def run(args: argparse.Namespace) -> int:
+    allow_the_cpu()  # on which the rules are checked
     try:
         return _run(args)
     except (DataError, FloatingPointError) as error:
@@ -95,7 +97,7 @@ def _run(args: argparse.Namespace) -> int:
         "epochs": len(history["loss"]),
         "compile_seconds": history.compile_seconds,
         "step_seconds": history.step_seconds,
-        **_scores(train.predict(model, test[0]), values[test_rows], target),
+        **_scores(_bundle.predict(model, test[0]), values[test_rows], target),
     }
     say("compile time", f"{history.compile_seconds:.2f} s")
     say("step time", f"{(history.step_seconds or 0) * 1e3:.2f} ms")

@@ -15,6 +15,7 @@ from ferrax.verify.checks._unit import finding_about
 from ferrax.verify.inputs import samples
 from ferrax.verify.inputs._call import Domain, name_of
 from ferrax.verify.inputs._custom_rules import has_surrogate, is_ferrax, outer_rules
+from ferrax.verify.numerics._devices import host
 from ferrax.verify.report.progress import step, task
 from ferrax.verify.report.results import Report
 
@@ -90,6 +91,18 @@ def check(
       the device.
     - In half precision, the second derivative is not tested.
 
+    **Devices.** The function is traced for the default device, so it gets that device's
+    implementations and `platform_dependent` branches. All float64 work then runs on the CPU, and
+    the kernels in it on the device. A run in the function's own dtypes is on the device if it has a
+    kernel, a form for that platform or a low precision, and otherwise on the CPU. So
+    `JAX_PLATFORMS` must not leave out the CPU: on a TPU that is an error.
+
+    **Precision.** A float32 product or convolution that names no precision gets the highest, inside
+    Pallas kernels too, whatever `jax_default_matmul_precision` is. One that names a lower precision
+    gets the tolerance of the coarsest format that any device makes of it: bfloat16 for `DEFAULT`
+    and TF32 for `HIGH`. A warning says so. It is also checked with that precision overruled, to
+    the usual tolerance. What an FFI call or a callback rounds to cannot be seen.
+
     **Implementations.** One that is selected by name gets its own `samples` and those of the op
     that it supports: in float32, or else in half precision, or else with longer axes. If it
     supports none, for a reason other than the device, `ferrax check` calls it `inconclusive`.
@@ -151,6 +164,7 @@ def check(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed= must be an integer of at least 0, not {seed!r}.")
     sizes = _validated_sizes(examples, sizes)
+    host()  # which raises if there is none
     suite = Suite(fn, reference, domain, seed, quick)
     calls: list[Call] = []
     if example_args or (kwargs and not examples):
@@ -161,6 +175,7 @@ def check(
     steps = len(calls) + (len(sizes or SIZES) if examples else 0)
     with (
         task(name_of(fn), steps, progress),
+        jax.default_matmul_precision(None),  # so that a trace shows only what `fn` itself asks for
         np.errstate(all="ignore"),
         jax.debug_nans(False),
         jax.debug_infs(False),

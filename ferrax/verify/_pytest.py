@@ -35,8 +35,10 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 class _Rules(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
+        from ferrax._util.host import allow_the_cpu
         from ferrax.verify.targets import resolve
 
+        allow_the_cpu()
         try:
             targets = resolve(self.name)
         except (TypeError, ValueError) as error:

@@ -23,13 +23,15 @@ from ferrax.graph.argnums import Argnums, differentiated, positions_of
 from ferrax.graph.ir.jaxprs import equations
 from ferrax.graph.ir.splicing import rewrites_in
 from ferrax.graph.rewrites.rewriter import Rewrites
+from ferrax.verify.numerics._devices import host
 from ferrax.verify.numerics._float64 import (
     FLOAT64_EPSILON,
     BoundedInterpreter,
     Float64Interpreter,
     Program,
-    is_inexact,
+    needs_the_device,
     opaque_epsilon,
+    roundings,
 )
 from ferrax.verify.numerics._rounding import PerturbedInterpreter
 from ferrax.verify.report import progress as shown
@@ -69,7 +71,8 @@ def check_rewrites(
     JAX's gradient in float64 judges each difference, and finite differences do where that is NaN
     too. Each rewrite that fired is then tried alone, to name the one behind it. The arguments do
     not change, and every run gets the same random numbers. It runs four programs, and one more
-    for each rewrite if there is a difference, so use a small batch.
+    for each rewrite if there is a difference, so use a small batch. Products keep all their digits
+    unless they name a precision, and the programs run on the CPU and the device as in `check`.
 
     Args:
         fn: A loss, which must be traceable as under `jax.jit`.
@@ -79,8 +82,9 @@ def check_rewrites(
         rewrites: As in `ferrax.grad`.
         progress: Show what a long check is doing, on standard error or in the notebook.
     """
+    host()  # which raises if there is none
     name = getattr(fn, "__name__", type(fn).__name__)
-    with shown.task(name, 6, progress):
+    with shown.task(name, 6, progress), jax.default_matmul_precision(None):
         return _compare(name, _Call(fn, args, kwargs, argnums, has_aux), rewrites)
 
 
@@ -88,11 +92,13 @@ def _compare(name: str, call: "_Call", rewrites: Rewrites) -> RewriteReport:
     shown.step("tracing")
     traced, plain = call.trace(rewrites), call.trace(False)
     fired = rewrites_in(traced)
+    # Their errors are compared, so both run on one device.
+    as_written = functools.partial(_runner, on_device=needs_the_device(traced, plain))
     exact = _runner(plain, Float64Interpreter())
     inputs = [call.scaled(factor) for factor in _NEARBY]
     programs = {
-        "with rewrites": _runner(traced),
-        "without rewrites": _runner(plain),
+        "with rewrites": as_written(traced),
+        "without rewrites": as_written(plain),
         "in float64": exact,
     }
     runs = []
@@ -103,8 +109,7 @@ def _compare(name: str, call: "_Call", rewrites: Rewrites) -> RewriteReport:
     perturbed = _runner(plain, PerturbedInterpreter(np.random.default_rng(0), False))(call.arrays)
 
     shown.step("comparing")
-    dtypes = {getattr(v.aval, "dtype", bool) for e in equations(plain) for v in e.outvars}
-    coarsest = max((float(jnp.finfo(t).eps) for t in dtypes if is_inexact(t)), default=0.0)
+    coarsest = max((2 * r.roundoff for e in equations(plain) for r in roundings(e)), default=0.0)
     results = []
     for i, aval in enumerate(plain.out_avals):
         ours, theirs, true = ([run[i] for run in each] for each in runs)
@@ -127,7 +132,7 @@ def _compare(name: str, call: "_Call", rewrites: Rewrites) -> RewriteReport:
     alone: dict[str, list[np.ndarray]] = {}
     for rewrite in fired if found and len(fired) > 1 else ():
         shown.doing(f"{rewrite} alone", len(alone) / len(fired))
-        alone[rewrite] = _runner(call.trace([rewrite]))(call.arrays)
+        alone[rewrite] = as_written(call.trace([rewrite]))(call.arrays)
     differences = [
         Difference(
             call.names[i],
@@ -164,7 +169,10 @@ class _Call:
         self.sources: list[int] = []
 
     def scaled(self, factor: float) -> list[Any]:
-        return [x * factor if i in self.sources else x for i, x in enumerate(self.arrays)]
+        def times(x: Any) -> np.ndarray:
+            return np.asarray(x) * np.asarray(factor, x.dtype)
+
+        return [times(x) if i in self.sources else x for i, x in enumerate(self.arrays)]
 
     def trace(self, rewrites: Rewrites) -> Any:
         def run(*arrays: Any) -> list[Any]:
@@ -196,8 +204,10 @@ class _Call:
                 yield f"gradient of {dotted((name, *path))}"
 
 
-def _runner(traced: Any, interpreter: Any = None) -> Callable[[Sequence[Any]], list[np.ndarray]]:
-    program = Program((traced, interpreter or BoundedInterpreter()))
+def _runner(
+    traced: Any, interpreter: Any = None, on_device: bool = False
+) -> Callable[[Sequence[Any]], list[np.ndarray]]:
+    program = Program((traced, interpreter or BoundedInterpreter()), on_device=on_device)
     return lambda arrays: program(*arrays)[0]
 
 
@@ -218,7 +228,7 @@ class _Result:
 
     Attributes:
         perturbed: The true result again with other roundings, which shows float64's own error.
-        coarsest: The epsilon of the narrowest dtype that the function computes in.
+        coarsest: The epsilon of the coarsest format that the function computes in.
     """
 
     ours: list[np.ndarray]

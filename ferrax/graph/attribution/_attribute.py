@@ -41,6 +41,7 @@ def attribute(
     [[5. 2.]]
 
     The gradients are those of `ferrax.grad`, so they keep their tails in plain JAX code too.
+    On every device, float32 products keep all their digits, unless you have set their precision.
 
     Args:
         model: An NNX module, which runs in `eval()` mode and is not changed, or a function. It

@@ -11,6 +11,7 @@ import numpy as np
 from ferrax import ops
 from ferrax.graph._grad import grad
 from ferrax.graph._inference import for_inference
+from ferrax.graph.ir.precision import at_full_precision
 from ferrax.rules.arrays import widen
 
 # Rounding differs with the size of a batch, but even in bfloat16 by less than this share of the
@@ -54,8 +55,8 @@ class Probe:
                     "Pass arrays with a row for each example in args=, and do not close over them. "
                     "If x is one example, as a graph is, pass a function that returns one number."
                 )
-        self._outputs = jax.jit(jax.vmap(self._of_one, (None, 0, 0)))
-        self._gradients = jax.jit(jax.vmap(self._gradient_of_one, (None, 0, 0, 0)))
+        self._outputs = _compiled(jax.vmap(self._of_one, (None, 0, 0)))
+        self._gradients = _compiled(jax.vmap(self._gradient_of_one, (None, 0, 0, 0)))
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """The `(examples, outputs)` of the model."""
@@ -67,7 +68,7 @@ class Probe:
         count = min(len(x), max(self._batch_size, 2))
         if count < 2:
             return
-        y = jax.jit(self._call)(self._state, x[:count], *(a[:count] for a in self._args))
+        y = _compiled(self._call)(self._state, x[:count], *(a[:count] for a in self._args))
         together = np.asarray(self._explained(y.reshape(count, -1)))
         finite = np.isfinite(together) & np.isfinite(outputs[:count])
         together, alone = together[finite], outputs[:count][finite]
@@ -126,6 +127,11 @@ class Probe:
 
     def _gradient_of_one(self, state: Any, x: jax.Array, args: Any, target: Any) -> jax.Array:
         return grad(lambda x: self._of_one(state, x, args)[target])(x)
+
+
+def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Products rounded as on an accelerator would swamp the change from a nearby baseline."""
+    return jax.jit(at_full_precision(fn))
 
 
 def _check_output(y: Any, shape: tuple[int, ...]) -> None:

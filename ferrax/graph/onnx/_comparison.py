@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 
+from ferrax._util.host import cpu_device
+from ferrax.graph.ir.precision import at_full_precision
+
 # The bound is this many roundings of the largest output, plus that many times the change that one
 # rounding of each weight and input makes. The second term covers an output that cancels.
 _ROUNDINGS, _SENSITIVITIES = 256, 32
@@ -27,9 +30,12 @@ def compare(
         raise RuntimeError(
             f"onnxruntime cannot run the exported model, so nothing was written: {error}"
         ) from None
-    compiled = jax.jit(forward)
+    # The file computes in plain float32. An accelerator rounds its products, and a TPU's logarithm
+    # is off by thousands of roundings, so the model runs on the CPU.
+    compiled, cpu = jax.jit(at_full_precision(forward, overrule=True)), cpu_device()
     for arrays, outputs in zip(batches, results, strict=True):
-        with jax.default_matmul_precision("highest"):  # a GPU would round the operands to TF32
+        with jax.set_mesh(None), jax.default_device(cpu), jax.default_matmul_precision("highest"):
+            state = jax.device_put(state, cpu)
             expected = jax.tree.leaves(compiled(state, arrays))
             nearby = jax.tree.leaves(compiled(*_nudged((state, arrays))))
         for output, *values in zip(session.get_outputs(), outputs, expected, nearby, strict=True):

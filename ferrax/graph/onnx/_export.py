@@ -51,6 +51,7 @@ def export_onnx(
     An array in a dict has its key in its name, as in `input_x`. A module that a function only calls
     is exported in the mode that it is in, so call its `eval()` first.
 
+    The file's products have no `precision`, so the model is run with the highest, and on the CPU.
     Each output must match the model's to within 256 roundings of its largest element, plus 32 times
     the change that one rounding of every weight and input makes. The file can differ from the model
     at extreme inputs:

@@ -30,7 +30,8 @@ class Projection(portable.Projection):
         return max(1, min(max(wanted, min(self.features, 1024)), math.ceil(rows / 2)))
 
     def bias_gradient(self, grad: Array) -> Array:
-        return jnp.ones_like(grad[:, 0]) @ grad  # a sum over the leading axis is slower
+        # A sum over the leading axis is slower.
+        return jnp.matmul(jnp.ones_like(grad[:, 0]), grad, precision="highest")
 
     def transposed(self, x: Array) -> Array:
         return in_memory(x.T)  # left to transpose within the product, JAX 0.10 takes twice as long

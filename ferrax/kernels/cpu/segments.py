@@ -77,7 +77,9 @@ def edge_products(x: Array, g: Array, senders: Array, receivers: Array, rank: in
         products = portable.rows(x, chunk[0]) * portable.rows(g, chunk[1])
         products = products.reshape(*products.shape[:rank], -1)
         # Fused with the gathers, a sum takes twice as long as this product.
-        return products @ jnp.ones(products.shape[-1], products.dtype)
+        return jnp.matmul(
+            products, jnp.ones(products.shape[-1], products.dtype), precision="highest"
+        )
 
     products = jax.lax.map(multiply, _chunks(x, senders, receivers))
     return jax.lax.collapse(products, 0, 2)[: len(senders)]

@@ -37,7 +37,7 @@ class Weighing(NamedTuple):
         if call.class_weights is not None:
             table = jnp.asarray(call.class_weights, float)
             if jnp.issubdtype(jnp.result_type(labels), jnp.floating):
-                each *= labels @ table
+                each *= jnp.matmul(labels, table, precision="highest")
             else:  # a label out of range must not get the weight 0, which would hide its NaN
                 each *= table.at[labels].get(mode="fill", wrap_negative_indices=False)
         return cls(jnp.sum(jnp.where(kept, each, 0)), kept, ignored)

@@ -37,8 +37,8 @@ from ferrax.verify.inputs._custom_rules import (
 )
 from ferrax.verify.inputs._definitions import declared_on
 from ferrax.verify.inputs._search import Search, thresholds
+from ferrax.verify.numerics._devices import platform
 from ferrax.verify.numerics._eager import EagerFunction
-from ferrax.verify.numerics._honest_error import coarsest_dtype
 from ferrax.verify.numerics._traced import (
     LIKE_EXAMPLE,
     TOLERANCE,
@@ -92,7 +92,7 @@ class ExampleCheck:
             report = self._check_kernel(thorough) if self._is_kernel else self._run_checks(thorough)
         except Exception as error:  # the function may contain any primitive or callback
             self.error = error
-            reason = f"it or its gradient cannot be run on this {jax.default_backend()}"
+            reason = f"it or its gradient cannot be run on this {platform()}"
             return Report(self.name, (Finding("inconclusive", f"{reason} ({brief(error)})"),))
         report = dataclasses.replace(
             report,
@@ -115,7 +115,7 @@ class ExampleCheck:
             return False
         is_declared_op = bool(self._targets) and all(map(is_declared, self._targets))
         is_trusted = self.reference is not None or is_declared_op
-        return is_trusted or coarsest_dtype(traced).itemsize < 4
+        return is_trusted or traced.rounding.dtype.itemsize < 4
 
     @functools.cached_property
     def _targets(self) -> list[CustomRule]:
@@ -346,6 +346,11 @@ class ExampleCheck:
         if (tolerance := main.traced.tolerance) > TOLERANCE:
             yield f"it works only in half precision, so an error below {tolerance:.1%} would pass"
         yield from self._held_fixed()
+        if fixed := self.traced.fixed_rounding:
+            yield (
+                f"it asks for {fixed.name} precision inside. Its formula was checked without that, "
+                f"and its accuracy got the tolerance of {fixed.name}"
+            )
         if surrogate:
             yield "compared with the intended gradient, which is not the derivative"
         elif not self.declaration:

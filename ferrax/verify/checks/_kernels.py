@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +14,7 @@ from ferrax.verify.checks._unit import UnitUnderTest
 from ferrax.verify.checks._whole import check_beside_example
 from ferrax.verify.numerics._comparison import NOISE_MARGIN, Mismatch
 from ferrax.verify.numerics._derivative import along_ties
+from ferrax.verify.numerics._devices import platform
 from ferrax.verify.numerics._float64 import BoundedInterpreter, Program, is_opaque
 from ferrax.verify.numerics._honest_error import Expected, Reference, Tolerance
 from ferrax.verify.numerics._traced import TOLERANCE, Arrays, Probe, max_abs
@@ -79,13 +79,30 @@ class KernelCheck:
         if missing := [self._labels[i] for i in self._compared if i not in self._confirmed]:
             message = (
                 f"the {' and the '.join(missing)} could not be confirmed: at each input tried, the "
-                f"reference is NaN or {self._reference.dtype} rounding could hide a large error"
+                f"reference is NaN or {self._reference.format} rounding could hide a large error"
             )
             self._add(self._unit.finding("inconclusive", message))
         self._add(_transforms.cotangent_dtypes(self._unit))
         if transforms and generic and not self._is_wrong:
             progress.doing("vmap and the second derivative")
             self._check_transforms(generic)
+        if self._traced.fixed_rounding and not self._is_wrong:
+            self._check_at_full_precision([each.probe for each in generic])
+
+    def _check_at_full_precision(self, probes: list[Probe]) -> None:
+        """Run it again with its products unrounded, where a small mistake has nowhere to hide."""
+        unit = dataclasses.replace(self._unit, traced=self._traced.at_full_precision())
+        if unit.traced.rounding.roundoff == self._reference.roundoff:
+            return
+        again = KernelCheck(unit, self._rng, self._user_reference)
+        again._compared = self._compared
+        try:
+            again.run(probes, transforms=False)
+        except Exception as error:  # the device may lack such a product
+            self._add(f"it cannot run at the highest precision ({_transforms.brief(error)})")
+        for finding in (each for each in again.findings if each.verdict == "wrong"):
+            message = f"with its products at the highest precision, {finding.message}"
+            self._add(dataclasses.replace(finding, message=message))
 
     @property
     def _is_wrong(self) -> bool:
@@ -147,9 +164,11 @@ class KernelCheck:
             reason = "the reference gives NaN at the example. Pass an example inside its domain"
             self._add(Finding("inconclusive", reason))
         narrowest = min(like.dtype.itemsize for like in self._traced.types)
-        if self._reference.dtype.itemsize < narrowest:
+        if self._traced.fixed_rounding:
+            name = self._reference.format
+            self._add(f"it asks for {name} precision inside, and got the tolerance of {name}")
+        elif self._reference.dtype.itemsize < narrowest:
             self._add(f"it rounds to {self._reference.dtype} inside, and was judged in that dtype")
-
         self._measure(expected, results)
 
     def _measure(self, expected: Expected, results: Arrays) -> None:
@@ -157,7 +176,7 @@ class KernelCheck:
             errors = (expected.error(i, got) for got in (results[i], expected.as_written[i]))
             norms: list[Any] = [*map(np.linalg.norm, errors), expected.tolerance(i).norm]
             shares = (float(norm / (expected.size(i) or 1)) for norm in norms)
-            return KernelError(self._labels[i], str(self._reference.dtype), *shares)
+            return KernelError(self._labels[i], self._reference.format, *shares)
 
         self.errors = tuple(map(error_of, self._compared))
 
@@ -218,7 +237,7 @@ class KernelCheck:
         bad: np.ndarray,
         tolerance: Tolerance,
     ) -> Finding:
-        probe, want, dtype = expected.probe, expected.exact[i], self._reference.dtype
+        probe, want, dtype = expected.probe, expected.exact[i], self._reference.format
         gaps = np.where(bad, np.nan_to_num(np.abs(got - want), nan=np.inf), -1)
         index = tuple(map(int, np.unravel_index(np.argmax(gaps), bad.shape)))
         where = (
@@ -322,6 +341,6 @@ class KernelCheck:
                 if any(self._compare(generic[k], i, results[i][k]) for k, i in pairs):
                     self._add(_transforms.batching_fault(self._unit))
         # Finite differences of the gradient need its digits, and many runs.
-        is_cheap = sum(x.size for x in probes[0].xs) < 10_000 and jax.default_backend() == "cpu"
+        is_cheap = sum(x.size for x in probes[0].xs) < 10_000 and platform() == "cpu"
         if self._reference.dtype.itemsize >= 4 and is_cheap and 0 in self._compared:
             self._add(*_transforms.second_order(self._unit, probes[0], self._rng))

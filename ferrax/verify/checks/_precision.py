@@ -24,8 +24,9 @@ def precision_loss(comparison: Comparison, working: Result) -> Mismatch | None:
     @functools.cache
     def one_rounding_away() -> list[Evaluation]:
         """The float64 results with the inputs moved by one rounding, in opposite directions."""
+        fixed = 2 * traced.fixed_rounding.roundoff if traced.fixed_rounding else 0
         moves = [
-            finfo(like)[0] * comparison.rng.choice([-1, 1], x.shape) * x
+            max(finfo(like)[0], fixed) * comparison.rng.choice([-1, 1], x.shape) * x
             for x, like in zip(probe.xs, traced.types, strict=True)
         ]
         return [

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
@@ -96,12 +95,7 @@ def without_jit(unit: UnitUnderTest, probe: Probe) -> Finding | None:
     All other checks run traced programs, and Python state can make an eager call differ from those.
     """
     traced = unit.traced
-    xs, gs = (
-        [jnp.asarray(x, like.dtype) for x, like in zip(arrays, types, strict=True)]
-        for arrays, types in ((probe.xs, traced.types), (probe.gs, traced.output_types))
-    )
-    eager = [np.asarray(x).astype(float) for x in pullback_of(traced.fn)(xs, probe.rest, gs)]
-    eager, jitted = eager[-len(xs) :], traced.in_working_precision(probe).grads
+    eager, jitted = traced.without_jit(probe).grads, traced.in_working_precision(probe).grads
     tolerance = max(finfo(like)[0] for like in traced.types) ** 0.5 * 4
     # Rounding is ruled out as the cause only if the compiled result is close to the float64 one.
     accurate = not _differ(jitted, traced.evaluate(probe).rule.grads, tolerance / 100)

@@ -1,5 +1,6 @@
 """A function that cannot be traced, such as one with a rule in NumPy, run as `jax.grad` runs it."""
 
+import contextlib
 import functools
 import sys
 import traceback
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.verify.numerics._anchoring import place_of_call
+from ferrax.verify.numerics._devices import host, is_host_apart, on_host
 from ferrax.verify.numerics._differences import longest_step
 from ferrax.verify.numerics._float64 import FLOAT64_EPSILON, Float64Interpreter, Program
 from ferrax.verify.numerics._traced import (
@@ -21,6 +23,8 @@ from ferrax.verify.numerics._traced import (
     Probe,
     Result,
     TracedFunction,
+    as_types,
+    eager_precision,
     finfo,
     max_abs,
     pullback_of,
@@ -47,7 +51,7 @@ class EagerFunction(TracedFunction):
     ) -> None:
         super().__init__(like.fn, like.names, like.types, reference=reference)
         self.forward = self.rule = jax.make_jaxpr(lambda xs: xs)(self.types)
-        ys = self.fn(_as_types(example, self.types), [])
+        ys = self.fn(as_types(example, self.types), [])
         self.output_types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in ys]
         probe = Probe("example", example, [np.ones(y.shape) for y in ys])
         self._run(probe, wide=False)
@@ -126,11 +130,19 @@ class EagerFunction(TracedFunction):
             return [np.full(like.shape, np.nan) for like in types], error
 
     def _run(self, probe: Probe, wide: bool, gradient: bool = True) -> Arrays:
-        with jax.enable_x64(wide or jax.enable_x64.value):
-            xs = _arrays(probe.xs) if wide else _as_types(probe.xs, self.types)
-            if gradient:
-                return list(map(np.asarray, pullback_of(self.fn)(xs, [], _arrays(probe.gs))))
-            return list(map(np.asarray, self.fn(xs, [])))
+        """Float64 is committed to the host, so that it fails if the function needs a device."""
+        is_apart = is_host_apart()
+        with (
+            on_host() if wide else contextlib.nullcontext(),
+            jax.enable_x64(wide or jax.enable_x64.value),
+            eager_precision(*(like.dtype for like in self.types)),
+        ):
+            if wide:
+                xs, gs = jax.device_put((probe.xs, probe.gs), host() if is_apart else None)
+            else:
+                xs, gs = as_types(probe.xs, self.types), as_types(probe.gs, self.output_types)
+            ys = pullback_of(self.fn)(xs, [], gs) if gradient else self.fn(xs, [])
+            return list(map(np.asarray, ys))
 
 
 def _stops_in(run: Callable[[], Any]) -> list[str]:
@@ -145,11 +157,3 @@ def _stops_in(run: Callable[[], Any]) -> list[str]:
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as pool:
         pool.submit(run).exception()
     return list(filter(None, places))
-
-
-def _arrays(xs: Arrays) -> list[jax.Array]:
-    return list(map(jnp.asarray, xs))
-
-
-def _as_types(xs: Arrays, types: list[Any]) -> list[jax.Array]:
-    return [jnp.asarray(x, like.dtype) for x, like in zip(xs, types, strict=True)]

@@ -5,18 +5,22 @@ and random numbers stay the same. The checker treats these results as exact, up 
 noise that `_rounding` measures.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive, jaxprs_in_params, primitives
+from jax.sharding import NamedSharding
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
+from ferrax.graph.ir.precision import PRODUCTS, Rounding, fixed_rounding, with_full_precision
 from ferrax.rules.kernel_call import KERNEL_CALL
+from ferrax.verify.numerics import _devices
 from ferrax.verify.numerics._numpy_program import NumpyProgram, without_optimization
 
 # The cap on a while_loop, because the search can reach inputs at which it never ends.
@@ -83,7 +87,8 @@ def is_opaque(equation: Any) -> bool:
         return False
     if not all(any(is_inexact(aval.dtype) for aval in avals) for avals in (inputs, outputs)):
         return False
-    return not _takes_float64(primitive, tuple(inputs), tuple(_widened_params(params).items()))
+    call = primitive, tuple(inputs), tuple(_widened_params(params).items())
+    return not _takes_float64(*call) or (_devices.platform() != "cpu" and _lacks_cpu_code(*call))
 
 
 @functools.lru_cache(1024)
@@ -98,14 +103,38 @@ def _takes_float64(primitive: Any, inputs: Sequence[Any], params: Sequence[Any])
     return all(aval.dtype == _widened(aval.dtype) for aval in jax.tree.leaves(outputs))
 
 
+@functools.lru_cache(1024)
+def _lacks_cpu_code(primitive: Any, inputs: Sequence[Any], params: Sequence[Any]) -> bool:
+    """Whether a primitive has a lowering only for accelerators."""
+    call = jax.jit(lambda *args: primitive.bind(*args, **primitive.get_bind_params(dict(params))))
+    try:
+        call.trace(*inputs).lower(lowering_platforms=("cpu",))
+    except Exception as error:  # others say only that it needs its context, such as a named axis
+        return isinstance(error, NotImplementedError) and "platform cpu" in str(error)
+    return False
+
+
 def _widened_params(params: Mapping[str, Any]) -> dict[str, Any]:
     return {k: _widened(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
 
 
 def opaque_epsilon(jaxpr: Any) -> float:
     """The epsilon of the coarsest arithmetic that remains in a float64 run of `jaxpr`."""
-    dtypes = [v.aval.dtype for e in equations(jaxpr) if is_opaque(e) for v in e.outvars]
-    return _largest_epsilon(dtypes)
+    kernels = (e for e in equations(jaxpr) if is_opaque(e))
+    steps = (step for e in kernels for step in (e, *_inside(with_full_precision(e, overrule=True))))
+    return max((2 * each.roundoff for e in steps for each in roundings(e)), default=FLOAT64_EPSILON)
+
+
+def _inside(equation: Any) -> Iterator[Any]:
+    return (step for jaxpr in jaxprs_in_params(equation.params) for step in equations(jaxpr))
+
+
+def roundings(equation: Any) -> Iterator[Rounding]:
+    """The formats that an equation rounds to: its results' dtypes, and any that it asks for."""
+    dtypes = (getattr(v.aval, "dtype", bool) for v in equation.outvars)
+    yield from map(Rounding.to, filter(is_inexact, dtypes))
+    if asked := fixed_rounding(equation):
+        yield asked
 
 
 def bitcast_epsilon(jaxpr: Any) -> float:
@@ -129,7 +158,11 @@ def _largest_epsilon(dtypes: Sequence[Any]) -> float:
 
 
 class BoundedInterpreter(Interpreter):
-    """Runs a program in its own dtypes. A loop that reaches `MAX_ITERATIONS` gives NaN."""
+    """Runs a program in its own dtypes. A loop that reaches `MAX_ITERATIONS` gives NaN.
+
+    Products that name no precision get the highest. Of the forms for several platforms, it takes
+    that of the default device, wherever the program runs.
+    """
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         name = equation.primitive.name
@@ -143,11 +176,12 @@ class BoundedInterpreter(Interpreter):
             start = lengths.matvec + lengths.vecmat
             operands = [*args[start : start + lengths.solve], *args[sum(lengths) :]]
             return self.run(equation.params["jaxprs"].solve, *operands)
-        return (
-            self._loop(equation.params, args)
-            if name == "while"
-            else super().equation(equation, args)
-        )
+        if name == "while":
+            return self._loop(equation.params, args)
+        if platforms := equation.params.get("branches_platforms"):
+            return self.run(equation.params["branches"][_branch_for_device(platforms)], *args[1:])
+        is_entered = name in _CALLS_AND_CONTROL_FLOW
+        return super().equation(equation if is_entered else with_full_precision(equation), args)
 
     def _loop(self, params: Any, args: list[Any]) -> list[Any]:
         test_end = params["cond_nconsts"]
@@ -173,8 +207,17 @@ class BoundedInterpreter(Interpreter):
         return [where(running(carry), jnp.nan, x) if is_inexact(x.dtype) else x for x in carry]
 
 
+def _branch_for_device(platforms: Sequence[Any]) -> int:
+    for i, named in enumerate(platforms):
+        if named is None or _devices.platform() in named:
+            return i
+    raise NotImplementedError(
+        f"platform_dependent has no branch for {_devices.platform()}, and no default"
+    )
+
+
 class Float64Interpreter(BoundedInterpreter):
-    """Runs a program in float64."""
+    """Runs a program in float64. Products get the highest precision, also inside kernels."""
 
     def constant(self, value: Any) -> Any:
         return value.astype(_widened(value.dtype)) if is_inexact(value.dtype) else value
@@ -198,8 +241,24 @@ class Float64Interpreter(BoundedInterpreter):
                 jnp.asarray(x).astype(v.aval.dtype) if is_inexact(v.aval.dtype) else x
                 for x, v in zip(args, equation.invars, strict=True)
             ]
-            return [self.constant(x) for x in bind(equation, narrow)]
+            return [self.constant(x) for x in bind(with_full_precision(equation, True), narrow)]
+        if equation.primitive.name in PRODUCTS:  # an algorithm would narrow float64 operands too
+            params = params | {"precision": None}
         return bind(equation, args, **(_widened_params(params) | self.retraced(params)))
+
+
+def needs_the_device(*jaxprs: Any) -> bool:
+    """Whether a run in their own dtypes is of code for the default device in particular.
+
+    That is a kernel, a form for one platform, or a product that names a lower precision.
+    """
+    is_accelerator = _devices.platform() != "cpu"
+    return any(
+        _is_device_kernel(e)
+        or (is_accelerator and (e.primitive.name == "platform_index" or fixed_rounding(e)))
+        for jaxpr in jaxprs
+        for e in equations(jaxpr)
+    )
 
 
 class Program:
@@ -211,32 +270,40 @@ class Program:
     A program in its own dtypes is compiled as `jax.jit` would compile it, because XLA's
     optimizations change its rounding. One in float64 needs none of them, and starts in NumPy if
     it is small, unless `compiled`. NumPy and XLA may differ in the last digits.
+
+    One in float64 runs on the CPU, except for its kernels. So does one in its own dtypes, unless it
+    `needs_the_device` or is told to run `on_device`.
     """
 
-    def __init__(self, *runs: tuple[Any, Interpreter], compiled: bool = False) -> None:
+    def __init__(
+        self, *runs: tuple[Any, Interpreter], compiled: bool = False, on_device: bool = False
+    ) -> None:
         self._runs = runs
         self._numpy_runs_left = 0 if compiled else _NUMPY_RUNS
         self._float64 = isinstance(runs[0][1], Float64Interpreter)
-        self._consts = [jaxpr.consts for jaxpr, _ in runs]
+        self._consts = [list(map(_movable, jaxpr.consts)) for jaxpr, _ in runs]
         self._dtypes = [aval.dtype for aval in runs[0][0].in_avals]
         if self._float64:
             self._dtypes = list(map(_widened, self._dtypes))
-        self._x64 = self._float64 or jax.enable_x64.value
+        self._users_x64 = jax.enable_x64.value
         self._small = self._float64 and sum(aval.size for aval in runs[0][0].in_avals) < _SMALL
-        options = without_optimization() if self._small else None
-        self._compiled = jax.jit(self._run, compiler_options=options)
+        self._is_moved = _devices.is_host_apart() and (
+            self._float64 or not (on_device or needs_the_device(*(jaxpr for jaxpr, _ in runs)))
+        )
+        self._compiled: Callable[..., Any] | None = None
         self._in_numpy: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> list[list[np.ndarray]]:
         # An equation that is compiled alone may give a NaN that the program then discards.
         with (
-            jax.enable_x64(self._x64),
+            jax.enable_x64(self._float64 or self._users_x64),
+            jax.default_matmul_precision("highest"),  # for products that only lowering traces
             jax.debug_nans(False),
             jax.debug_infs(False),
             np.errstate(over="ignore"),
         ):
             cast = [
-                np.asarray(x).astype(dtype) if is_inexact(dtype) else x
+                np.asarray(x).astype(dtype) if is_inexact(dtype) else _movable(x)
                 for x, dtype in zip(args, self._dtypes, strict=True)
             ]
             if self._numpy_runs_left and self._suits_numpy:
@@ -244,10 +311,9 @@ class Program:
                 self._in_numpy = self._in_numpy or self._numpy_function(cast)
                 results = self._in_numpy(*cast)
             else:
-                results = self._compiled(self._consts, *cast)
-            return [
-                [np.asarray(x).astype(_widened(x.dtype)) for x in outputs] for outputs in results
-            ]
+                self._compiled = self._compiled or self._compiled_function(cast)
+                results = self._compiled(*cast)
+            return [[np.asarray(x).astype(_widened(x.dtype)) for x in ys] for ys in results]
 
     def attempt(self, *args: Any) -> tuple[list[list[np.ndarray]], Exception | None]:
         """The results, or else NaN for each and the error of a callback that refused the inputs."""
@@ -259,21 +325,53 @@ class Program:
                 raise
             return [[np.full(y.shape, np.nan) for y in j.out_avals] for j in jaxprs], error
 
+    def place(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which other work goes to the same device."""
+        return _devices.on_host() if self._is_moved else contextlib.nullcontext()
+
     @functools.cached_property
     def _suits_numpy(self) -> bool:
         return self._small and all(_is_plain(jaxpr) for jaxpr, _ in self._runs)
 
     def _numpy_function(self, args: Sequence[Any]) -> Callable[..., Any]:
+        traced, tree = self._traced(args)
+        with self.place():
+            program = NumpyProgram(_devices.for_the_host(traced) if self._is_moved else traced)
+
+        def run(*args: Any) -> Any:
+            with self.place():
+                return jax.tree.unflatten(tree, program(*args))
+
+        return run
+
+    def _compiled_function(self, args: Sequence[Any]) -> Callable[..., Any]:
+        with self.place():
+            options = without_optimization() if self._small else None
+        if not self._is_moved:
+            return functools.partial(jax.jit(self._run, compiler_options=options), self._consts)
+        traced, tree = self._traced(args)
+        program = _devices.SplitProgram(traced, _is_device_kernel, self._users_x64, options)
+        return lambda *args: jax.tree.unflatten(tree, program(*map(_devices.uncommitted, args)))
+
+    def _traced(self, args: Sequence[Any]) -> tuple[Any, Any]:
         run = functools.partial(self._run, self._consts)
         traced, shapes = jax.make_jaxpr(run, return_shape=True)(*args)
-        program, tree = NumpyProgram(traced), jax.tree.structure(shapes)
-        return lambda *args: jax.tree.unflatten(tree, program(*args))
+        return traced, jax.tree.structure(shapes)
 
     def _run(self, consts: list[list[Any]], *args: Any) -> list[list[Any]]:
         return [
             interpreter.run(jaxpr, *args, consts=list(map(interpreter.constant, own)))
             for (jaxpr, interpreter), own in zip(self._runs, consts, strict=True)
         ]
+
+
+def _movable(x: Any) -> Any:
+    """An array that does not pull a program to its device. A mesh is part of a type, and stays."""
+    return x if isinstance(getattr(x, "sharding", None), NamedSharding) else _devices.uncommitted(x)
+
+
+def _is_device_kernel(equation: Any) -> bool:
+    return is_opaque(equation) and equation.primitive.name not in ("pure_callback", "io_callback")
 
 
 def _calls_back(equation: Any) -> bool:

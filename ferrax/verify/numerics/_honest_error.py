@@ -17,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
+from ferrax.graph.ir.precision import Rounding
 from ferrax.verify.numerics._comparison import ABSOLUTE_TOLERANCE
+from ferrax.verify.numerics._devices import platform
 from ferrax.verify.numerics._differences import scale_at_zero
 from ferrax.verify.numerics._float64 import (
     BoundedInterpreter,
@@ -41,23 +43,15 @@ _FEW_RUNS, _MANY_RUNS = 3, 16
 _MEDIAN_TO_DEVIATION = 1.48  # for the absolute value of a normal variable
 
 
-def coarsest_dtype(traced: TracedFunction) -> Any:
-    """The float dtype of fewest digits in a function or its rules, inside their kernels too."""
-    steps = (e for jaxpr in (traced.forward, traced.rule) for e in equations(jaxpr))
-    avals = [*traced.types, *(v.aval for e in steps for v in e.outvars)]
-    dtypes = {aval.dtype for aval in avals if is_inexact(getattr(aval, "dtype", bool))}
-    return max((jnp.finfo(d).dtype for d in dtypes), key=lambda d: float(jnp.finfo(d).eps))
-
-
 class _RoundingAtRandom(Float64Interpreter):
-    """Runs a program in float64, adding to each result an error like that of rounding to a dtype.
+    """Runs a program in float64, adding to each result an error like that of rounding.
 
     The error is a hash of the value, so that equal values stay equal, as they do under rounding.
     """
 
-    def __init__(self, dtype: Any) -> None:
-        self._roundoff = float(jnp.finfo(dtype).eps) / 2
-        self._underflow = float(jnp.finfo(dtype).smallest_subnormal)
+    def __init__(self, rounding: Rounding) -> None:
+        self._roundoff = rounding.roundoff
+        self._underflow = float(jnp.finfo(rounding.dtype).smallest_subnormal)
 
     def operation(self, equation: Any, args: list[Any]) -> list[Any]:
         name, outputs = equation.primitive.name, super().operation(equation, args)
@@ -118,14 +112,20 @@ class Tolerance:
 
 
 class Reference:
-    """A kernel's reference as three programs: in float64, as written, and rounding at random."""
+    """A kernel's reference as three programs: in float64, as written, and rounding at random.
+
+    Attributes:
+        format: The name of the coarsest format that the kernel rounds to.
+        dtype: One that has the range of that format.
+    """
 
     def __init__(self, traced: TracedFunction) -> None:
-        self.dtype = coarsest_dtype(traced)
-        self.roundoff = float(jnp.finfo(self.dtype).eps) / 2
+        self.roundoff, self.format, self.dtype = traced.rounding
         self.exact = Program((traced.reference, Float64Interpreter()))
-        self.as_written = Program((traced.reference, BoundedInterpreter()))
-        self.rounding = Program((traced.reference, _RoundingAtRandom(self.dtype)))
+        # A TPU's exp and log are off by up to thousands of roundings, in a right kernel too.
+        on_tpu = platform() == "tpu"
+        self.as_written = Program((traced.reference, BoundedInterpreter()), on_device=on_tpu)
+        self.rounding = Program((traced.reference, _RoundingAtRandom(traced.rounding)))
         self.has_exponential = any(
             equation.primitive.name in ("exp", "exp2") for equation in equations(traced.reference)
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import get_default_device
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations, scan_layout
@@ -28,7 +29,7 @@ _Step = tuple[int, Function, Sequence[int]]
 
 def without_optimization() -> dict[str, Any] | None:
     """Compiler options for a small program, which takes far longer to optimize than to run."""
-    return {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return {"xla_backend_optimization_level": 0} if get_default_device().platform == "cpu" else None
 
 
 class NumpyProgram:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import numpy as np
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
+from ferrax.graph.ir.precision import Rounding, fixed_rounding, with_full_precision
+from ferrax.rules.selection import current, selecting
 from ferrax.verify.numerics._anchoring import Anchor, anchored
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
@@ -20,6 +23,7 @@ from ferrax.verify.numerics._float64 import (
     Program,
     bitcast_epsilon,
     constant_epsilon,
+    is_inexact,
     is_opaque,
     names,
     opaque_epsilon,
@@ -176,6 +180,15 @@ class TracedFunction:
         other.forward, other.rule = forward, rule
         return other
 
+    def at_full_precision(self) -> "TracedFunction":
+        """The same function and reference, with the precision of every product overruled."""
+        forward, rule, reference = with_full_precision(
+            (self.forward, self.rule, self.reference), True
+        )
+        other = self.with_jaxprs(forward, rule)
+        other.reference = reference
+        return other
+
     @functools.cached_property
     def elementwise(self) -> list[bool]:
         """For each input, whether each element affects only that element of the only output."""
@@ -189,6 +202,29 @@ class TracedFunction:
     def epsilon(self) -> float:
         """The epsilon of `evaluate`: that of float64, unless an opaque operation is coarser."""
         return opaque_epsilon(self.forward)
+
+    @functools.cached_property
+    def rounding(self) -> Rounding:
+        """The format of fewest digits in the function or its rules, inside their kernels too."""
+        own, fixed = self._coarsest_dtype, self.fixed_rounding
+        if fixed is None:
+            return own
+        return fixed._replace(dtype=min(own.dtype, fixed.dtype, key=lambda dtype: dtype.itemsize))
+
+    @functools.cached_property
+    def fixed_rounding(self) -> Rounding | None:
+        """A format that it asks for, as by `precision="bfloat16"`, below all of its dtypes."""
+        asked = max(filter(None, map(fixed_rounding, self._steps())), default=None)
+        return asked if asked and asked.roundoff > self._coarsest_dtype.roundoff else None
+
+    @functools.cached_property
+    def _coarsest_dtype(self) -> Rounding:
+        avals = [*self.types, *(v.aval for e in self._steps() for v in e.outvars)]
+        dtypes = {getattr(aval, "dtype", bool) for aval in avals}
+        return max(map(Rounding.to, filter(is_inexact, dtypes)))
+
+    def _steps(self) -> Iterator[Any]:
+        return (equation for jaxpr in (self.forward, self.rule) for equation in equations(jaxpr))
 
     @functools.cached_property
     def bitcast_epsilon(self) -> float:
@@ -222,6 +258,17 @@ class TracedFunction:
     def in_working_precision(self, probe: Probe) -> Result:
         (flat,), error = self._working.attempt(*self._arguments(probe))
         return self._result(flat, error)
+
+    def without_jit(self, probe: Probe) -> Result:
+        """An eager run, on the device and with the implementations of `in_working_precision`."""
+        with (
+            selecting(target=current.value.device),
+            self._working.place(),
+            eager_precision(self.rounding.dtype),
+        ):
+            xs, gs = as_types(probe.xs, self.types), as_types(probe.gs, self.output_types)
+            results = pullback_of(self.fn)(xs, probe.rest, gs)
+            return self._result([np.asarray(x).astype(float) for x in results])
 
     def noise(self, probe: Probe, exact: Evaluation) -> Evaluation:
         """How far rounding can move each number in `exact`, the result of `evaluate(probe)`.
@@ -320,6 +367,19 @@ def _largest_gaps(runs: Sequence[Arrays], exact: Arrays) -> Arrays:
         for want, *xs in zip(exact, *runs, strict=True)
     ]
     return [np.where(np.isnan(gap), np.inf, gap) for gap in gaps]
+
+
+def eager_precision(*dtypes: Any) -> AbstractContextManager[None]:
+    """The highest precision for eager code, unless a kernel in half precision might refuse it."""
+    is_wide = all(dtype.itemsize >= 4 for dtype in dtypes)
+    return jax.default_matmul_precision("highest" if is_wide else None)
+
+
+def as_types(xs: Arrays, types: Sequence[Any]) -> list[jax.Array]:
+    return [
+        jnp.asarray(x.astype(like.dtype))
+        for x, like in zip(map(np.asarray, xs), types, strict=True)
+    ]
 
 
 def finfo(like: Any) -> tuple[float, float, float]:

@@ -46,7 +46,7 @@ class KernelError:
 
     Attributes:
         name: Which output or gradient.
-        dtype: The coarsest dtype that the kernel computes in.
+        dtype: The coarsest dtype that the kernel computes in, or a format such as `"TF32"`.
         error: The error of the kernel.
         reference_error: The error of the reference, run in the dtypes that it is written for.
         tolerance: The most that rounding to `dtype` explains.
@@ -92,7 +92,8 @@ class Report(HasVerdict):
     - A reference that disagrees where finite differences agree: the rule is the more accurate.
     - A solver that does not converge far from the example: there is no answer to differentiate.
     - Two runs of a kernel that differ by rounding: both are within the tolerance.
-    - A kernel that rounds to a coarser dtype inside: `errors` shows what that costs.
+    - A kernel that rounds to a coarser dtype inside, or a product that names a low precision:
+      `errors` shows what that costs a kernel.
 
     Attributes:
         name: What was checked.

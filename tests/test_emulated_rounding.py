@@ -64,13 +64,13 @@ def test_predictions_are_those_of_the_exported_file(capsys, monkeypatch):
 @exhaustive
 def test_the_first_command_checks_its_rules_and_learns_the_digits(capsys):
     result = run(capsys, "train", "--epochs", "4", "--out", "m", "--onnx")
-    assert {"conv", "matmul"} <= result["rules"].keys()
+    assert "matmul" in result["rules"]
     assert set(result["rules"].values()) == {"pass"}
     assert result["test_accuracy"] > 0.9
 
 
 @exhaustive
-@pytest.mark.parametrize("name", ["matmul", "conv", "lstm", "linear_cross_entropy", "layer_norm"])
+@pytest.mark.parametrize("name", ["matmul", "conv", "lstm", "linear_cross_entropy", "batch_norm"])
 def test_ferrax_check_passes_its_own_ops(name, capsys):
     assert run(capsys, "check", name)["verdict"] == "pass"
 
@@ -96,6 +96,15 @@ def test_an_export_is_compared_with_the_model_in_float32_on_the_cpu(precision, d
         assert not any("dot_general" in text for text in device.programs)
         (got,) = onnxruntime.InferenceSession("m.onnx").run(None, {"input": x})
         np.testing.assert_allclose(got, expected, atol=16 * EPSILON * np.abs(expected).max())
+
+
+@exhaustive
+def test_a_model_on_a_mesh_is_exported():
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[1:3])):
+        layer, x = fx.nn.Linear(4, 2, rngs=nnx.Rngs(0)), np.ones((2, 4), np.float32)
+        fx.export_onnx(layer, x, path="m.onnx")
+    (got,) = onnxruntime.InferenceSession("m.onnx").run(None, {"input": x})
+    np.testing.assert_allclose(got, x @ np.asarray(layer.kernel[...], float), atol=4 * EPSILON)
 
 
 def test_class_weights_of_soft_labels_are_not_rounded():

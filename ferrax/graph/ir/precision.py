@@ -80,13 +80,13 @@ def fixed_rounding(equation: JaxprEqn) -> Rounding | None:
     return max((each for each in asked if each and each.roundoff > own.roundoff), default=None)
 
 
-def at_full_precision(fn: Callable[..., Any], *, overrule: bool = False) -> Callable[..., Any]:
+def at_full_precision(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` with its products changed as by `with_full_precision`. Do not differentiate it."""
 
     @functools.wraps(fn)
     def run(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        outputs = jaxpr_as_fun(with_full_precision(traced, overrule))(*jax.tree.leaves(args))
+        outputs = jaxpr_as_fun(with_full_precision(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return run

@@ -1,5 +1,6 @@
 """Running a translated model under onnxruntime, and comparing it with the original."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import onnxruntime
 
 from ferrax._util.host import cpu_device
-from ferrax.graph.ir.precision import at_full_precision
+from ferrax.graph.ir.moving import Moved, uncommitted
+from ferrax.graph.ir.precision import with_full_precision
 
 # The bound is this many roundings of the largest output, plus that many times the change that one
 # rounding of each weight and input makes. The second term covers an output that cancels.
@@ -30,20 +32,29 @@ def compare(
         raise RuntimeError(
             f"onnxruntime cannot run the exported model, so nothing was written: {error}"
         ) from None
-    # The file computes in plain float32. An accelerator rounds its products, and a TPU's logarithm
-    # is off by thousands of roundings, so the model runs on the CPU.
-    compiled, cpu = jax.jit(at_full_precision(forward, overrule=True)), cpu_device()
     for arrays, outputs in zip(batches, results, strict=True):
-        with jax.set_mesh(None), jax.default_device(cpu), jax.default_matmul_precision("highest"):
-            state = jax.device_put(state, cpu)
-            expected = jax.tree.leaves(compiled(state, arrays))
-            nearby = jax.tree.leaves(compiled(*_nudged((state, arrays))))
+        run = _on_the_cpu(jax.make_jaxpr(forward)(state, arrays))
+        expected, nearby = run((state, arrays)), run(_nudged((state, arrays)))
         for output, *values in zip(session.get_outputs(), outputs, expected, nearby, strict=True):
             if problem := _difference(*map(np.asarray, values)):
                 raise RuntimeError(
                     f"Under onnxruntime, {output.name} {problem}, so nothing was written. If the "
                     "example lies on a jump of the model, such as a tie in an argmax, try another."
                 )
+
+
+def _on_the_cpu(traced: Any) -> Callable[[Any], list[Any]]:
+    """The model in plain float32, as the file computes it.
+
+    An accelerator rounds its products, and a TPU's logarithm is off by thousands of roundings.
+    """
+    compiled = jax.jit(functools.partial(Moved().run, with_full_precision(traced, overrule=True)))
+
+    def run(arguments: Any) -> list[Any]:
+        with jax.set_mesh(None), jax.default_device(cpu_device()):
+            return compiled(*map(uncommitted, jax.tree.leaves(arguments)))
+
+    return run
 
 
 def _nudged(tree: Any) -> Any:

@@ -14,16 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.backend import get_default_device
-from jax.extend.core import Literal, jaxprs_in_params, new_jaxpr_eqn
-from jax.sharding import AbstractMesh, Sharding
+from jax.extend.core import Literal, jaxprs_in_params
 
 from ferrax._util.host import cpu_device
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import bind, equations, opened, scan_layout
+from ferrax.graph.ir.moving import Moved, uncommitted
 from ferrax.rules.selection import Selection
-
-# These only say where their operands should be.
-_PLACEMENTS = ("device_put", "sharding_constraint", "reshard", "mesh_cast", "layout_constraint")
 
 _Function = Callable[..., Sequence[Any]]
 
@@ -57,19 +54,9 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def uncommitted(x: Any) -> Any:
-    """An array that follows a program to any device."""
-    if not (isinstance(x, jax.Array) and x.committed):
-        return x
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        data: Any = np.asarray(jax.random.key_data(x))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return np.asarray(x)
-
-
 def for_the_host(jaxpr: Any) -> Any:
     """A jaxpr without kernels, traced again so that it runs on the host."""
-    interpreter = _Moved()
+    interpreter = Moved()
     with on_host():
         run = jax.make_jaxpr(lambda *args: interpreter.run(jaxpr, *args))
         return run(*map(interpreter.input_type, jaxpr.in_avals))
@@ -151,7 +138,7 @@ def _host_stage(
     def compiled(*args: Any) -> list[Any]:
         values = dict(zip(inputs, args, strict=True))
         for step in steps:
-            results = _Moved().equation(step, _read(step.invars, values))
+            results = Moved().equation(step, _read(step.invars, values))
             values.update(zip(step.outvars, results, strict=True))
         return _read(outputs, values)
 
@@ -206,40 +193,3 @@ def _scan(equation: Any, body: _Function) -> _Function:
         return [*carry, *((jnp if isinstance(c[0], jax.Array) else np).stack(c) for c in columns)]
 
     return run
-
-
-class _Moved(Interpreter):
-    """Runs on a CPU what was traced for another device, or for a mesh of them."""
-
-    def constant(self, value: Any) -> Any:
-        return uncommitted(value)
-
-    def input_type(self, aval: Any) -> Any:
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-    def equation(self, equation: Any, args: list[Any]) -> list[Any]:
-        name = equation.primitive.name
-        if name in _PLACEMENTS:
-            return args
-        params: Any = {
-            k: None if isinstance(v, Sharding) else v for k, v in equation.params.items()
-        }
-        if name == "conv_general_dilated" and np.any(np.less(params["padding"], 0)):
-            args, params = _padded_first(args[0], args[1], params)
-        with equation.ctx.manager, jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            plain = new_jaxpr_eqn(
-                equation.invars, equation.outvars, equation.primitive, params, equation.effects
-            )
-        return super().equation(plain, args)
-
-
-def _padded_first(x: Any, kernel: Any, params: Any) -> tuple[list[Any], Any]:
-    """A convolution's operands and parameters without negative padding, which a CPU miscomputes."""
-    config, axes = [(0, 0, 0)] * x.ndim, params["dimension_numbers"].lhs_spec[2:]
-    for axis, pair, step in zip(axes, params["padding"], params["lhs_dilation"], strict=True):
-        config[axis] = (*pair, step - 1)
-    x = jax.lax.optimization_barrier(jax.lax.pad(x, np.zeros((), x.dtype), config))
-    return [x, kernel], params | {
-        "padding": ((0, 0),) * len(axes),
-        "lhs_dilation": (1,) * len(axes),
-    }

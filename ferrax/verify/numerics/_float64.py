@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding
 
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import CALLS, RULES, bind, equations
+from ferrax.graph.ir.moving import uncommitted
 from ferrax.graph.ir.precision import PRODUCTS, Rounding, fixed_rounding, with_full_precision
 from ferrax.rules.kernel_call import KERNEL_CALL
 from ferrax.verify.numerics import _devices
@@ -351,7 +352,7 @@ class Program:
             return functools.partial(jax.jit(self._run, compiler_options=options), self._consts)
         traced, tree = self._traced(args)
         program = _devices.SplitProgram(traced, _is_device_kernel, self._users_x64, options)
-        return lambda *args: jax.tree.unflatten(tree, program(*map(_devices.uncommitted, args)))
+        return lambda *args: jax.tree.unflatten(tree, program(*map(uncommitted, args)))
 
     def _traced(self, args: Sequence[Any]) -> tuple[Any, Any]:
         run = functools.partial(self._run, self._consts)
@@ -367,7 +368,7 @@ class Program:
 
 def _movable(x: Any) -> Any:
     """An array that does not pull a program to its device. A mesh is part of a type, and stays."""
-    return x if isinstance(getattr(x, "sharding", None), NamedSharding) else _devices.uncommitted(x)
+    return x if isinstance(getattr(x, "sharding", None), NamedSharding) else uncommitted(x)
 
 
 def _is_device_kernel(equation: Any) -> bool:

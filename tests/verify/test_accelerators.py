@@ -167,7 +167,7 @@ class TestPrecision:
         def make(factor):
             return matmul(lambda a, b: jnp.asarray(np.float32(a)) @ np.float32(b), factor)
 
-        assert verdicts(make, A[:2], B[:, :2], error=1.05) == TOLD_APART
+        assert [fx.check(make(f), A[:2, :3], B[:3, :2]).verdict for f in (1, 1.05)] == TOLD_APART
 
     @exhaustive
     def test_attention_in_float32(self):
@@ -261,6 +261,13 @@ class TestPlacement:
             return custom(jnp.sin, slope)
 
         assert verdicts(make, X) == TOLD_APART
+
+    @exhaustive
+    def test_so_is_the_path_that_an_untraceable_rule_takes_there(self, device):
+        def slope(g, y, x):
+            return g * np.cos(x) * (1.1 if x.device == device.device else 1)
+
+        assert fx.check(custom(jnp.sin, slope), X[0], quick=True).verdict == "wrong"
 
     @pytest.mark.parametrize("place", [1, *(pytest.param(i, marks=exhaustive) for i in (0, 2))])
     def test_arrays_that_are_committed_elsewhere(self, place):

@@ -54,9 +54,14 @@ class EagerFunction(TracedFunction):
         ys = self.fn(as_types(example, self.types), [])
         self.output_types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in ys]
         probe = Probe("example", example, [np.ones(y.shape) for y in ys])
-        self._run(probe, wide=False)
+        narrow = self._run(probe, wide=False)
         try:
-            self._wide = all(x.dtype == np.float64 for x in self._run(probe, wide=True))
+            wide = self._run(probe, wide=True)
+            self._wide = all(x.dtype == np.float64 for x in wide)
+            if is_host_apart():  # on the CPU it may take another path than on its device
+                share = max(TOLERANCE, *(8 * finfo(like)[0] for like in self.types))
+                pairs = zip(narrow, wide, strict=True)
+                self._wide &= all(max_abs(a - b) <= share * max_abs(b) for a, b in pairs)
             self._wide = self._wide and self._is_smooth(probe, True, (1e-9, 1e-5), TOLERANCE / 4)
         except Exception:  # it may refuse the dtype with any error
             self._wide = False

@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrax._util.text import csv_cell
 from ferrax.cli import _bundle
+from ferrax.cli._bundle import predict
 from ferrax.cli._output import BadInput, one_line
 from ferrax.data.dataset import read_inputs
 from ferrax.data.files import DataError
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     missing, more = bundle.encoder.notes(inputs)
     notes += more
 
-    outputs, classes = _bundle.predict(model, features), bundle.target.classes
+    outputs, classes = predict(model, features), bundle.target.classes
     if classes:
         chance = 1 / np.exp(outputs - outputs.max(1, keepdims=True), dtype=float).sum(1)
         columns = {

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from rich.text import Text
 
+from ferrax._util.host import allow_the_cpu
 from ferrax.cli._output import STYLES, BadInput, console, one_line
 from ferrax.cli._workers import is_the_command, processes, usable_cores
 from ferrax.rules import Op
@@ -27,6 +28,7 @@ _MAX_JOBS = 4  # by default, as each worker takes over half a gigabyte
 
 
 def run(args: argparse.Namespace) -> int:
+    allow_the_cpu()
     if args.device:
         return _check_device(args)
     out = sys.stdout

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.backend import get_default_device
 
+from ferrax._util.host import cpu_device
 from ferrax.rules._call import Call
 from ferrax.rules.arrays import is_float, widen
 from ferrax.rules.declaration import Rule
-from ferrax.rules.implementations import Implementation, choose
+from ferrax.rules.implementations import FAILED_SELF_TEST, Implementation, choose
 from ferrax.rules.samples import drawn
 from ferrax.rules.selection import PORTABLE, Selection, current
 from ferrax.rules.signatures import supply
@@ -23,7 +24,6 @@ from ferrax.rules.signatures import supply
 # Runs the op on its operands and its options.
 Apply = Callable[[Mapping[str, Any], Mapping[str, Any]], Any]
 
-FAILED = "it failed its self-test"
 _MOST_ELEMENTS = 2**22  # of a call that is tested at its own shapes
 # A float32 kernel may use the device's default products: TF32 on a GPU, and bfloat16 on a TPU.
 # On a CPU half of float32's digits are left for long and cancelling sums.
@@ -56,12 +56,12 @@ def why_it_fails(call: Call, apply: Apply, kernel: Implementation) -> str | None
         _warned.add(kernel)
         warnings.warn(
             f"{call.rule.name} does not use {kernel.name!r} for some calls on {device.name}, as "
-            f"{FAILED}: {fault}. Results stay right, but may take more time and memory. "
+            f"{FAILED_SELF_TEST}: {fault}. Results stay right, but may take more time and memory. "
             "`ferrax check` examines a kernel in detail.",
             KernelWarning,
             stacklevel=1,
         )
-    return f"{FAILED}: {fault}"
+    return f"{FAILED_SELF_TEST}: {fault}"
 
 
 def _hashable(values: Mapping[str, Any]) -> Hashable:
@@ -79,7 +79,8 @@ def _fault(
     device, x64 = get_default_device(), jax.enable_x64.value
     selected = Selection(current.value.target, kernel.name, self_test=False)
     on_device = _with_settings(device, selected, jax.default_matmul_precision.value, x64)
-    exactly = _with_settings(_host(device), Selection(name=PORTABLE), "highest", x64)
+    # The CPU compiles quickly, and shares no fault with the device.
+    exactly = _with_settings(cpu_device() or device, Selection(name=PORTABLE), "highest", x64)
     # A new thread is outside the caller's traces and meshes, so it can run a program.
     with ThreadPoolExecutor(2) as threads:
         try:
@@ -93,14 +94,6 @@ def _fault(
             return difference(got.result(), want.result(), _LEAST_TOLERANCE[kernel.platform])
         except Exception as error:  # compilers and libraries raise errors of every type
             return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-
-
-def _host(device: Any) -> Any:
-    """The CPU, which compiles quickly and shares no fault with the device, if JAX may use it."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return device
 
 
 def _with_settings(

@@ -9,6 +9,7 @@ from ferrax.rules.selection import PORTABLE, current, declared_names
 from ferrax.rules.signatures import supply
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+FAILED_SELF_TEST = "it failed its self-test"  # how that reason for a fallback starts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

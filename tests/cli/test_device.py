@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from devices import as_on_a_gpu
+from devices import as_on_a_gpu, as_on_a_tpu, strict_attention
 from flax import nnx
 from support import OPS
 
@@ -137,12 +137,30 @@ def test_each_way_in_which_an_implementation_can_fail(monkeypatch, capsys):
 
 
 @pytest.mark.exhaustive
-def test_the_implementations_of_a_gpu_pass_with_a_stand_in_for_cudnn():
-    with as_on_a_gpu():
+@pytest.mark.parametrize(
+    ("context", "names"),
+    [
+        (as_on_a_gpu, ["dot_product_attention (cudnn)", "group_norm (gpu)", "batch_norm (gpu)"]),
+        (as_on_a_tpu, ["dot_product_attention (splash)"]),
+    ],
+)
+def test_the_implementations_of_an_accelerator_pass_with_stand_ins(context, names):
+    with context(self_test=True):
         rows = {row.name: row.result for row in _implementations.rows(0)}
-    ran = {name for name, result in rows.items() if result != "not run"}
-    assert ran == {"dot_product_attention (cudnn)", "group_norm (gpu)", "batch_norm (gpu)"}
-    assert "FAIL" not in rows.values()
+    ran = {name: result for name, result in rows.items() if result != "not run"}
+    assert ran == dict.fromkeys(names, "pass")
+
+
+@pytest.mark.exhaustive
+def test_a_kernel_that_falls_back_is_a_failure():
+    def too_large(*args, **options):
+        return strict_attention(*args, **options) * 1.02
+
+    op = ops.dot_product_attention
+    with as_on_a_gpu(too_large, self_test=True), pytest.warns(fx.rules.KernelWarning):
+        (row,) = _implementations._compared("cudnn", op, op.rule.implementations[0], 0)
+    assert row.result == "FAIL"
+    assert row.detail.startswith("it failed its self-test: its output is off by 0.02")
 
 
 @pytest.mark.exhaustive

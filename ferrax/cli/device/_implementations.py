@@ -11,13 +11,13 @@ import numpy as np
 
 from ferrax.cli.device._rows import FAIL, NOT_RUN, Row, measured, or_failure, without_paths
 from ferrax.rules import Implementation, Op, implementation
+from ferrax.rules.implementations import FAILED_SELF_TEST
 from ferrax.rules.selection import PORTABLE
 from ferrax.verify.inputs import samples
 from ferrax.verify.targets import built_in
 
 _Call = dict[str, Any]
 
-_FAILED_SELF_TEST = "failed its self-test"  # in the reason why an op fell back to the portable one
 # A CPU has 14 implementations, and each call takes up to 2 s to compile. An accelerator has few.
 _MOST_CALLS_ON_A_CPU = 2
 
@@ -34,7 +34,7 @@ def _compared(name: str, op: Op[...], candidate: Implementation, seed: int) -> I
     rng = np.random.default_rng(seed)
     with implementation(candidate.name):
         calls, reasons = _calls_that_it_gets(op, candidate, rng)
-    if failed := [reason for reason in reasons if _FAILED_SELF_TEST in reason]:
+    if failed := [reason for reason in reasons if FAILED_SELF_TEST in reason]:
         yield Row(name, FAIL, without_paths(failed[0]))
         return
     if not calls:

@@ -14,6 +14,7 @@ from flax import nnx
 
 from ferrax import graph
 from ferrax._util.arguments import require_whole
+from ferrax._util.devices import Placement
 from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.loop._batches import as_numpy, is_list_of_numbers, rows_in_batch
 from ferrax.train.loop._explicit import Call, with_axes_as_needed
@@ -26,19 +27,24 @@ from ferrax.train.loop._source import Source
 _MAX_QUEUED_BATCHES = 16
 
 
-def _in_eval_mode(model: nnx.Module, layout: Layout | None) -> nnx.Module:
+def _in_eval_mode(model: nnx.Module, layout: Layout | None) -> tuple[nnx.Module, Placement]:
+    """A copy with all its arrays in one place, and that place."""
     model = nnx.clone(model)
     model.eval()
+    placement = Placement.of(model, layout.mesh if layout else None)
     if layout is not None:
         layout.place(model)
-    return model
+    else:
+        nnx.update(model, placement.moved(nnx.state(model)))
+    return model, placement
 
 
 def _run_eagerly(fn: Call, model: nnx.Module, batch: Any, layout: Layout | None) -> None:
     """Call `fn` outside jit, where ops see values and raise for a label or id out of range."""
     if jax.process_count() == 1:
-        with mesh_context(layout.mesh if layout else None):
-            with_axes_as_needed(fn, layout)(_in_eval_mode(model, layout), batch)
+        model, placement = _in_eval_mode(model, layout)
+        with mesh_context(layout.mesh if layout else None), placement.as_default():
+            with_axes_as_needed(fn, layout)(model, batch)
 
 
 def _results(
@@ -48,13 +54,16 @@ def _results(
 
     Results are yielded several batches late, so that reading one does not leave the device idle.
     """
-    model = _in_eval_mode(model, layout)
+    model, placement = _in_eval_mode(model, layout)
+    place = placer(source, layout, placement)
     queue: collections.deque[tuple[Any, Any]] = collections.deque()
-    for batch in map(placer(source, layout), source.epoch()):
-        rows_in_batch(batch)  # raises for what is not a batch
-        with mesh_context(layout.mesh if layout else None), warnings.catch_warnings():
-            warnings.simplefilter("ignore", graph.RecompileWarning)
-            queue.append((batch, compiled(model, batch)))
+    for given in source.epoch():
+        with placement.as_default():
+            batch = place(given)
+            rows_in_batch(batch)  # raises for what is not a batch
+            with mesh_context(layout.mesh if layout else None), warnings.catch_warnings():
+                warnings.simplefilter("ignore", graph.RecompileWarning)
+                queue.append((batch, compiled(model, batch)))
         if len(queue) > _MAX_QUEUED_BATCHES:
             yield queue.popleft()
     yield from queue

@@ -12,6 +12,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from ferrax._util.arguments import require_between, require_optimizer, require_whole
+from ferrax._util.devices import Placement
 from ferrax._util.files import PathLike
 from ferrax.graph.rewrites.rewriter import Rewriter, Rewrites
 from ferrax.train._callbacks import Callback, as_callbacks
@@ -182,6 +183,11 @@ def fit(
       it, as `optax.apply_if_finite` does, keeps the run going. A square that overflows in the
       state of Adam or a similar optimizer stops the run.
 
+    Without a mesh, the model trains on the device that its parameters are on, and stays there.
+    Batches, its other arrays and weights that a callback assigns are moved to that device, which is
+    also JAX's default device in steps and callbacks. If only some parameters are committed to a
+    device, they decide.
+
     On a mesh, a batch whose rows do not divide evenly is computed whole on every device, and batch
     statistics cover the whole batch. `shard_state` splits each array along its longest dimension
     that divides evenly. An annotation that the mesh cannot follow gives a warning. The mesh's axes
@@ -203,6 +209,7 @@ def fit(
     score_fn = Objective.of(loss, objective, metrics, batch_weight)
     layout = layout_for(model, mesh, data_axes, shard_state)
     mesh = layout.mesh if layout else None
+    placement = Placement.of(model, mesh)
     source = Source("data", data, batch_size, seed, steps_per_epoch, drop_last)
     held_out = None if validation is None else Source("validation", validation, batch_size)
     for repeated in filter(None, [source, held_out] if epochs > 1 else []):
@@ -224,7 +231,6 @@ def fit(
         epochs=epochs,
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),
-        layout=layout,
         checkpoints=CheckpointSettings(store, checkpoint_every, batch_order, optimizer),
     )
     trained = trained_paths(model, frozen)
@@ -236,10 +242,11 @@ def fit(
                 _restore_shardings, model, jax.tree.map(_explicit_sharding, nnx.state(model))
             )
         stack.enter_context(mesh_context(mesh))
+        stack.enter_context(placement.as_default())
         if store:
             stack.enter_context(store.locked())
         steps = Steps(model, score_fn, optimizer, trained, settings)
-        trainer = Trainer(model, steps, placer(source, layout))
+        trainer = Trainer(model, steps, placer(source, layout, placement))
         stack.callback(trainer.close)
         for callback in plan.callbacks:
             if isinstance(callback, TensorBoard):

@@ -82,12 +82,15 @@ def find_learning_rate(
     score_fn = Objective.of(loss, objective, (), batch_weight)
     trained = trained_paths(model, frozen)
     compiled = Steps(model, score_fn, optimizer(schedule), trained, Settings())
-    carry, total = compiled.start(), 0.0
-    carry = carry._replace(params=copied(carry.params))
+    placement, total = compiled.model.placement, 0.0
+    with placement.as_default():
+        carry = compiled.start()
+        carry = carry._replace(params=copied(carry.params))
     losses: list[float] = []
     for batch in Source("data", data, batch_size, seed, steps).epoch():
         score_fn.rows(batch)  # raises for what is not a batch
-        carry, values = compiled.train(carry, batch)
+        with placement.as_default():
+            carry, values = compiled.train(carry, placement.moved(batch))
         if not (scores := StepScores(0, 0, compiled.names, values)).is_finite():
             break
         if math.isnan(value := scores.values()["loss"]):  # no label counts, so no step was made

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.backend import get_default_device
 from support import assert_close, normal
 
 import ferrax as fx
@@ -151,3 +152,32 @@ def test_a_step_copies_no_weight_or_cache_and_sorts_no_vocabulary(kind, search):
     assert all("dynamic-update-slice" in name for name in large)
     assert not re.search(r"000\].* sort\(", text)
     assert not re.search(r"16,1000\]|\[1000,16\]", text)  # logits for the whole prompt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_generation_runs_on_the_device_of_the_model(commit):
+    class Watched(GPT):
+        def decode_step(self, *args):
+            traced_for.add(get_default_device())
+            return super().decode_step(*args)
+
+    def build():
+        sizes = {"context_length": CONTEXT, "features": 8, "num_heads": 1, "num_layers": 1}
+        return Watched(VOCAB, rngs=nnx.Rngs(0), **sizes)
+
+    traced_for, (_, home, elsewhere, _) = set(), jax.devices("cpu")
+    options = {"max_new_tokens": 4, "do_sample": True, "eos_token_id": []}
+    (want,) = build().generate([[1, 2]], seed=3, **options)
+    with jax.default_device(home):
+        model = build()
+    if commit:
+        nnx.update(model, jax.device_put(nnx.state(model), home))
+    traced_for.clear()
+    prompt, seed = jax.device_put((np.array([1, 2]), jax.random.key(3)), elsewhere)
+    assert model.generate(prompt[None], seed=seed, **options) == [want]
+    streamed = [
+        (token, get_default_device()) for token in model.stream(prompt, seed=seed, **options)
+    ]
+    assert streamed == [(token, jax.devices()[0]) for token in want]
+    assert traced_for == {home}

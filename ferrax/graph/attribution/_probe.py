@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax import ops
+from ferrax._util.devices import Placement
 from ferrax.graph._grad import grad
 from ferrax.graph._inference import for_inference
 from ferrax.graph.ir.precision import at_full_precision
@@ -36,9 +37,11 @@ class Probe:
                 "args must be a list of arrays, such as args=[mask]. For any other argument, pass "
                 "a function that closes over it."
             )
-        self._call, self._state = for_inference(model)
+        self._call, state = for_inference(model)
+        self._placement = Placement.of(state)
+        self._state = self._placement.moved(state)
         self._probability, self._batch_size = probability, batch_size
-        y = jax.eval_shape(self._call, self._state, x, *args)
+        y = self._shape(x, *args)
         _check_output(y, x.shape)
         self.is_scalar = not y.shape
         self._args = [np.asarray(a)[None] if self.is_scalar else np.asarray(a) for a in args]
@@ -48,7 +51,7 @@ class Probe:
                 "For an argument that they share, pass a function that closes over it."
             )
         if not self.is_scalar:
-            alone = jax.eval_shape(self._call, self._state, x[:1], *(a[:1] for a in self._args))
+            alone = self._shape(x[:1], *(a[:1] for a in self._args))
             if alone.size * len(x) != y.size:
                 raise ValueError(
                     f"The model returns {y.shape} for all of x, but {alone.shape} for one example. "
@@ -68,8 +71,9 @@ class Probe:
         count = min(len(x), max(self._batch_size, 2))
         if count < 2:
             return
-        y = _compiled(self._call)(self._state, x[:count], *(a[:count] for a in self._args))
-        together = np.asarray(self._explained(y.reshape(count, -1)))
+        with self._placement.as_default():
+            y = _compiled(self._call)(self._state, x[:count], *(a[:count] for a in self._args))
+            together = np.asarray(self._explained(y.reshape(count, -1)))
         finite = np.isfinite(together) & np.isfinite(outputs[:count])
         together, alone = together[finite], outputs[:count][finite]
         if np.any(np.abs(together - alone) > _ROUNDING * np.abs(together).max(initial=0)):
@@ -102,6 +106,10 @@ class Probe:
                 totals[row] += term
         return totals
 
+    def _shape(self, *args: Any) -> Any:
+        with self._placement.as_default():
+            return jax.eval_shape(self._call, self._state, *args)
+
     def _batches(self, count: int) -> Iterator[np.ndarray]:
         for start in range(0, count, self._batch_size):
             yield np.arange(start, min(start + self._batch_size, count))
@@ -112,7 +120,8 @@ class Probe:
         """The last batch repeats its last row, so that `fn` compiles once."""
         padded = np.minimum(np.arange(min(self._batch_size, count)), len(rows) - 1)
         batch = jax.tree.map(lambda a: a[padded], (x, [a[rows] for a in self._args], *more))
-        return np.asarray(fn(self._state, *batch))[: len(rows)]
+        with self._placement.as_default():
+            return np.asarray(fn(self._state, *batch))[: len(rows)]
 
     def _of_one(self, state: Any, x: jax.Array, args: Sequence[Any]) -> jax.Array:
         if not self.is_scalar:

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from ferrax._util.arguments import require_counts
+from ferrax._util.devices import Placement
 from ferrax.models.generation import _decoding
 from ferrax.models.generation._decoding import Decoder
 from ferrax.models.generation._search import Greedy, Progress, Strategy
@@ -36,9 +37,10 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's new tokens. `search` is greedy by default, and `limits` are for `_inputs`."""
     ids, limit, stops, steps = _inputs(model, prompts, attention_mask, **limits)
-    result, lengths, finite = jax.device_get(
-        loop(model, ids, limit, stops, search or Greedy(), steps)
-    )
+    placement = Placement.of(model)
+    model, search = placement.moved((model, search or Greedy()))
+    with placement.as_default():
+        result, lengths, finite = jax.device_get(loop(model, ids, limit, stops, search, steps))
     _require_finite(finite)
     return [row[:length].tolist() for row, length in zip(result, lengths, strict=True)]
 
@@ -51,18 +53,23 @@ def stream(model: Decoder, prompt: Any, *, search: Strategy, **limits: Any) -> I
     ids, limit, stops, steps = _inputs(model, rows, None, **limits)
     if len(ids) > 1:
         raise ValueError(f"stream takes one prompt, not {len(ids)}. For a batch, use generate.")
-    # Flattened once, which takes longer than a small model's step.
-    weights, structure = jax.tree.flatten(_prepared(nnx.clone(model)))
+    placement = Placement.of(model)
+    with placement.as_default():
+        # Flattened once, which takes longer than a small model's step.
+        weights, structure = jax.tree.flatten(_prepared(nnx.clone(model)))
+    weights, search = placement.moved((weights, search))
 
     def tokens() -> Iterator[int]:
-        carry = _first_token(structure, weights, ids, limit, stops, search, steps)
+        with placement.as_default():
+            carry = _first_token(structure, weights, ids, limit, stops, search, steps)
         for step in range(1, limit + 1):
             token, done, finite = jax.device_get(
                 (carry.progress.tokens, carry.progress.done, carry.finite)
             )
             _require_finite(finite)
             if not (last := done[0] or step == limit):  # the device works while the caller does
-                carry = _next_token(structure, weights, carry, limit, stops, search)
+                with placement.as_default():
+                    carry = _next_token(structure, weights, carry, limit, stops, search)
             yield int(token[0, 0])
             if last:
                 return

@@ -16,9 +16,8 @@ from ferrax.train._history import History
 from ferrax.train._run import LoopState, Run
 from ferrax.train.checkpoints._resume import CheckpointSettings, RunCheckpoints
 from ferrax.train.loop._objective import Means
-from ferrax.train.loop._prefetch import Prefetcher, placer
+from ferrax.train.loop._prefetch import Prefetcher
 from ferrax.train.loop._progress import Display
-from ferrax.train.loop._sharding import Layout
 from ferrax.train.loop._signals import DeferredSignals
 from ferrax.train.loop._source import Source
 from ferrax.train.loop._trainer import Trainer
@@ -34,7 +33,6 @@ class Plan:
     epochs: int
     accumulate: int
     callbacks: Sequence[Callback]
-    layout: Layout | None
     checkpoints: CheckpointSettings
 
 
@@ -104,7 +102,7 @@ class EpochLoop:
         state.throughput.restart(trainer)
         self._save_on_error = self._checkpoints.save
         remaining = self._checkpoints.remaining_batches()
-        batches = Prefetcher(remaining, plan.source, placer(plan.source, plan.layout))
+        batches = Prefetcher(remaining, plan.source, trainer.place)
         for batch in batches:
             state.scores = trainer.train(batch)
             state.last_batch, self._save_on_error = batch.given, None

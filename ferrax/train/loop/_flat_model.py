@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from ferrax._util.devices import Placement
 from ferrax._util.nodes import dotted, is_key, is_variable
 from ferrax.train.checkpoints._structure import CREATED_BY_CALLS
 from ferrax.train.loop._frozen import freeze_statistics
@@ -32,6 +33,7 @@ class FlatModel:
         params_tree: The structure of the parameters as the optimizer sees them.
         names: The dotted path of each array, for the parameters and for the state.
         shardings: Likewise, each array's place on the mesh, if there is one.
+        placement: The device that the arrays are on, or those of the mesh.
         shapes: The shape, dtype and sharding of each parameter.
         statistics: The indices in the state of the `nnx.BatchStat` arrays.
         moments: The indices of those that are running means or variances.
@@ -55,6 +57,7 @@ class FlatModel:
         self._key_impls = key_impls(state)
         self.params_tree: Any = jax.tree.structure(_raw_values(params))
         self.names = [leaf_names(_raw_values(part)) for part in parts]
+        self.placement = Placement.of(model, layout.mesh if layout else None)
         self.shardings: Any = layout and [layout.shardings(part) for part in parts]
         arrays = jax.eval_shape(lambda x: x, jax.tree.leaves(params))
         places = self.shardings[0] if self.shardings else [None] * len(arrays)
@@ -84,7 +87,8 @@ class FlatModel:
         if [len(part) for part in parts] != [tree.num_leaves for tree in self._trees]:
             raise ValueError("The model's structure changed during fit. Change only its values.")
         places: Any = self.shardings or [[None] * len(part) for part in parts]
-        return list(map(_placed, parts[0], places[0])), list(map(_placed, parts[1], places[1]))
+        arrays = list(map(_placed, parts[0], places[0])), list(map(_placed, parts[1], places[1]))
+        return self.placement.moved(arrays)
 
     def write(self, params: Sequence[Any], state: Sequence[Array]) -> None:
         nnx.update(self._model, *self._unflattened(params, state))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ferrax._util.devices import Placement
 from ferrax.train.loop._sharding import Layout
 from ferrax.train.loop._source import Source
 
@@ -23,12 +24,16 @@ class Batch(NamedTuple):
     share: float
 
 
-def placer(source: Source, layout: Layout | None) -> Callable[[Any], Any]:
-    """A function that starts the transfer of one of the source's batches, and does not wait."""
+def placer(source: Source, layout: Layout | None, placement: Placement) -> Callable[[Any], Any]:
+    """A function that starts the transfer of one of the source's batches, and does not wait.
+
+    Call it with `placement` as the default.
+    """
     if layout is not None:
         return lambda batch: layout.place_batch(batch, local=source.rows is None)
-    # A CPU reads the batch where it is.
-    return (lambda batch: batch) if jax.default_backend() == "cpu" else jax.device_put
+    if placement.device.platform == "cpu":  # it reads a NumPy array where that is
+        return placement.moved
+    return lambda batch: jax.device_put(placement.moved(batch))
 
 
 class Prefetcher(Iterator[Batch]):

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ferrax._util.devices import with_own_default_device
 from ferrax._util.nodes import positional_names
 from ferrax.data.batching import batches, count_rows
 from ferrax.train.loop import _hugging_face
@@ -40,6 +41,7 @@ class Source:
         self._steps, self._stream_position = steps, -1
         self._drop_last, self._full_rows = drop_last, batch_size
         self._stream: Iterator[Any] = iter(())
+        self._default_device = jax.default_device.value  # the caller's, and not the model's
         self._generators = _torch_generators(data)
         self._states_before_pass: list[str] = []
         self.arrays: Any = None
@@ -138,7 +140,8 @@ class Source:
             self._full_rows = min(self._batch_size, self.rows)
             yield from itertools.islice(made, self._batches_in_pass)
             return
-        ready = (as_arrays(x, f"A batch of {self._name}") for x in self._iterable(pass_index))
+        drawn = with_own_default_device(lambda: self._iterable(pass_index), self._default_device)
+        ready = (as_arrays(x, f"A batch of {self._name}") for x in drawn)
         nothing = object()
         if (first := next(ready, nothing)) is nothing:
             raise ValueError(f"{self._name} gave no {'more ' * bool(pass_index)}batches.")

@@ -119,7 +119,7 @@ class Steps:
         params, state = self.model.read()
         placed = self.shardings and self.shardings._replace(params=[])
         rest = jax.jit(lambda x: self._start(x)._replace(params=[]), out_shardings=placed)(params)
-        return rest._replace(params=params, state=state)
+        return self.model.placement.moved(rest)._replace(params=params, state=state)
 
     def train(self, carry: Carry, batch: Any, share: float = 1.0) -> tuple[Carry, Array]:
         """Train on one batch, which has this share of a full batch's rows.

@@ -45,6 +45,7 @@ class Trainer:
     """Holds the state of a run on its devices, and queues steps on it.
 
     Attributes:
+        place: Moves a batch to the devices.
         last_good: The state at the last check, which nothing overwrites. Its `state` is on the
             devices, and all else on the host.
         checked_steps: The number of batches up to the last check.
@@ -54,7 +55,7 @@ class Trainer:
     """
 
     def __init__(self, model: nnx.Module, steps: Steps, place: Callable[[Any], Any]) -> None:
-        self._model, self.steps, self._place = model, steps, place
+        self._model, self.steps, self.place = model, steps, place
         self._log: list[Logged] = []
         self._logged_bytes = self._logged_batches = 0
         self._pending: collections.deque[StepScores] = collections.deque()
@@ -234,15 +235,15 @@ class Trainer:
         """Replay once to find the step, and again to stop before it, as steps donate the state."""
         log, self._carry = self._log, None
         self._clear_log()
-        good, fault = replay(self.steps, self._on_devices(self.last_good), log, self._place)[1:]
-        again = replay(self.steps, self._on_devices(self.last_good), log[:good], self._place)
+        good, fault = replay(self.steps, self._on_devices(self.last_good), log, self.place)[1:]
+        again = replay(self.steps, self._on_devices(self.last_good), log[:good], self.place)
         # An accelerator may round differently each time, and then fail earlier.
         self.reset(again.carry if again.good == good else self.last_good)
         del again
         before, self._carry = self._carry._replace(optimizer=[], gradients=[]), None
         batches = [entry[0] for entry in log[: good + 1] if entry is not None]
         self.checked_steps += len(batches)
-        last = self._place(batches[-1]) if batches else None
+        last = self.place(batches[-1]) if batches else None
         raise diagnosis(self.steps, before, last, self.checked_steps, fault)
 
 

@@ -31,7 +31,8 @@ def placer(source: Source, layout: Layout | None, placement: Placement) -> Calla
     """
     if layout is not None:
         return lambda batch: layout.place_batch(batch, local=source.rows is None)
-    if placement.device.platform == "cpu":  # it reads a NumPy array where that is
+    # A CPU reads a NumPy array where it is.
+    if all(device.platform == "cpu" for device in placement.devices):
         return placement.moved
     return lambda batch: jax.device_put(placement.moved(batch))
 

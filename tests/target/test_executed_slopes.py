@@ -83,6 +83,10 @@ def test_infinities_nan_kinks_and_zeros(name, target, one_argument):
     assert np.isnan(pairs[2]).tolist() == [True, name != "neg"]
     if name in LIMITS:
         assert_each_close(pairs[:2].ravel(), LIMITS[name], dtype=dtype)
+    else:  # mpmath has the other limits, and NaN where there is none
+        ends = np.array([exact.above, exact.below])
+        want = [evaluate(fn, ends[np.isinf(ends)]) for fn in (exact.value, exact.slope)]
+        np.testing.assert_array_equal(pairs[:2][np.isinf(ends)].T, want)
     kinks = {x: (value, slope) for kinked, x, value, slope in KINKS if kinked == name}
     for x, got in zip(_SPECIAL, pairs, strict=False):
         if x in kinks:

@@ -78,7 +78,9 @@ def on_the_default_device():
     ("make", "is_committed"),
     [
         (lambda: with_foreign_state(build), False),
-        (lambda: committed(build, nnx.PathContains("kernel")), True),
+        pytest.param(
+            lambda: committed(build, nnx.PathContains("kernel")), True, marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["uncommitted", "partly committed"],
 )
@@ -107,7 +109,9 @@ def test_a_model_on_the_default_device_does_not_follow_its_batches(data):
     assert places(model) == {(CPUS[0], False)}
 
 
-@pytest.mark.parametrize("place", [committed, uncommitted])
+@pytest.mark.parametrize(
+    "place", [committed, pytest.param(uncommitted, marks=pytest.mark.exhaustive)]
+)
 def test_a_dict_with_a_key_and_weights_that_a_callback_assigns(place):
     def objective(model, batch):
         noise = jax.random.normal(batch["key"], batch["x"].shape)
@@ -164,6 +168,7 @@ def test_other_libraries(make):
     assert places(model) == {(HOME, True)}
 
 
+@pytest.mark.exhaustive
 def test_batches_and_a_model_from_outside_the_mesh():
     mesh = jax.make_mesh((2,), ("data",), devices=CPUS[2:])
     outside, loss = jax.device_put(BATCHES, CPUS[0]), Spy()

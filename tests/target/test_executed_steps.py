@@ -60,14 +60,14 @@ def targets(step):
 
 
 _TARGETS = [("h100", jnp.bfloat16), ("h100", jnp.float32), ("t4", jnp.float16), ("t4", jnp.float32)]
-# CI has time for one model on each target.
-_IN_CI = dict(zip(_TARGETS, ["llama", "cnn", "lstm", "llama"], strict=True))
+# CI has time for one target for each model.
+_IN_CI = {"llama": ("h100", jnp.bfloat16), "cnn": ("t4", jnp.float16), "lstm": ("t4", jnp.float32)}
 
 
 @pytest.mark.parametrize(
     ("name", "gpu", "dtype"),
     [
-        pytest.param(name, *target, marks=[] if _IN_CI[target] == name else pytest.mark.exhaustive)
+        pytest.param(name, *target, marks=[] if _IN_CI[name] == target else pytest.mark.exhaustive)
         for name in WORKLOADS
         for target in _TARGETS
     ],
@@ -93,10 +93,17 @@ def test_values_and_gradients(name, gpu, dtype):
             '"sliding_window_length": 48',
         ),
         ("llama", "h100", jnp.bfloat16, '"fmha_scale": 0.25', '"fmha_scale": 0.22'),
-        ("llama", "t4", jnp.float32, "constant(1e-06)", "constant(1e-05)"),
-        ("cnn", "h100", jnp.float32, "pad=1_1x1_1", "pad=0_2x1_1"),
-        ("cnn", "h100", jnp.float32, "constant(1e-05)", "constant(1e-04)"),
-        ("lstm", "t4", jnp.float16, '"alpha_real":1,', '"alpha_real":1.01,'),
+        ("cnn", "t4", jnp.float16, "pad=1_1x1_1", "pad=0_2x1_1"),
+        ("cnn", "t4", jnp.float16, '"kRelu"', '"kNone"'),
+        ("lstm", "t4", jnp.float32, '"alpha_real":1,', '"alpha_real":1.00001,'),
+        pytest.param(
+            "llama",
+            "t4",
+            jnp.float32,
+            "constant(1e-06)",
+            "constant(1e-05)",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_a_wrong_program_is_caught(name, gpu, dtype, old, new):

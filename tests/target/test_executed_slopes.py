@@ -165,9 +165,7 @@ def several_arguments(target):
 
 
 @pytest.mark.parametrize("name", _SEVERAL)
-def test_slopes_of_several_arguments_against_float64(name, target, several_arguments, request):
-    if (name, target[1]) == ("logaddexp2", jnp.float32):
-        request.applymarker(pytest.mark.xfail(reason="Its tail is off by 60 ULP, on a CPU too."))
+def test_slopes_of_several_arguments_against_float64(name, target, several_arguments):
     (_, *slopes), (_, *masked), (_, *wanted) = (found[name] for found in several_arguments)
     for got, (want, *nudged) in zip(slopes, wanted, strict=True):
         allowed = abs(nudged - want).max(0) if name in _ILL_CONDITIONED else 0

@@ -25,7 +25,7 @@ NOTEBOOKS = set(ROOT.glob("notebooks/*.ipynb"))
 DOWNLOADING_NOTEBOOKS = {
     path for path in NOTEBOOKS if re.search(rb"from_pretrained\(|models\.load\(", path.read_bytes())
 }
-# pytest's arguments for each part of a release. Together they hold every exhaustive test.
+# pytest's arguments for each part of a release. With `target` they hold every exhaustive test.
 EXHAUSTIVE = {
     "readme": ["tests/pretrained/test_readme.py"],
     "checkpoints": ["tests/pretrained", "tests/torch", "--ignore=tests/pretrained/test_readme.py"],
@@ -82,7 +82,7 @@ def peers(session: nox.Session) -> None:
 
 @nox.session(python=NEWER_PYTHON)
 def target(session: nox.Session) -> None:
-    """Compile small models for an H100 and a T4. It needs no GPU."""
+    """Compile small models for an H100 and a T4, and execute those programs. It needs no GPU."""
     _install(session, ".[test,target]")
     session.run("pytest", "tests/target", *session.posargs, env={"JAX_PLATFORMS": "cpu"})
 
@@ -90,7 +90,7 @@ def target(session: nox.Session) -> None:
 @nox.session
 def release(session: nox.Session) -> None:
     """Run all that is too long for CI, or the parts named, as in `-- readme checkpoints`."""
-    known = [*EXHAUSTIVE, "notebooks"]
+    known = [*EXHAUSTIVE, "notebooks", "target"]
     if unknown := set(session.posargs) - set(known):
         session.error(f"No part is named {', '.join(unknown)}. The parts are {', '.join(known)}.")
     _install_peers(session)
@@ -99,6 +99,8 @@ def release(session: nox.Session) -> None:
         try:
             if part == "notebooks":
                 _run_notebooks(session, DOWNLOADING_NOTEBOOKS)
+            elif part == "target":  # it needs another version of JAX
+                session.notify("target", ["-m", "exhaustive"])
             else:
                 session.run("pytest", "-m", "exhaustive", *EXHAUSTIVE[part])
         except CommandFailed:

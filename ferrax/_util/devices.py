@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -51,9 +52,15 @@ class Placement:
         sizes: collections.Counter[Any] = collections.Counter()
         for x in arrays:
             sizes.update(dict.fromkeys(x.sharding.device_set, x.nbytes))
-        return cls(
-            frozenset([max(sizes, key=sizes.__getitem__, default=get_default_device())]), False
-        )
+        default = get_default_device()
+        device = max(sizes, key=sizes.__getitem__, default=default)
+        if device.platform == "cpu" != default.platform:  # JAX itself would have moved it
+            warnings.warn(
+                f"The model was built on the CPU, so it runs there and not on {default}. Choose "
+                "its device with nnx.update(model, jax.device_put(nnx.state(model), device)).",
+                stacklevel=1,
+            )
+        return cls(frozenset([device]), False)
 
     @property
     def device(self) -> Any:

@@ -261,8 +261,11 @@ def _placed(x: np.ndarray, like: Any) -> Any:
     if is_host_value(like):
         return in_form_of(like, x)
     sharding = getattr(like, "sharding", None)
-    if sharding is None or not getattr(like, "committed", False):
+    if sharding is None or not isinstance(like, jax.Array):
         return jnp.asarray(x)
+    if not like.committed:
+        with jax.default_device(next(iter(like.devices()))):
+            return jnp.asarray(x)
     return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
 
 

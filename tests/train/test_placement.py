@@ -1,6 +1,7 @@
 """The model's device decides where it runs, wherever the data and the default device are."""
 
 import gc
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ from support import assert_close
 from train.job import X, Y, build, run
 
 import ferrax as fx
+from ferrax._util import devices
 
 pytestmark = pytest.mark.slow
 
@@ -227,3 +229,20 @@ def test_parameters_on_two_devices_are_refused():
     model.bias.set_value(jax.device_put(model.bias[...], ELSEWHERE))
     with pytest.raises(ValueError, match=r"parameters are on .*1.* and others on .*3.*one device"):
         run(model)
+
+
+@pytest.mark.parametrize("placed", [committed, uncommitted])
+def test_loading_weights_leaves_a_model_where_it_is(placed, tmp_path):
+    model = placed(linear)
+    before = places(model)
+    fx.save(linear(), tmp_path / "weights.safetensors")
+    fx.load(model, tmp_path / "weights.safetensors")
+    assert places(model) == before
+
+
+def test_a_model_that_was_only_built_on_the_cpu_beside_an_accelerator_warns(monkeypatch):
+    built, moved = uncommitted(linear), committed(linear)
+    monkeypatch.setattr(devices, "get_default_device", lambda: SimpleNamespace(platform="gpu"))
+    assert devices.Placement.of(moved).devices == {HOME}
+    with pytest.warns(UserWarning, match="built on the CPU, so it runs there"):
+        assert devices.Placement.of(built).devices == {HOME}

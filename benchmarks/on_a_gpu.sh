@@ -52,8 +52,9 @@ cat "$out/device.txt"
 # xargs spreads the tests over the cores, so that pytest-xdist is not needed.
 export PYTEST_ADDOPTS='-p no:cacheprovider -o addopts= --import-mode=importlib -m "not exhaustive"'
 stage collected.txt 30 "$python" -m pytest -q --collect-only \
-  -k "not checker and not lowers and not cpu" \
-  tests/ops/test_{cudnn,generic,edge_cases,accuracy}.py tests/nn/test_normalization.py tests/losses
+  -k "not checker and not lowers and not cpu and not splash" \
+  tests/ops/test_{cudnn,generic,edge_cases,accuracy}.py tests/nn/test_normalization.py \
+  tests/rules/test_self_test.py tests/losses
 grep '^tests/.*::' "$out/collected.txt" | awk "NR % $one_test_in == 0" >"$out/chosen.txt"
 stage tests.txt 150 xargs -a "$out/chosen.txt" -r -d '\n' -n 60 -P $processes \
   "$python" -m pytest -v --tb=short

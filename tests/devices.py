@@ -133,13 +133,13 @@ def _as_on(device, self_test):
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(cudnn=strict_attention, generation=(9, 0), self_test=False):
+def as_on_a_gpu(cudnn=strict_attention, generation=None, self_test=False):
     """Ops choose as for a GPU, by default an H100, and `cudnn` runs in cuDNN's place.
 
     On a machine with a GPU the default changes nothing, so the tests run the real kernels.
     """
-    if HAS_GPU and (cudnn, generation) == (strict_attention, (9, 0)):
-        with selecting(self_test=self_test):
+    if HAS_GPU and cudnn is strict_attention and not generation:
+        with jax.default_device(jax.devices()[0]), selecting(self_test=self_test):
             yield
         return
 
@@ -147,7 +147,7 @@ def as_on_a_gpu(cudnn=strict_attention, generation=(9, 0), self_test=False):
         return (cudnn if implementation == "cudnn" else _attention)(*args, **options)
 
     with (
-        _as_on(Device("cuda", f"a CPU with {cudnn.__name__}", generation), self_test),
+        _as_on(Device("cuda", f"a CPU with {cudnn.__name__}", generation or (9, 0)), self_test),
         mock.patch.object(jax.nn, "dot_product_attention", attention),
         jax.default_device(jax.devices("cpu")[0]),
     ):
@@ -158,7 +158,7 @@ def as_on_a_gpu(cudnn=strict_attention, generation=(9, 0), self_test=False):
 def as_on_a_tpu(self_test=False):
     """Ops choose as for a TPU. Where there is none, Pallas interprets the splash kernel."""
     if HAS_TPU:
-        with selecting(self_test=self_test):
+        with jax.default_device(jax.devices()[0]), selecting(self_test=self_test):
             yield
         return
     interpreted = functools.partial(_make_splash, interpret=True)

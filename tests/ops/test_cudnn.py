@@ -284,8 +284,6 @@ def test_a_jax_that_raises_for_cudnn_gives_the_portable_result():
     def missing(*args, **options):
         raise RuntimeError("cuDNN is not detected.")
 
-    if jax.default_backend() != "cpu":
-        pytest.skip("a GPU has cuDNN")
     arrays = draw()
     with as_on_a_gpu(missing):
         assert chosen(both_passes(attention), *arrays) == {"portable"}

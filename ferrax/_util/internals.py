@@ -105,6 +105,40 @@ def batch_tracers() -> bool:
     return found == [((2, 3), 1), ((2, 3), None)]
 
 
+# JAX: leaving the present trace
+
+
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """A context with none of the caller's traces, named axes or meshes. Ask `leaving_traces` first.
+
+    A new thread would do, but it loses the caller's other settings, and waits for ever for a
+    module that the caller is still importing.
+    """
+    from jax._src import config, core
+
+    axes = core.trace_ctx.axis_env
+    core.trace_ctx.set_axis_env(core.top_axis_env)
+    try:
+        with core.eval_context(), config._check_vma(False), jax.set_mesh(None):
+            yield
+    finally:
+        core.trace_ctx.set_axis_env(axes)
+
+
+@guard("jax", "kernels are used without their self-test")
+def leaving_traces() -> bool:
+    found: list[Any] = []
+
+    def probe(x: Array) -> Array:
+        with outside_traces():
+            found.append(np.asarray(jax.jit(jnp.negative)(np.float32(1))))
+        return jax.lax.psum(x, "rows")
+
+    jax.eval_shape(jax.vmap(probe, axis_name="rows"), jax.ShapeDtypeStruct((2,), np.float32))
+    return found == [-1]
+
+
 # JAX: what a jaxpr records of its source
 
 

@@ -124,14 +124,15 @@ class Dispatch:
     def _backward_with_tangents(self, xs: Sequence[Array], new: Sequence[Array], g: Any) -> Any:
         """The backward pass, whose own derivative is that of the portable passes."""
         gs, structure = jax.tree.flatten(g)
+        count = len(xs)  # JAX keeps the functions below, which so must hold no tracer
 
         def portable(*arrays: Array) -> Any:
-            g = jax.tree.unflatten(structure, arrays[len(xs) :])
-            return self._portable.backward_from_arguments(arrays[: len(xs)], g)
+            g = jax.tree.unflatten(structure, arrays[count:])
+            return self._portable.backward_from_arguments(arrays[:count], g)
 
         def backward(new: Sequence[Array], *arrays: Array) -> Any:
-            g = jax.tree.unflatten(structure, arrays[len(xs) :])
-            return self._backward(arrays[: len(xs)], new, g)
+            g = jax.tree.unflatten(structure, arrays[count:])
+            return self._backward(arrays[:count], new, g)
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
             arrays, given = primals[1:], moving(tangents[1:])

@@ -35,7 +35,8 @@ class Implementation:
         self_test: Unless it is `plain_jax`, it is compared with the portable rule at its first use
             on a device, for each set of dtypes and options. If it raises or differs, the op gives a
             `KernelWarning` and falls back. The input is the first of its samples, or of the op's,
-            that it supports in the call's dtypes, or else random arrays of the call's shapes. To
+            that it supports with the call's dtypes, options and optional arrays. Failing that, it
+            is random arrays of the call's shapes, and then a sample as it was declared. To
             choose the input, give a function that takes the op's arguments as `why_unsupported`
             does and returns a sample, in which a `jax.ShapeDtypeStruct` also sets a dtype. Each
             distinct sample is then tested once. `False` leaves the test out, as an approximate

@@ -28,6 +28,8 @@ def drawn(rule: Rule, sample: Mapping[str, Any], rng: np.random.Generator) -> di
         if isinstance(given, jax.ShapeDtypeStruct):
             x = within(rng.normal(size=given.shape), rule.domain.get(name, EVERYWHERE), rng)
             return np.asarray(x, given.dtype)
+        if isinstance(given, jax.Array) and jax.dtypes.issubdtype(given.dtype, jax.dtypes.prng_key):
+            return given
         array = np.asarray(given)
         narrow = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
         return array.astype(narrow.get(array.dtype, array.dtype))

@@ -63,7 +63,7 @@ CALLS = {
     "two-sided window": ({"queries": 100, "keys": 400}, {"local_window_size": (7, 60)}),
     "endless window": ({}, {"local_window_size": 2**40}),
     "segments": ({}, {"segment_ids": IDS}),
-    "lowest ids": ({}, {"segment_ids": np.iinfo(np.int32).min + 1 + IDS}),
+    "extreme ids": ({}, {"segment_ids": np.int32([-(2**31), 2**31 - 1, 0, 1])[IDS]}),
     "lengths": ({"batch": (4,)}, lengths([150, 0, 30, 20], [20, 40, 0, 150])),
     "left padding": ({}, {"mask": LEFT_PADDING, "is_causal": True}),
     "padding and segments": ({}, {"mask": LEFT_PADDING, "segment_ids": IDS}),

@@ -2,12 +2,17 @@
 
 import contextlib
 import functools
+import importlib
+import sys
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from devices import as_on_a_gpu, as_on_a_tpu, chosen, strict_attention
+from jax.experimental import pallas
+from jax.experimental.pallas.tpu import force_tpu_interpret_mode
 from jax.sharding import AxisType
 from support import assert_close, both_passes, in_ci, in_float64, normal, quick_jit
 
@@ -121,6 +126,114 @@ def with_strict_settings(f):
 def test_it_runs_from_inside_a_trace(run):
     with pytest.warns(KernelWarning, match="off by"):
         assert_right(wave(slope=lambda x: 1.001 * np.cos(x)), run=run)
+
+
+def test_a_kernel_leaks_no_tracer():
+    with jax.checking_leaks():
+        assert_right(wave(self_test=False), run=jax.jit)
+
+
+def test_a_kernel_may_import_the_module_that_is_calling_it(tmp_path, monkeypatch):
+    def forward(x):
+        importlib.import_module("calls_an_op")
+        return jnp.sin(x), x
+
+    monkeypatch.setattr(sys, "op", with_kernel(jnp.sin, forward), raising=False)
+    (tmp_path / "calls_an_op.py").write_text("import sys\ny = sys.op(1.0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    importer = threading.Thread(target=__import__, args=["calls_an_op"], daemon=True)
+    importer.start()
+    importer.join(120)  # only so that a deadlock fails
+    assert_close(sys.modules.pop("calls_an_op").y, np.sin(np.float32(1)))
+
+
+def with_kernel(value, forward):
+    kernel = Implementation(
+        "own", platform="cpu", forward=forward, backward=lambda g, saved: {"x": g * jnp.cos(saved)}
+    )
+    declare = fx.rule(grads={"x": lambda g, x: g * jnp.cos(x)}, implementations=[kernel])
+    return declare(lambda x: value(x))
+
+
+def test_it_runs_with_the_callers_settings():
+    def kernel(x, y):
+        y[...] = jnp.sin(x[...])
+
+    op = with_kernel(jnp.sin, lambda x: (pallas.pallas_call(kernel, jax.typeof(x))(x), x))
+    with force_tpu_interpret_mode():
+        assert_close(op(X), np.sin(X))
+
+
+def declared(body, kernel=None, samples=()):
+    """An op of `x`, `w` and `key`, and a kernel for it, which JAX both differentiates."""
+
+    def passes(fn):
+        def forward(x, w, key, c):
+            return fn(x, w, key, c), (x, w, key)
+
+        def backward(g, saved, c):
+            grads = jax.vjp(lambda x, w: fn(x, w, saved[2], c), *saved[:2])[1](g)
+            return dict(zip("xw", grads, strict=True))
+
+        return {"forward": forward, "backward": backward}
+
+    own = Implementation("own", platform="cpu", samples=samples, **passes(kernel or body))
+
+    @fx.rule(grads=["x", "w"], discrete=["key"], widen=False, implementations=[own], **passes(body))
+    def op(x, w=None, key=None, c=1):
+        return body(x, w, key, c)
+
+    return op
+
+
+def shifted(x, w, key, c):
+    return jnp.sin(c * x if w is None else x + w), jnp.argmax(x)
+
+
+def only_in_float32(x, *rest):
+    return shifted(x if x.dtype == np.float32 else -x, *rest)
+
+
+WRONG_FOR = {
+    "an option": (lambda x, w, key, c: shifted(x, w, key, 1), {"c": 2}),
+    "an optional array": (lambda x, w, key, c: shifted(x, None, key, c), {"w": X}),
+    "a dtype": (only_in_float32, {"x": X.astype(HALF)}),
+    "integers": (lambda *args: (shifted(*args)[0], jnp.argmin(args[0])), {}),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_FOR)
+def test_a_sample_is_made_like_the_call(name):
+    kernel, arguments = WRONG_FOR[name]
+    op = declared(shifted, kernel, samples=[{"x": [0.5, 2.0]}])
+    with pytest.warns(KernelWarning, match="its output . is off by"):
+        op(**{"x": X} | arguments)
+
+
+def test_a_call_that_cannot_be_tested_does_not_excuse_later_ones():
+    op = wave(np.cos)
+    for shape in [(0,), (2**23,)]:
+        jax.eval_shape(op, jax.ShapeDtypeStruct(shape, np.float32))
+    with pytest.warns(KernelWarning):
+        assert_right(op)
+
+
+def test_ill_conditioned_results_are_no_fault_of_the_kernel():
+    sharp = declared(lambda x, w, *_: jax.nn.softmax(x @ w.T) @ w)
+    assert chosen(sharp, *[normal(8, 128, dtype=HALF)] * 2) == {"own"}
+    flat_in_w = declared(
+        lambda x, w, *_: jax.nn.softmax(x + w), lambda x, w, *_: jnp.exp(jax.nn.log_softmax(x + w))
+    )
+    assert chosen(flat_in_w, normal(32, 128), normal(32, 1)) == {"own"}
+
+
+def test_a_sample_may_hold_a_random_key():
+    key = jax.random.key(0)
+    op = declared(
+        lambda x, w, key, c: x * jax.random.uniform(key, x.shape), samples=[{"x": (4,), "key": key}]
+    )
+    assert chosen(lambda x: op(x, key=key), X) == {"own"}
+    assert list(_self_test._faults.values()) == [None]
 
 
 def test_the_checker_examines_the_kernel_and_not_its_fallback():

@@ -107,9 +107,8 @@ def peak_and_sum(x: Array, counted: Array | bool, *beside: Array) -> tuple[Array
     """
 
     def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        scale = accurate.exp(
-            jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0]))
-        )  # infinities may tie
+        # Infinities may tie.
+        scale = accurate.exp(jnp.where(a[0] == b[0], 0, -jnp.abs(a[0] - b[0])))
         first = (a[0] > b[0]) | jnp.isnan(a[0])
         total = jnp.where(first, a[1] + scale * b[1], b[1] + scale * a[1])
         others = (jnp.where(first, u, v) for u, v in zip(a[2:], b[2:], strict=True))

@@ -71,6 +71,12 @@ def _rounded_up(n: int, multiple: int) -> int:
     return -(-n // multiple) * multiple
 
 
+def _unused_id(ids: Array) -> Array:
+    """Of n + 1 numbers, n ids leave one free. One below the least might wrap around to another."""
+    is_taken = jnp.zeros(len(ids) + 1, bool).at[ids].set(True, mode="drop")
+    return jnp.argmin(is_taken).astype(ids.dtype)
+
+
 class _Splash(library.LibraryCall):
     def __init__(self, sharding: Any, operands: Arrays, settings: Settings) -> None:
         queries, keys = (operands[name].shape[-3] for name in "qk")
@@ -93,13 +99,15 @@ class _Splash(library.LibraryCall):
             jnp.broadcast_to(given, (*batch, n)).reshape(-1, n)
             for n in (queries, operands["k"].shape[-3])
         )
-        unused = jnp.min(given) - 1
+        unused = jax.vmap(_unused_id)(query_ids)[:, None] if "segment_ids" in operands else 1
         if self.key_is_used is not None:
             key_ids = jnp.where(self.key_is_used[..., 0, 0], key_ids, unused)
-        return {
-            "query_ids": padded(query_ids, self.sizes[0], fill=unused),
-            "key_ids": padded(key_ids, self.sizes[1], fill=unused),
-        }
+
+        def filled(ids: Array, size: int) -> Array:
+            return jnp.where(jnp.arange(size)[None] < ids.shape[1], padded(ids, size), unused)
+
+        query_ids, key_ids = map(filled, (query_ids, key_ids), self.sizes)
+        return {"query_ids": query_ids, "key_ids": key_ids}
 
     def kernel(self, q: Array, k: Array, v: Array, **masks: Array) -> Array:
         """For arrays of `(batch, heads, length, features)`, and queries that are already scaled."""

@@ -47,7 +47,7 @@ class Placement:
             )
         if committed:
             return cls(committed.pop(), True)
-        if not (ambient := jax.sharding.get_mesh()).empty:
+        if (ambient := _mesh_that_is_set()) is not None:
             return cls.of(model, ambient)
         sizes: collections.Counter[Any] = collections.Counter()
         for x in arrays:
@@ -98,6 +98,14 @@ class Placement:
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         with self.as_default():
             return jax.device_put(np.asarray(x))
+
+
+def _mesh_that_is_set() -> jax.sharding.Mesh | None:
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:  # under `grad`, `vmap` or `jit`, where JAX does not tell
+        return None
+    return None if mesh.empty else mesh
 
 
 def _is_device_array(x: Any) -> bool:

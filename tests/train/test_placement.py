@@ -224,6 +224,18 @@ def test_what_only_reads_the_model(place):
     assert places(model) == before
 
 
+@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+def test_a_model_predicts_under_a_transformation_of_other_values(transform):
+    model = uncommitted(linear)
+    slope = transform(lambda scale: scale * fx.predict(model, X)[0, 0])(1.0)
+    assert_close(slope, model(X)[0, 0], terms=8)
+
+
+def test_a_model_that_is_on_no_device_is_refused():
+    with pytest.raises(TypeError, match="bias has a shape but no value"):
+        run(nnx.eval_shape(linear))
+
+
 def test_parameters_on_two_devices_are_refused():
     model = committed(linear)
     model.bias.set_value(jax.device_put(model.bias[...], ELSEWHERE))

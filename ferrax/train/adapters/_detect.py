@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
 from flax import nnx
 
 from ferrax._util.arguments import require_model
+from ferrax._util.nodes import dotted
 from ferrax.train.loop._narrowing import require_narrowable
 
 _WAYS_IN = {
@@ -29,4 +31,11 @@ def require_nnx_model(model: Any) -> None:
                 f"Wrap it as {way_in}."
             )
     require_model(model)
-    require_narrowable(nnx.to_pure_dict(nnx.state(model)), "The model")
+    arrays = nnx.to_pure_dict(nnx.state(model))
+    for path, x in jax.tree.leaves_with_path(arrays):
+        if isinstance(x, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"The model's {dotted(path)} has a shape but no value, as after nnx.eval_shape. "
+                "Build the model for real. Loading weights does not fill its random streams."
+            )
+    require_narrowable(arrays, "The model")

@@ -93,15 +93,18 @@ def check(
 
     **Devices.** The function is traced for the default device, so it gets that device's
     implementations and `platform_dependent` branches. All float64 work then runs on the CPU, and
-    the kernels in it on the device. A run in the function's own dtypes is on the device if it has a
-    kernel, a form for that platform or a low precision, and otherwise on the CPU. So
-    `JAX_PLATFORMS` must not leave out the CPU: on a TPU that is an error.
+    the kernels in it on the device. The random bits of an `"rbg"` key count as a kernel's work. A
+    run in the function's own dtypes is on the device if it has a kernel, a form for that platform,
+    a low precision or a `DotAlgorithm`, and otherwise on the CPU. So `JAX_PLATFORMS` must not leave
+    out the CPU: on a TPU that is an error.
 
     **Precision.** A float32 product or convolution that names no precision gets the highest, inside
     Pallas kernels too, whatever `jax_default_matmul_precision` is. One that names a lower precision
     gets the tolerance of the coarsest format that any device makes of it: bfloat16 for `DEFAULT`
-    and TF32 for `HIGH`. A warning says so. It is also checked with that precision overruled, to
-    the usual tolerance. What an FFI call or a callback rounds to cannot be seen.
+    and TF32 for `HIGH`. A warning says so. In a function with a kernel, the matrix products that
+    name none then get that precision too, so that both passes round alike. It is also checked with
+    that precision and any `reduce_precision` overruled, to the usual tolerance. What an FFI call or
+    a callback rounds to cannot be seen.
 
     **Implementations.** One that is selected by name gets its own `samples` and those of the op
     that it supports: in float32, or else in half precision, or else with longer axes. If it

@@ -140,11 +140,15 @@ class TestPrecision:
         assert [fx.check(matmul(dot, f), A, B).verdict for f in (1, 1.05)] == TOLD_APART
 
     @pytest.mark.parametrize(
-        "narrow",
-        [lambda x: jnp.float32(jnp.bfloat16(x)), lambda x: jax.lax.reduce_precision(x, 8, 7)],
+        ("narrow", "error", "with_no_reference"),
+        [
+            pytest.param(
+                lambda x: jnp.float32(jnp.bfloat16(x)), 1.1, "inconclusive", marks=exhaustive
+            ),
+            (lambda x: jax.lax.reduce_precision(x, 8, 7), 1.001, None),
+        ],
     )
-    @exhaustive
-    def test_a_kernel_that_rounds_its_own_operands(self, narrow):
+    def test_a_kernel_that_rounds_its_own_operands(self, narrow, error, with_no_reference):
         def product(a, b):
             return narrow(a) @ narrow(b)
 
@@ -152,8 +156,35 @@ class TestPrecision:
             return pallas(product, jax.ShapeDtypeStruct((len(a), b.shape[1]), a.dtype), a, b)
 
         make = functools.partial(matmul, dot)
-        assert verdicts(make, A, B, error=1.1, reference=jnp.matmul) == TOLD_APART
-        assert fx.check(make(), A, B, quick=True).verdict == "inconclusive"
+        assert verdicts(make, A, B, error=error, reference=jnp.matmul) == TOLD_APART
+        if with_no_reference:
+            assert fx.check(make(), A, B, quick=True).verdict == with_no_reference
+
+    def test_a_precision_around_the_call_holds_for_logits_that_are_computed_again(self):
+        def logits(a):
+            return kernel_dot(a, np.asarray(B))
+
+        def make(factor):
+            def slope(g, y, a):
+                return factor * kernel_dot(g * jnp.exp(logits(a) - y), np.asarray(B).T)
+
+            rule = custom(lambda a: jax.nn.logsumexp(logits(a), 1, keepdims=True), slope)
+            return jax.default_matmul_precision("bfloat16")(rule)
+
+        def reference(a):
+            return jax.nn.logsumexp(a @ B, 1, keepdims=True)
+
+        assert verdicts(make, 8 * A, reference=reference) == TOLD_APART
+
+    def test_the_branch_of_another_platform_does_not_widen_the_tolerance(self):
+        def dot(a, b):
+            def narrow():
+                return jnp.float32(kernel_dot(jnp.bfloat16(a), jnp.bfloat16(b)))
+
+            return jax.lax.platform_dependent(rocm=narrow, default=lambda: kernel_dot(a, b))
+
+        make = functools.partial(matmul, dot)
+        assert verdicts(make, A, B, reference=jnp.matmul) == TOLD_APART
 
     def test_a_plain_rule_that_names_an_algorithm(self):
         dot = functools.partial(jnp.dot, precision=DotAlgorithmPreset.BF16_BF16_F32)
@@ -202,14 +233,17 @@ class TestPrecision:
 
 
 def test_a_kernel_in_half_precision_is_not_asked_for_float32_products():
-    def precisions(dtype):
+    def precisions(left, right, dot=kernel_dot):
         with jax.default_matmul_precision(None):
-            traced = jax.make_jaxpr(kernel_dot)(A.astype(dtype), B.astype(dtype))
+            traced = jax.make_jaxpr(lambda *xs: dot(*xs))(A.astype(left), B.astype(right))
         steps = equations(with_full_precision(traced))
         return [e.params["precision"] for e in steps if e.primitive.name == "dot_general"]
 
-    assert precisions(jnp.float32) == [(Precision.HIGHEST, Precision.HIGHEST)]
-    assert precisions(jnp.bfloat16) == [None]
+    wide, half, full = jnp.float32, jnp.bfloat16, [(Precision.HIGHEST, Precision.HIGHEST)]
+    assert precisions(wide, wide) == full
+    assert precisions(half, half) == precisions(wide, half) == [None]
+    assert precisions(half, half, jnp.dot) == [None]
+    assert precisions(wide, half, jnp.dot) == full  # or a device would round the wide operand
 
 
 def ran(programs, operation):
@@ -261,6 +295,31 @@ class TestPlacement:
             return custom(jnp.sin, slope)
 
         assert verdicts(make, X) == TOLD_APART
+
+    def test_a_choice_of_platforms_that_leaves_out_the_cpu(self):
+        def fn(x):
+            return jax.lax.platform_dependent(x, tpu=jnp.sin, cuda=jnp.sin, rocm=jnp.cos)
+
+        got = Program((jax.make_jaxpr(fn)(X), Float64Interpreter()))(X)[0][0]
+        np.testing.assert_allclose(got, np.sin(np.float64(X)), rtol=4 * 2.0**-52)
+
+    @pytest.mark.parametrize(
+        ("dtype", "algorithm"), [("float16", "F16_F16_F32"), ("float32", "BF16_BF16_F32_X9")]
+    )
+    def test_an_algorithm_that_a_cpu_lacks_stays_on_the_device(self, dtype, algorithm):
+        dot = functools.partial(jnp.dot, precision=algorithm)
+        assert needs_the_device(jax.make_jaxpr(dot)(A.astype(dtype), B.astype(dtype)))
+
+    @pytest.mark.parametrize("impl", ["rbg", pytest.param("unsafe_rbg", marks=exhaustive)])
+    def test_bits_that_depend_on_the_back_end_are_drawn_on_the_device(self, programs, impl):
+        def fn(x):
+            key = jax.random.fold_in(jax.random.key(0, impl=impl), 1)
+            return jnp.sin(x) * jax.random.bernoulli(key, 0.5, x.shape)
+
+        got = Program((jax.make_jaxpr(fn)(X), Float64Interpreter()))(X)[0][0]
+        assert ran(programs, "rng_bit_generator")
+        assert not ran(programs, "sine")
+        np.testing.assert_allclose(got, fn(X), rtol=4 * 2.0**-23)
 
     @exhaustive
     def test_so_is_the_path_that_an_untraceable_rule_takes_there(self, device):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
-from ferrax.graph.ir.jaxprs import opened, with_equations
+from ferrax.graph.ir.jaxprs import equations, opened, with_equations
 
 PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 _FULL = (Precision.HIGHEST, Precision.HIGHEST)
@@ -95,29 +95,68 @@ def at_full_precision(fn: Callable[..., Any]) -> Callable[..., Any]:
 def with_full_precision(code: Any, overrule: bool = False) -> Any:
     """A jaxpr or an equation whose float32 products keep all their digits, inside kernels too.
 
-    A product that names its own precision keeps it, unless `overrule`. Products of half-precision
-    operands stay as they are, which `jax.default_matmul_precision` would not leave them: they have
-    nothing to gain, and a TPU kernel would ask for a float32 product of bfloat16 operands.
+    A product that names its own precision keeps it, unless `overrule`, which also undoes the
+    `fixed_rounding` of a `reduce_precision`. Products of half-precision operands stay as they are,
+    which `jax.default_matmul_precision` would not leave them: they have nothing to gain. In a
+    kernel, so do those with one such operand, of which a TPU would be asked for a float32 product.
     """
-    done: dict[int, Any] = {}  # calls that share a body go on sharing it, and so compile it once
 
-    def changed(x: Any) -> Any:
+    def raised(x: JaxprEqn, in_kernel: bool) -> dict[str, Any]:
+        if x.primitive.name in PRODUCTS and (overrule or x.params["precision"] is None):
+            sizes = [dtype.itemsize for dtype in _float_dtypes(x)]
+            is_wide = (min if in_kernel else max)(sizes, default=0) >= 4
+            return {"precision": _FULL} if is_wide else {}
+        if overrule and x.primitive.name == "reduce_precision" and fixed_rounding(x):
+            return {"mantissa_bits": int(jnp.finfo(*_float_dtypes(x)).nmant)}
+        return {}
+
+    return _with_params(code, raised)
+
+
+def with_one_precision(jaxpr: Any) -> Any:
+    """A jaxpr in which float32 matrix products with no precision get the lowest that one names."""
+
+    def is_float32_dot(x: JaxprEqn) -> bool:
+        return x.primitive.name == "dot_general" and _float_dtypes(x) == [jnp.float32] * 2
+
+    named = {
+        rounding: x.params["precision"]
+        for x in filter(is_float32_dot, equations(jaxpr))
+        if (rounding := fixed_rounding(x))
+    }
+
+    def lowered(x: JaxprEqn, in_kernel: bool) -> dict[str, Any]:
+        is_free = named and is_float32_dot(x) and x.params["precision"] is None
+        return {"precision": named[max(named)]} if is_free else {}
+
+    return _with_params(jaxpr, lowered)
+
+
+def names_an_algorithm(equation: JaxprEqn) -> bool:
+    """Whether it is a product with a `DotAlgorithm` or a preset, of which a CPU has only some."""
+    return isinstance(equation.params.get("precision"), DotAlgorithm | DotAlgorithmPreset)
+
+
+def _with_params(code: Any, new: Callable[[JaxprEqn, bool], dict[str, Any]]) -> Any:
+    """`code` with each equation's parameters updated by `new(equation, is inside a kernel)`."""
+    done: dict[Any, Any] = {}  # calls that share a body go on sharing it, and so compile it once
+
+    def changed(x: Any, in_kernel: bool) -> Any:
         if isinstance(x, JaxprEqn):
-            params = {key: changed(value) for key, value in x.params.items()}
-            if x.primitive.name in PRODUCTS and (overrule or params["precision"] is None):
-                is_wide = min((d.itemsize for d in _float_dtypes(x)), default=0) >= 4
-                params |= {"precision": _FULL} if is_wide else {}
+            inside = in_kernel or x.primitive.name == "pallas_call"
+            params = {key: changed(value, inside) for key, value in x.params.items()}
+            params |= new(x, in_kernel)
             return x if _same(params.values(), x.params.values()) else x.replace(params=params)
         if isinstance(x, Jaxpr | ClosedJaxpr):
-            if id(x) not in done:
-                steps = list(map(changed, opened(x).eqns))
-                done[id(x)] = x if _same(steps, opened(x).eqns) else with_equations(x, steps)
-            return done[id(x)]
-        if isinstance(x, tuple) and not _same(items := list(map(changed, x)), x):
+            if (key := (id(x), in_kernel)) not in done:
+                steps = [changed(step, in_kernel) for step in opened(x).eqns]
+                done[key] = x if _same(steps, opened(x).eqns) else with_equations(x, steps)
+            return done[key]
+        if isinstance(x, tuple) and not _same(items := [changed(y, in_kernel) for y in x], x):
             return tuple(items) if type(x) is tuple else type(x)(*items)
         return x
 
-    return changed(code)
+    return changed(code, False)
 
 
 def _same(these: Any, those: Any) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.graph.ir.jaxprs import equations
+from ferrax.graph.ir.precision import with_one_precision
 from ferrax.verify.checks import _transforms
 from ferrax.verify.checks._causes import at_zero_cotangents
 from ferrax.verify.checks._unit import UnitUnderTest
@@ -50,7 +51,10 @@ class KernelCheck:
         traced, self._count = unit.traced, len(unit.traced.output_types)
         self._reference = Reference(traced)
         outside_grad = traced.trace(lambda xs, rest, gs: traced.fn(xs, rest))
-        self._kernel = Program(*((j, BoundedInterpreter()) for j in (traced.rule, outside_grad)))
+        # A backward pass that computes logits again must round them as the forward pass did. It is
+        # traced outside a `default_matmul_precision` around the call, so it may name no precision.
+        programs = map(with_one_precision, (traced.rule, outside_grad))
+        self._kernel = Program(*((jaxpr, BoundedInterpreter()) for jaxpr in programs))
         outputs = [f"output {i}" for i in range(self._count)] if self._count > 1 else ["output"]
         self._labels = [*outputs, *(f"gradient of {name}" for name in traced.names)]
         self._compared = range(len(self._labels))

@@ -20,6 +20,7 @@ from ferrax._util.host import cpu_device
 from ferrax.graph.ir.interpreter import Interpreter
 from ferrax.graph.ir.jaxprs import bind, equations, opened, scan_layout
 from ferrax.graph.ir.moving import Moved, uncommitted
+from ferrax.graph.ir.precision import fixed_rounding, names_an_algorithm
 from ferrax.rules.selection import Selection
 
 _Function = Callable[..., Sequence[Any]]
@@ -28,6 +29,38 @@ _Function = Callable[..., Sequence[Any]]
 def platform() -> str:
     """That of the default device, whatever `ferrax.target` says."""
     return Selection().device.platform
+
+
+def branch(platforms: Sequence[Any]) -> int:
+    """The index of the default device's branch of a `platform_dependent`."""
+    for i, named in enumerate(platforms):
+        if named is None or platform() in named:
+            return i
+    raise NotImplementedError(f"platform_dependent has no branch for {platform()}, and no default")
+
+
+def equations_that_run(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, apart from those in the branches for other platforms."""
+    for equation in opened(jaxpr).eqns:
+        yield equation
+        inner = list(jaxprs_in_params(equation.params))
+        platforms = equation.params.get("branches_platforms")
+        for each in [inner[branch(platforms)]] if platforms else inner:
+            yield from equations_that_run(each)
+
+
+def is_for_one_platform(equation: Any) -> bool:
+    """Whether a CPU would compute something else for an equation, or might refuse it."""
+    is_choice = equation.primitive.name == "platform_index"
+    return is_choice or bool(fixed_rounding(equation)) or names_an_algorithm(equation)
+
+
+def draws_own_bits(equation: Any) -> bool:
+    """Whether it uses XLA's generator, as "rbg" keys do, whose bits depend on the back end."""
+    name = equation.primitive.name
+    if name in ("random_bits", "random_split", "random_fold_in"):
+        return "rbg" in str(equation.invars[0].aval.dtype)
+    return bool(name == "rng_bit_generator")
 
 
 def host() -> Any:

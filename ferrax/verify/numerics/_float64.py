@@ -179,8 +179,10 @@ class BoundedInterpreter(Interpreter):
             return self.run(equation.params["jaxprs"].solve, *operands)
         if name == "while":
             return self._loop(equation.params, args)
+        if name == "platform_index":  # which a CPU could not compile if it has no branch
+            return [np.int32(_devices.branch(equation.params["platforms"]))]
         if platforms := equation.params.get("branches_platforms"):
-            return self.run(equation.params["branches"][_branch_for_device(platforms)], *args[1:])
+            return self.run(equation.params["branches"][_devices.branch(platforms)], *args[1:])
         is_entered = name in _CALLS_AND_CONTROL_FLOW
         return super().equation(equation if is_entered else with_full_precision(equation), args)
 
@@ -208,15 +210,6 @@ class BoundedInterpreter(Interpreter):
         return [where(running(carry), jnp.nan, x) if is_inexact(x.dtype) else x for x in carry]
 
 
-def _branch_for_device(platforms: Sequence[Any]) -> int:
-    for i, named in enumerate(platforms):
-        if named is None or _devices.platform() in named:
-            return i
-    raise NotImplementedError(
-        f"platform_dependent has no branch for {_devices.platform()}, and no default"
-    )
-
-
 class Float64Interpreter(BoundedInterpreter):
     """Runs a program in float64. Products get the highest precision, also inside kernels."""
 
@@ -228,7 +221,7 @@ class Float64Interpreter(BoundedInterpreter):
 
     def equation(self, equation: Any, args: list[Any]) -> list[Any]:
         name = equation.primitive.name
-        if name in _CALLS_AND_CONTROL_FLOW or name.startswith("debug_"):
+        if name in _CALLS_AND_CONTROL_FLOW or name.startswith(("debug_", "platform_index")):
             return super().equation(equation, args)
         if name == "reduce_precision":
             return args
@@ -251,14 +244,12 @@ class Float64Interpreter(BoundedInterpreter):
 def needs_the_device(*jaxprs: Any) -> bool:
     """Whether a run in their own dtypes is of code for the default device in particular.
 
-    That is a kernel, a form for one platform, or a product that names a lower precision.
+    That is a kernel, a form for one platform, or a product that names a lower precision or an
+    algorithm.
     """
-    is_accelerator = _devices.platform() != "cpu"
-    return any(
-        _is_device_kernel(e)
-        or (is_accelerator and (e.primitive.name == "platform_index" or fixed_rounding(e)))
-        for jaxpr in jaxprs
-        for e in equations(jaxpr)
+    steps = [equation for jaxpr in jaxprs for equation in equations(jaxpr)]
+    return any(map(_is_device_kernel, steps)) or (
+        _devices.platform() != "cpu" and any(map(_devices.is_for_one_platform, steps))
     )
 
 
@@ -372,7 +363,8 @@ def _movable(x: Any) -> Any:
 
 
 def _is_device_kernel(equation: Any) -> bool:
-    return is_opaque(equation) and equation.primitive.name not in ("pure_callback", "io_callback")
+    is_callback = equation.primitive.name in ("pure_callback", "io_callback")
+    return (is_opaque(equation) and not is_callback) or _devices.draws_own_bits(equation)
 
 
 def _calls_back(equation: Any) -> bool:
@@ -384,7 +376,8 @@ def _is_plain(jaxpr: Any) -> bool:
     """Whether it is pure, has no kernel, and holds only small real arrays that are on no mesh."""
     steps = list(equations(jaxpr))
     avals = {v.aval for equation in steps for v in (*equation.invars, *equation.outvars)}
-    return not (jaxpr.effects or any(map(is_opaque, steps))) and all(
+    has_kernel = any(is_opaque(e) or _devices.draws_own_bits(e) for e in steps)
+    return not (jaxpr.effects or has_kernel) and all(
         isinstance(aval, jax.core.ShapedArray)
         and aval.size < _SMALL
         and aval.sharding.mesh.empty

@@ -15,6 +15,7 @@ from ferrax.graph.ir.jaxprs import CALLS, RULES, equations
 from ferrax.graph.ir.precision import Rounding, fixed_rounding, with_full_precision
 from ferrax.rules.selection import current, selecting
 from ferrax.verify.numerics._anchoring import Anchor, anchored
+from ferrax.verify.numerics._devices import equations_that_run
 from ferrax.verify.numerics._float64 import (
     ARITHMETIC,
     FLOAT64_EPSILON,
@@ -224,7 +225,7 @@ class TracedFunction:
         return max(map(Rounding.to, filter(is_inexact, dtypes)))
 
     def _steps(self) -> Iterator[Any]:
-        return (equation for jaxpr in (self.forward, self.rule) for equation in equations(jaxpr))
+        return (step for jaxpr in (self.forward, self.rule) for step in equations_that_run(jaxpr))
 
     @functools.cached_property
     def bitcast_epsilon(self) -> float:

@@ -41,7 +41,7 @@ def branch(platforms: Sequence[Any]) -> int:
 
 def equations_that_run(jaxpr: Any) -> Iterator[Any]:
     """Every equation, apart from those in the branches for other platforms."""
-    for equation in opened(jaxpr).eqns:
+    for equation in equations(jaxpr, lambda _: False):
         yield equation
         inner = list(jaxprs_in_params(equation.params))
         platforms = equation.params.get("branches_platforms")

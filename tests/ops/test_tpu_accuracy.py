@@ -144,6 +144,7 @@ def test_the_forms_of_a_tpu_at_special_values():
     with np.errstate(all="ignore"):
         want = np.array(results(np, x, p))
     np.testing.assert_allclose(got, want, rtol=8 * 2.0**-23)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
 
 
 @pytest.mark.exhaustive

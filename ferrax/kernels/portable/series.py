@@ -18,7 +18,7 @@ LOG2_LOW = -2.1219444005469057e-4  # the rest of it
 
 def expm1(x: Array, exp: _Function) -> Array:
     taylor = x + x * x * polynomial([1 / math.factorial(n) for n in range(11, 1, -1)], x)
-    return jnp.where(jnp.abs(x) < 1, taylor, exp(x) - 1)
+    return jnp.copysign(jnp.where(jnp.abs(x) < 1, taylor, exp(x) - 1), x)  # for -0
 
 
 def tanh(x: Array, exp: _Function) -> Array:
@@ -62,7 +62,7 @@ def log(x: Array) -> Array:
 
 def log1p(x: Array) -> Array:
     is_near, (f, k) = (x > -0.5) & (x < 1), _split(1 + x)  # where rounding 1 + x would lose digits
-    return _log(1 + x, jnp.where(is_near, x, f), jnp.where(is_near, 0, k))
+    return jnp.copysign(_log(1 + x, jnp.where(is_near, x, f), jnp.where(is_near, 0, k)), x)
 
 
 def _positive_power(x: Array, p: Array, exp: _Function) -> Array:

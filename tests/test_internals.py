@@ -3,6 +3,7 @@
 Each test imitates such a change, and then checks the message and the results.
 """
 
+import contextlib
 import subprocess
 import sys
 
@@ -126,6 +127,20 @@ def assert_grad_is_right(message, rewrites):
         grad = fx.grad(loss)(X)
     assert_close(grad, (X > 0) / np.cosh(np.float64(X)) ** 2, terms=16)
     assert fired(loss, X) == rewrites
+
+
+def test_a_jax_whose_traces_cannot_be_left(monkeypatch):
+    monkeypatch.setattr(internals, "outside_traces", contextlib.nullcontext)
+    wrong = fx.rules.Implementation(
+        "wrong", platform="cpu", forward=lambda x: (x, x), backward=lambda g, saved: {"x": g}
+    )
+
+    @fx.rule(grads={"x": lambda g: 2 * g}, implementations=[wrong])
+    def double(x):
+        return 2 * x
+
+    with pytest.warns(RuntimeWarning, match="a kernel that needs a self-test is not used"):
+        np.testing.assert_array_equal(double(X), 2 * X)
 
 
 @pytest.mark.parametrize("frame", ["JVP_RULE_CALLER", "VJP_CALLER"])

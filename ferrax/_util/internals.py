@@ -126,7 +126,7 @@ def outside_traces() -> Iterator[None]:
         core.trace_ctx.set_axis_env(axes)
 
 
-@guard("jax", "kernels are used without their self-test")
+@guard("jax", "a kernel that needs a self-test is not used")
 def leaving_traces() -> bool:
     found: list[Any] = []
 

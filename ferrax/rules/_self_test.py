@@ -49,6 +49,8 @@ def why_it_fails(call: Call, apply: Apply, kernel: Implementation) -> str | None
     """How a kernel failed its self-test for this kind of call, or `None`. The test runs once."""
     if kernel.plain_jax or not kernel.self_test or not current.value.self_test:
         return None
+    if not leaving_traces.holds():
+        return f"its self-test cannot run on jax {jax.__version__}"
     device, sample = current.value.device, None
     if callable(kernel.self_test):
         sample = supply(kernel.self_test, call.abstract_arguments())
@@ -56,7 +58,7 @@ def why_it_fails(call: Call, apply: Apply, kernel: Implementation) -> str | None
     else:
         kind = _hashable({name: x.dtype for name, x in call.types.items()} | dict(call.options))
     key = (call.rule, kernel, device, jax.default_matmul_precision.value, kind)
-    if key not in _faults and leaving_traces.holds():
+    if key not in _faults:
         with _as_a_program_of_its_own(Selection(current.value.target, kernel.name, None, False)):
             try:
                 if test := _test_call(call, kernel, sample):  # if not, a later call may give one

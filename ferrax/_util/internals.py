@@ -126,6 +126,11 @@ def outside_traces() -> Iterator[None]:
         core.trace_ctx.set_axis_env(axes)
 
 
+def evaluates_while_tracing() -> bool:
+    """Whether `jax.ensure_compile_time_eval` is on. It needs no guard: a miss costs only speed."""
+    return getattr(jax.config, "eager_constant_folding", False)
+
+
 @guard("jax", "a kernel that needs a self-test is not used")
 def leaving_traces() -> bool:
     found: list[Any] = []

@@ -94,14 +94,17 @@ def _small_call(tile: int, operands: dict[str, Any], settings: Settings) -> dict
     """A call of about two tiles that takes a library down the same path, for its self-test.
 
     It keeps the dtype, the size of a head, the grouping of heads, each way of masking, and whether
-    a length fills its last tile, is even or is odd.
+    a length fills its last tile, fills half of it, is even or is odd.
     """
+
+    def last_tile(length: int) -> int:
+        return {0: tile, tile // 2: tile // 2}.get(length % tile, tile * 3 // 4 + length % 2)
+
     queries, heads, features = operands["q"].shape[-3:]
     keys, key_heads = operands["k"].shape[-3:-1]
     key_heads, group = min(key_heads, 2), min(heads // key_heads, 2)
     queries, keys = (
-        tile * (1 + (n > other)) + (tile * 3 // 4 + n % 2 if n % tile else tile)
-        for n, other in ((queries, keys), (keys, queries))
+        tile * (1 + (n > other)) + last_tile(n) for n, other in ((queries, keys), (keys, queries))
     )
     shapes = {"q": (2, queries, key_heads * group), **dict.fromkeys("kv", (2, keys, key_heads))}
     sample: dict[str, Any] = {

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.backend import get_default_device
 
 from ferrax._util.host import cpu_device
-from ferrax._util.internals import leaving_traces, outside_traces
+from ferrax._util.internals import evaluates_while_tracing, leaving_traces, outside_traces
 from ferrax.rules._call import Call
 from ferrax.rules.arrays import is_float, widen
 from ferrax.rules.contexts import inside_a_rule, needs_the_body
@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 2**22  # of a call that is tested at its own shapes
 # On a CPU half of float32's digits are left for long and cancelling sums.
 _LEAST_TOLERANCE = {"cpu": 2.0**-12, "cuda": 2.0**-10, "rocm": 2.0**-10, "tpu": 2.0**-7}
 
-_faults: dict[Hashable, str | None] = {}
+_faults: dict[tuple[Hashable, ...], str | None] = {}
 _warned: set[Implementation] = set()
 
 
@@ -57,7 +57,7 @@ def why_it_fails(call: Call, apply: Apply, kernel: Implementation) -> str | None
         kind = _hashable(sample)
     else:
         kind = _hashable({name: x.dtype for name, x in call.types.items()} | dict(call.options))
-    key = (call.rule, kernel, device, jax.default_matmul_precision.value, kind)
+    key = (kernel, device, call.rule, kind, _settings())
     if key not in _faults:
         with _as_a_program_of_its_own(Selection(current.value.target, kernel.name, None, False)):
             try:
@@ -78,6 +78,18 @@ def why_it_fails(call: Call, apply: Apply, kernel: Implementation) -> str | None
             stacklevel=1,
         )
     return f"{FAILED_SELF_TEST}: {fault}"
+
+
+def failed_self_tests(kernel: Implementation) -> list[str]:
+    """Each way in which a kernel has failed on this device so far, as a reason for a fallback."""
+    here = (kernel, current.value.device)
+    return [f"{FAILED_SELF_TEST}: {x}" for key, x in _faults.items() if x and key[:2] == here]
+
+
+def _settings() -> Hashable:
+    """A kernel may pass under one value of these and fail under another."""
+    types = (jax.enable_x64, jax.numpy_dtype_promotion, jax.numpy_rank_promotion)
+    return *(x.value for x in (jax.default_matmul_precision, *types)), evaluates_while_tracing()
 
 
 def _hashable(values: Mapping[str, Any]) -> Hashable:

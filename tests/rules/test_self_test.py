@@ -95,6 +95,31 @@ def test_a_right_kernel_is_tested_once_for_each_kind_of_call():
     assert seen == [(7,), (7,)]
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        jax.ensure_compile_time_eval,
+        functools.partial(jax.enable_x64, True),
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+    ],
+    ids=["constants", "x64", "promotion"],
+)
+def test_a_verdict_holds_only_for_the_settings_that_it_was_reached_under(setting):
+    def kernel(x, y):
+        assert jnp.arange(1).dtype == np.int32
+        y[...] = jnp.sin(x[...]) + pallas.program_id(0)
+
+    def forward(x):
+        return pallas.pallas_call(kernel, jax.typeof(x), grid=1, interpret=True)(x), x
+
+    op = with_kernel(jnp.sin, forward)
+    with pytest.warns(KernelWarning), setting():
+        assert_close(op(X), np.sin(X))
+    assert chosen(op, X) == {"own"}
+    with setting():
+        assert_close(op(X[0]), np.sin(X[0]))
+
+
 def under_a_mesh(f):
     mesh = jax.make_mesh((3,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu")[:3])
 
@@ -353,6 +378,15 @@ def test_a_right_library_passes_for_each_kind_of_call(name, kind):
     with (as_on_a_gpu if name == "cudnn" else as_on_a_tpu)(self_test=True):
         assert chosen(functools.partial(attention, **options), *shapes(**sizes)) == {name}
     assert list(_self_test._faults.values()) == [None]
+
+
+@pytest.mark.exhaustive
+def test_a_length_that_is_padded_is_tested_with_padding():
+    def ignores_lengths(*args, query_seq_lengths=None, key_value_seq_lengths=None, **options):
+        return strict_attention(*args, **options)
+
+    with as_on_a_gpu(ignores_lengths, self_test=True), pytest.warns(KernelWarning, match="off by"):
+        assert chosen(attention, *shapes(192, features=8)) == {"portable"}
 
 
 def test_other_lengths_and_batches_of_one_kind_are_not_tested_again(monkeypatch):

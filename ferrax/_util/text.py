@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import os
 import re
 
 
@@ -22,6 +23,13 @@ def csv_cell(text: str) -> str:
         float(text)
         return text
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def hiding_paths(text: str) -> str:
+    """`text` with `<path>` for each path, as one may hold the user's name."""
+    home = os.path.expanduser("~").rstrip("/\\")
+    text = text.replace(home, "~") if home else text  # first, as it may have a space in it
+    return re.sub(r"(?<![\w)])(?:~|[A-Za-z]:)?[/\\][^\s'\"]+", "<path>", text)
 
 
 def readable(location: str) -> str:

@@ -19,6 +19,7 @@ from ferrax.kernels.portable.attention import on_auto_axes
 from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.kernels.portable.tiles import Arrays
 from ferrax.rules.arrays import widen
+from ferrax.rules.implementations import REFUSED_BY_JAX
 
 LENGTHS = frozenset({"query_seq_lengths", "key_value_seq_lengths"})
 # A kernel cannot give masked keys a weight. It takes a `mask_value` only so low that a query would
@@ -86,7 +87,7 @@ def why_jax_refuses(library: Library, operands: dict[str, Any], settings: Settin
     try:
         jax.make_jaxpr(both_passes)(operands)
     except Exception as error:
-        return f"JAX says: {str(error).partition(chr(10))[0]}"
+        return f"{REFUSED_BY_JAX}: {str(error).partition(chr(10))[0]}"
     return None
 
 

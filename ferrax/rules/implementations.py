@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ferrax._util.text import hiding_paths
 from ferrax.rules.selection import PORTABLE, current, declared_names
 from ferrax.rules.signatures import supply
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
-FAILED_SELF_TEST = "it failed its self-test"  # how that reason for a fallback starts
+# How the reasons for a fallback start that are faults, and not limits of the kernel.
+FAILED_SELF_TEST, REFUSED_BY_JAX = "it failed its self-test", "JAX says"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,7 +85,7 @@ class Choice(NamedTuple):
 
     def scope(self) -> str:
         """The choice as a named scope, which travels with a cached trace and shows in profiles."""
-        return f"implementation={self.name}[{for_a_scope(self.reason)}]"
+        return f"implementation={self.name}[{for_a_scope(hiding_paths(self.reason))}]"
 
     @classmethod
     def in_scope(cls, scope: str) -> "Choice | None":

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 KERNEL_CALL = "ferrax_kernel"
+LEFT_OUT = "ferrax_kernel_left_out"  # the scope of portable code that was lowered in its place
 
 _primitive = Primitive(KERNEL_CALL)
 _primitive.multiple_results = True
@@ -51,7 +52,8 @@ def _lower(context: Any, *args: Any, platform: str, kernel: Any, portable: Any) 
     fits = tuple(module.platforms) == (platform,) and not module.lowering_parameters.for_export
     if platform == "tpu" and all(x.sharding.mesh.empty for x in context.avals_in):
         fits &= getattr(module.axis_context, "num_devices", None) == 1
-    return mlir.lower_fun(jaxpr_as_fun(kernel if fits else portable))(context, *args)
+    fn = jaxpr_as_fun(kernel) if fits else jax.named_scope(LEFT_OUT)(jaxpr_as_fun(portable))
+    return mlir.lower_fun(fn)(context, *args)
 
 
 def _batch(

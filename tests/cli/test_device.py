@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from devices import as_on_a_gpu, as_on_a_tpu, strict_attention
 from flax import nnx
+from jax.sharding import AxisType
 from support import OPS
 
 import ferrax as fx
@@ -123,6 +124,7 @@ def test_each_way_in_which_an_implementation_can_fail(monkeypatch, capsys):
         kernel("nan", slope=np.nan): ("FAIL", "not finite: gradient of x"),
         kernel("raises", forward=refuse): ("FAIL", "RuntimeError: No kernel in <path>"),
         kernel("untrusted", why_unsupported=fails_in_float16): ("FAIL", "its self-test: NaN"),
+        kernel("rejected", why_unsupported=lambda: "JAX says: /a/b"): ("FAIL", "says: <path>"),
         kernel("refuses", why_unsupported=lambda: "too small"): ("not run", "too small"),
         kernel("foreign", platform="rocm"): ("not run", "it is for rocm"),
     }
@@ -161,6 +163,55 @@ def test_a_kernel_that_falls_back_is_a_failure():
         (row,) = _implementations._compared("cudnn", op, op.rule.implementations[0], 0)
     assert row.result == "FAIL"
     assert row.detail.startswith("it failed its self-test: its output is off by 0.02")
+
+
+@pytest.mark.exhaustive
+def test_a_library_that_refuses_some_samples_is_a_failure():
+    def refuses_masks(*args, mask=None, **options):
+        if mask is not None:
+            raise RuntimeError("No kernel in /home/ann/a.so")
+        return strict_attention(*args, **options)
+
+    op = ops.dot_product_attention
+    with as_on_a_gpu(refuses_masks):
+        (row,) = _implementations._compared("cudnn", op, op.rule.implementations[0], 0)
+    assert (row.result, row.detail) == ("FAIL", "JAX says: No kernel in <path>")
+
+
+@pytest.mark.slow
+def test_a_self_test_that_failed_on_another_kind_of_call_is_a_failure():
+    def forward(x):
+        return x * x * (1 if x.dtype == np.float32 else 2), x
+
+    own = kernel("own", forward=forward, plain_jax=False)
+    fields = {"implementations": [own], "samples": [{"x": (4,)}], "widen": False}
+    op = fx.rules.Op(dataclasses.replace(ops.square.rule, elementwise=False, **fields))
+    with pytest.warns(fx.rules.KernelWarning):
+        op(np.ones(4, np.float16))
+    (row,) = _implementations._compared("own", op, own, 0)
+    assert row.result == "FAIL"
+    assert row.detail.startswith("it failed its self-test: its output is off by 1,")
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_chosen_but_does_not_run_is_no_pass(monkeypatch, capsys):
+    own = kernel("own", value=2.0, platform="rocm", plain_jax=False)
+    fields = {"implementations": [own], "samples": [{"x": (4,)}]}
+    op = fx.rules.Op(dataclasses.replace(ops.square.rule, elementwise=False, **fields))
+    monkeypatch.setattr(_implementations, "built_in", lambda: [SimpleNamespace(fn=op)])
+    only(monkeypatch, "implementations")
+    with selecting(target=Device("rocm")):
+        (row,) = _implementations.rows(0)
+        assert results(report(capsys, 0)["implementations"]) == {"square (own)": "not run"}
+    assert row.result == "FAIL"
+    assert "holds the portable code" in row.detail
+
+
+@pytest.mark.exhaustive
+def test_a_mesh_that_the_notebook_has_set_is_left_out(monkeypatch, capsys):
+    only(monkeypatch, "training")
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))):
+        assert list(results(report(capsys, 0)["training"]).values()) == ["pass"] * 3
 
 
 @pytest.mark.exhaustive

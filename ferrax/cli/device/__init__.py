@@ -13,6 +13,7 @@ from jax.extend.backend import get_default_device
 import ferrax
 from ferrax.cli.device import _implementations, _slopes, _training
 from ferrax.cli.device._rows import FAIL, NOT_RUN, PASS, Row, or_failure, without_paths
+from ferrax.rules.selection import Selection, current
 from ferrax.verify.report import progress
 
 # Each section's rows, and what their errors are measured in.
@@ -55,8 +56,12 @@ def run(as_json: bool, seed: int, show_progress: bool) -> int:
 
 
 def _rows_of(section: str, seed: int) -> Iterator[Row]:
-    # A TPU has no float64, and by default a product rounds its operands to TF32 or bfloat16.
-    with jax.enable_x64(False), jax.default_matmul_precision("highest"):
+    with (
+        jax.enable_x64(False),  # a TPU has no float64
+        jax.default_matmul_precision("highest"),  # or a product rounds to TF32 or bfloat16
+        jax.set_mesh(None),  # a notebook may have set one, or chosen a target
+        current(Selection()),
+    ):
         yield from _SECTIONS[section][0](seed)
 
 

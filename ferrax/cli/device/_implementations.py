@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ferrax.cli.device._rows import FAIL, NOT_RUN, Row, measured, or_failure, without_paths
-from ferrax.rules import Implementation, Op, implementation
-from ferrax.rules.implementations import FAILED_SELF_TEST
+from ferrax.rules import Implementation, Op, failed_self_tests, implementation
+from ferrax.rules.implementations import FAILED_SELF_TEST, REFUSED_BY_JAX
+from ferrax.rules.kernel_call import LEFT_OUT
 from ferrax.rules.selection import PORTABLE
 from ferrax.verify.inputs import samples
 from ferrax.verify.targets import built_in
@@ -34,7 +35,9 @@ def _compared(name: str, op: Op[...], candidate: Implementation, seed: int) -> I
     rng = np.random.default_rng(seed)
     with implementation(candidate.name):
         calls, reasons = _calls_that_it_gets(op, candidate, rng)
-    if failed := [reason for reason in reasons if FAILED_SELF_TEST in reason]:
+    failed = [reason for reason in reasons if reason.startswith((FAILED_SELF_TEST, REFUSED_BY_JAX))]
+    failed += failed_self_tests(candidate)  # in a notebook, on the user's own kinds of call
+    if failed:
         yield Row(name, FAIL, without_paths(failed[0]))
         return
     if not calls:
@@ -122,5 +125,7 @@ def _both_passes(op: Op[...], calls: Sequence[_Call], cotangents: Sequence[Any])
         return {"output": y} | {f"gradient of {name}": x for name, x in pullback(g)[0].items()}
 
     arrays = [{name: x for name, x in c.items() if name in op.rule.operands} for c in calls]
-    run = jax.jit(lambda *xs: list(map(passes, calls, *xs)))
-    return jax.device_get(run(arrays, cotangents))
+    lowered = jax.jit(lambda *xs: list(map(passes, calls, *xs))).lower(arrays, cotangents)
+    if LEFT_OUT in lowered.as_text(debug_info=True):  # it would agree with itself
+        raise RuntimeError("the op chose the kernel, but its program holds the portable code")
+    return jax.device_get(lowered.compile()(arrays, cotangents))

@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-import os
-import re
 from collections.abc import Iterator
 
+from ferrax._util.text import hiding_paths
 from ferrax.cli._output import one_line
 
 PASS, FAIL, NOT_RUN = "pass", "FAIL", "not run"
@@ -38,7 +37,5 @@ def or_failure(name: str, rows: Iterator[Row]) -> Iterator[Row]:
 
 
 def without_paths(text: str) -> str:
-    """A message as one line for a public report. A path may hold the user's name."""
-    home = os.path.expanduser("~").rstrip("/\\")
-    text = text.replace(home, "~") if home else text  # first, as it may have a space in it
-    return one_line(re.sub(r"(?<![\w)])(?:~|[A-Za-z]:)?[/\\][^\s'\"]+", "<path>", text))[:_LONGEST]
+    """A message as one line for a public report."""
+    return one_line(hiding_paths(text))[:_LONGEST]

@@ -21,6 +21,7 @@ if [[ ${1:-} == --dry-run ]]; then
   deadline='' one_test_in=50 processes=1
 else
   "$python" -c 'import jax; jax.devices("gpu")' || exit 2
+  export JAX_DISABLE_MOST_OPTIMIZATIONS=0 # the tests must run the programs that users get
   deadline=570 one_test_in=1 processes=14
 fi
 

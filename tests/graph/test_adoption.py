@@ -46,6 +46,7 @@ def both_gradients(fn, *args):
     return quick_jit(gradient(fx))(args), in_float64(gradient(jax), args)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_is_adopted_and_keeps_its_meaning(name):
@@ -156,6 +157,7 @@ def test_long_causal_attention_gives_masked_keys_their_weight_where_the_scores_a
     assert_close(grad[0, :, 0, 0], (np.arange(640) > 0) / 639, terms=4)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", CROSS_ENTROPIES)
 def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch):
@@ -170,7 +172,7 @@ def test_a_cross_entropy_joins_its_layer_however_it_is_spelled(name, monkeypatch
     assert_close(*both_gradients(lambda *xs: fn(*xs, labels), *arrays), terms=5 * 6)
 
 
-@pytest.mark.sampled(2, rest="exhaustive")
+@pytest.mark.sampled(4, rest="exhaustive")
 @pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", CROSS_ENTROPIES)
 @pytest.mark.parametrize("large", [0, 2**21])

@@ -340,18 +340,18 @@ def assert_no_faults(splices):
 
 
 def cases():
-    """CI takes a third of the programs in float32, and a tenth in each half precision."""
+    """CI takes a fifth of the programs in float32, and a twentieth in each half precision."""
     for name in PROGRAMS:
         is_quick = name in (
             "softmax 0",
             "sqrt",
             "attention, given a mask and a bias, with -1000000000.0",
         )
-        yield pytest.param(name, "float32", marks=[] if is_quick else in_ci(3))
+        yield pytest.param(name, "float32", marks=[] if is_quick else in_ci(5))
         # On a CPU, jax 0.10 refuses the products in float16 that these ask for.
         has_float16 = not name.startswith(("attention, nnx", "attention, jax.nn"))
         for dtype in ("bfloat16", "float16")[: 1 + has_float16]:
-            yield pytest.param(name, dtype, marks=in_ci(10))
+            yield pytest.param(name, dtype, marks=in_ci(20))
 
 
 @pytest.fixture(autouse=True)

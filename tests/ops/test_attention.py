@@ -74,6 +74,7 @@ def test_agrees_with_jax(sizes, options):
     assert_matches(attention, jax.nn.dot_product_attention, draw(**sizes), **options)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", [cpu.BUDGET, portable.BUDGET], ids=["cpu", "portable"])
 @pytest.mark.parametrize(("behind", "fill"), [(9, -1.0), (1, 0.5), (9, -1e9)])

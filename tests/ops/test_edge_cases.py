@@ -313,6 +313,7 @@ WITH_A_VALUE_OF_THEIR_OWN = {
 }
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", WITH_A_VALUE_OF_THEIR_OWN)
 @pytest.mark.parametrize("loop", LOOPS)

@@ -200,6 +200,7 @@ def test_vmap_scan_cond_and_checkpoint(case):
         assert_close(got, case.batch_gradient, **case.tolerance)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.sampled
 def test_vmap_along_the_last_axis_under_jit(case):
     """JAX does not check that a function and its rule give the batch axis the same place."""
@@ -261,6 +262,7 @@ def test_hessian_inside_scan_and_forward_mode(case):
     assert_close(got, want, **case.tolerance)
 
 
+@pytest.mark.sampled(2, rest="exhaustive")
 @pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["shard_map", "explicit", "auto"])
 def test_a_sharded_batch_with_replicated_weights(case, kind):

@@ -153,6 +153,7 @@ def test_it_runs_from_inside_a_trace(run):
         assert_right(wave(slope=lambda x: 1.001 * np.cos(x)), run=run)
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_leaks_no_tracer():
     with jax.checking_leaks():
         assert_right(wave(self_test=False), run=jax.jit)

@@ -41,6 +41,7 @@ from ferrax.ops.gradient_tools import (
     scale_gradient,
     straight_through,
 )
+from ferrax.ops.grouped import grouped_matmul
 from ferrax.ops.inverse_trigonometry import arccos, arccosh, arcsin, arcsinh, arctan2
 from ferrax.ops.linalg import matmul
 from ferrax.ops.lora import lora
@@ -114,6 +115,7 @@ __all__ = [
     "global_max_pool",
     "glu",
     "group_norm",
+    "grouped_matmul",
     "gru",
     "hard_sigmoid",
     "hard_swish",

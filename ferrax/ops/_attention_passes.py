@@ -34,6 +34,7 @@ def _settings(
     broadcast_dropout: bool,
     precision: Any,
     mask_value: float | None,
+    softcap: float | None,
 ) -> Settings:
     # No sequence reaches the cap, and a position plus the cap still fits an int32.
     behind, ahead = (None if n is None else min(int(n), 2**30) for n in sides(local_window_size))
@@ -46,6 +47,7 @@ def _settings(
         precision=precision,
         mask_value=None if mask_value is None else float(mask_value),
         as_written=in_rewritten_code.value,
+        softcap=None if softcap is None else float(softcap),
     )
 
 
@@ -126,6 +128,8 @@ def _small_call(tile: int, operands: dict[str, Any], settings: Settings) -> dict
     sample |= {name: mask for name, mask in masks.items() if name in operands}
     if settings.behind is not None:
         sample["local_window_size"] = (tile // 3, tile // 5 if settings.ahead else 0)
+    if settings.softcap is not None:
+        sample["softcap"] = 1.0  # random scores are near 1, and would hardly feel a model's own cap
     return sample | {"is_causal": settings.ahead == 0, "mask_value": settings.mask_value}
 
 
@@ -167,6 +171,7 @@ _SPLASH = Implementation(
             **{"q": (2, 100, 1, 128), "k": (2, 136, 1, 128), "v": (2, 136, 1, 128)},
             **{"query_seq_lengths": [100, 77], "key_value_seq_lengths": [90, 136]},
         },
+        {**dict.fromkeys("qkv", (1, 128, 1, 64)), "is_causal": True, "softcap": 1.5},
     ],
 )
 _CPU = Implementation(

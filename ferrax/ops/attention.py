@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax.kernels.portable import attention as portable
+from ferrax.kernels.portable.softcap import validate_softcap
 from ferrax.kernels.portable.tile_attention import kept, seeds
 from ferrax.ops._attention_passes import DISCRETE, IMPLEMENTATIONS, Window, passes, sides
 from ferrax.ops.ambiguity import warn_if_ambiguous
@@ -107,9 +108,11 @@ def _validate(
     dropout_rate: float,
     dropout_rng: Any,
     mask_value: Any,
+    softcap: Any,
     dtype: Any,
 ) -> None:
     _validate_heads(q, k, v)
+    validate_softcap(softcap)
     if mask_value is not None and not (
         isinstance(mask_value, numbers.Real) and math.isfinite(mask_value)
     ):
@@ -145,8 +148,8 @@ def _validate(
     **passes(portable.forward, portable.backward),
     implementations=IMPLEMENTATIONS,
     formula=(
-        "q: scale * s @ k; k: scale * s^T @ q; v: p^T @ g; bias: s; "
-        "with p the weights, d = g @ v^T and s = p * (d - sum(p * d))"
+        "q: scale * (c * s) @ k; k: scale * (c * s)^T @ q; v: p^T @ g; bias: s; "
+        "with p the weights, d = g @ v^T, s = p * (d - sum(p * d)) and c the soft cap's slope, or 1"
     ),
     discrete=DISCRETE,
     widen=False,
@@ -170,6 +173,10 @@ def _validate(
             "mask": [[True, False, True], [False, False, False], [True, True, True]],
         },
         {**dict.fromkeys("qkv", (4, 1, 2)), "segment_ids": [1, 1, 2, 2], "is_causal": True},
+        {
+            **{"q": (3, 2, 2), "k": (3, 1, 2), "v": (3, 1, 2), "bias": (3, 3)},
+            **{"is_causal": True, "softcap": 1.5},
+        },
     ],
 )
 def dot_product_attention(
@@ -181,6 +188,7 @@ def dot_product_attention(
     *,
     is_causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
@@ -219,6 +227,8 @@ def dot_product_attention(
             queries and keys. For padding, pass `mask[:, None, None]` or `key_value_seq_lengths`.
         is_causal: Query i sees the keys up to i.
         scale: A Python number, by default 1 / sqrt(features).
+        softcap: A positive Python number. Each scaled product s becomes
+            `softcap * tanh(s / softcap)`, before the bias and the masks, as in Gemma 2.
         query_seq_lengths: For each example, how many queries are not padding.
         key_value_seq_lengths: For each example, how many keys are not padding.
         segment_ids: For examples packed into one row, integers `(batch..., length)`. A query sees
@@ -255,6 +265,8 @@ def dot_product_attention(
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     scores = scale * jnp.einsum("...thd,...shd->...hts", q, k, precision=precision)
+    if softcap is not None:
+        scores = float(softcap) * jnp.tanh(scores / float(softcap))
     rows, columns = (
         jax.lax.broadcasted_iota(int, scores.shape, scores.ndim - back) for back in (2, 1)
     )

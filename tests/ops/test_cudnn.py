@@ -268,6 +268,7 @@ def test_second_derivatives_and_forward_mode():
         ({}, {"dropout_rate": 0.1, "dropout_rng": np.uint32([1, 2])}, "no dropout"),
         ({}, {"bias": np.zeros((6, 6), HALF)}, "bias"),
         ({}, {"scale": -1.0}, "positive scale"),
+        ({}, {"softcap": 50.0}, "no soft cap"),
         ({"queries": 1}, {"is_causal": True, "query_offset": 3}, "decoding"),
     ],
 )

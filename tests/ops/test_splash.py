@@ -70,6 +70,8 @@ CALLS = {
     "window past the lengths": ({}, {"local_window_size": (9, 0), **lengths([150, 9], [20, 150])}),
     "mask value": ({}, {"mask": LEFT_PADDING, "is_causal": True, "mask_value": -1e9}),
     "lowest mask value": ({}, {"is_causal": True, "mask_value": float(jnp.finfo(HALF).min)}),
+    "soft cap": ({}, {"softcap": 1.5, "scale": 0.7, "is_causal": True}),
+    "soft cap and padding": ({}, {"softcap": 1.5, "mask": LEFT_PADDING, "mask_value": -1e9}),
     "two batch axes": ({"batch": (2, 3)}, {"mask": normal(3, 1, 1, 150) > 0}),
 }
 ALWAYS = ("causal and grouped", "window over blocks", "padding and segments", "mask value")
@@ -190,6 +192,11 @@ def test_a_program_that_is_spread_without_a_known_mesh_gets_portable_code():
 def test_it_is_lowered_with_64_bit_numbers_and_the_highest_precision():
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):
         assert "tpu_custom_call" in lowered(both_passes(attention, is_causal=True), *long())
+
+
+@pytest.mark.exhaustive
+def test_it_is_lowered_with_a_soft_cap():
+    assert "tpu_custom_call" in lowered(both_passes(attention, softcap=50.0), *long())
 
 
 def test_the_backward_pass_does_not_repeat_the_forward_one():

@@ -38,6 +38,8 @@ def why_unsupported(device: Device, operands: dict[str, Any], settings: Settings
         return reason
     if math.prod(q.shape[:-3]) > _MOST_EXAMPLES:
         return f"it takes at most {_MOST_EXAMPLES} examples"
+    if settings.softcap is not None:
+        return "JAX gives it no soft cap"
     if "bias" in operands:
         return "it would round the bias, and has its gradient only for some shapes"
     return library.why_jax_refuses(_Cudnn, operands, settings)

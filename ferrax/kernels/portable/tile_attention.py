@@ -12,6 +12,7 @@ from jax import Array
 
 from ferrax.kernels.portable import accurate, tiles
 from ferrax.kernels.portable.numerics import with_tangents_of
+from ferrax.kernels.portable.softcap import cap_slope, capped
 from ferrax.kernels.portable.softmax import exp_below, masked, peak, peak_and_sum, shift
 from ferrax.kernels.portable.tiles import Arrays, Plan, Stage
 from ferrax.rules.arrays import accumulator, vary_with, widen
@@ -26,6 +27,7 @@ class Settings:
         mask_value: The score of a key that is not seen, if it is not -inf.
         as_written: The call stands for a user's own products and softmax. As in those, a masked NaN
             among the values spreads, a bias masks nothing, and scores that overflow give NaN.
+        softcap: The bound on the scaled products, before the bias and the masks.
     """
 
     scale: float
@@ -36,6 +38,7 @@ class Settings:
     precision: jax.lax.PrecisionLike
     mask_value: float | None = None
     as_written: bool = False
+    softcap: float | None = None
 
     def _dot(self, a: Array, b: Array, left: int, right: int) -> Array:
         """Matrix products over the axis `left` of a and `right` of b, with operands in the dtype
@@ -103,18 +106,27 @@ def _seen(settings: Settings, tile: Arrays) -> Array | bool:
     return functools.reduce(jnp.logical_and, visible) if visible else True
 
 
+def _scales_queries(settings: Settings, q: Array) -> bool:
+    """Scaling the queries is cheaper, but would round them again in half precision, or overflow."""
+    return q.dtype.itemsize >= 4 and abs(settings.scale) <= 1
+
+
+def _products(settings: Settings, tile: Arrays) -> Array:
+    """scale * q @ k^T."""
+    if _scales_queries(settings, tile["q"]):
+        return settings.over_features(tile["q"] * settings.scale, tile["k"])
+    return settings.over_features(tile["q"], tile["k"]) * settings.scale
+
+
 def _scores(settings: Settings, tile: Arrays, seen: Array | bool) -> Array:
-    q, k = tile["q"], tile["k"]
-    # Scaling the queries is cheaper, but would round them again in half precision, or overflow.
-    if q.dtype.itemsize < 4 or abs(settings.scale) > 1:
-        scores = settings.over_features(q, k) * settings.scale
-        if "bias" in tile:
-            # XLA would fuse this product and the bias into one rounding for some readers only. A
-            # huge score could then be far above its own peak.
-            scores = jnp.where(jnp.isnan(scores), jnp.nan, scores)
-    else:
-        scores = settings.over_features(q * settings.scale, k)
+    scores = _products(settings, tile)
+    if settings.softcap is not None:
+        scores = capped(scores, settings.softcap)
     if "bias" in tile:
+        if settings.softcap is not None or not _scales_queries(settings, tile["q"]):
+            # XLA would fuse the last multiplication and the bias into one rounding for some readers
+            # only. A huge score could then be far above its own peak.
+            scores = jnp.where(jnp.isnan(scores), jnp.nan, scores)
         scores = scores + widen(tile["bias"])
     return jnp.where(seen, scores, -jnp.inf if settings.mask_value is None else settings.mask_value)
 
@@ -309,7 +321,8 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         outside = jnp.where(jnp.isnan(total) & unused, 0, found["outside"]) if skipped else 0
         early, late = settings.scale, 1.0
         if "mean" in tile:
-            ds = _scores_gradient(settings, dp, p, tile, p.dtype if "bias" in tile else g.dtype)
+            stays_wide = "bias" in tile or settings.softcap is not None  # to be rounded only once
+            ds = _scores_gradient(settings, dp, p, tile, p.dtype if stays_wide else g.dtype)
             early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile
         elif settings.mask_value is None:
             has_weight = p != 0 if _is_masked(tile) else None
@@ -318,9 +331,13 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
             their_dp = jnp.sum(widen(g) * their_value, -1, keepdims=True) if skipped else 0
             ds = _balanced_gradient(dp, p, total, outside, their_dp)
             ds = jnp.where(_seen(settings, tile), ds, 0)
+        of_products = ds
+        if settings.softcap is not None:
+            # Where the weights were saved, this costs a product. Saving slopes would double them.
+            of_products = ds * cap_slope(_products(settings, tile), settings.softcap)
         grads = {
-            "q": settings.over_keys(ds * early, _finite(tile["k"])) * late,
-            "k": settings.over_queries(ds * early, _finite(tile["q"])) * late,
+            "q": settings.over_keys(of_products * early, _finite(tile["k"])) * late,
+            "k": settings.over_queries(of_products * early, _finite(tile["q"])) * late,
             "v": settings.over_queries(_dropped(settings, tile, p), g),
         }
         if skipped:

@@ -123,6 +123,7 @@ class _Splash(library.LibraryCall):
             splash.MultiHeadMask([mask] * q.shape[1]),
             block_sizes=splash.BlockSizes(*blocks),
             mask_value=_MASKED_SCORE,
+            attn_logits_soft_cap=self._settings.softcap,
         )
         ids = splash.SegmentIds(masks["query_ids"], masks["key_ids"]) if masks else None
         return jax.vmap(attend)(q, k, v, ids)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ferrax.kernels.cpu import losses as cpu
 from ferrax.kernels.portable.numerics import times
 from ferrax.kernels.portable.projection import Projection
+from ferrax.kernels.portable.softcap import cap_slope, capped, validate_softcap
 from ferrax.losses._checks import check_labels, check_option
 from ferrax.losses._entropy import Rows, plain_cross_entropy, row_grads, row_losses
 from ferrax.losses._weighting import Reduction
@@ -31,6 +32,7 @@ def _validate(
     label_smoothing: Any,
     class_weights: Any,
     weights: Any,
+    softcap: Any,
     chunk_size: Any,
     logits_dtype: Any,
     dtype: Any,
@@ -49,6 +51,7 @@ def _validate(
     if chunk_size is not None and not (isinstance(chunk_size, int | np.integer) and chunk_size > 0):
         raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size!r}.")
     check_option("label_smoothing", label_smoothing, 0, 1)
+    validate_softcap(softcap)
     shape = (*np.shape(x)[:-1], classes)
     check_labels(shape, labels, ignore_index, class_weights, weights, reduction)
 
@@ -69,6 +72,7 @@ def _sweep(
     shared: dict[str, Array],
     *,
     smoothing: float,
+    softcap: float | None,
     chunk_size: int | None,
     project: Callable[[Array], Projection],
 ) -> tuple[Array, dict[str, Array]]:
@@ -94,11 +98,16 @@ def _sweep(
 
     def step(totals: dict[str, Array], chunk: Any) -> Any:
         g, x, labels = chunk
-        logits, stored = projection.logits(x, bias)
+        products, stored = projection.logits(x, bias)
+        logits = products
+        if softcap is not None:
+            logits = stored = capped(products, softcap)
         losses, summary = row_losses(logits, labels, class_weights, smoothing, stored)
         if g is None:
             return totals, (losses, {})
         grads = row_grads(g, logits, labels, summary, class_weights, smoothing)
+        if softcap is not None:
+            grads["logits"] *= cap_slope(products, softcap)
         x = jnp.where((g == 0)[:, None] & ~jnp.isfinite(x), 0, x)
         grads |= projection.gradients(grads.pop("logits"), x)
         totals = {name: total + grads[name] for name, total in totals.items()}
@@ -145,6 +154,7 @@ def _rows(arrays: dict[str, Array], ignore_index: int | None, reduction: Reducti
 def _options(
     kernel: Array,
     label_smoothing: float,
+    softcap: float | None,
     chunk_size: Any,
     precision: Any,
     logits_dtype: Any,
@@ -154,7 +164,12 @@ def _options(
     """The keyword arguments of `_sweep`."""
     logits_dtype = jnp.promote_types(logits_dtype or kernel.dtype, kernel.dtype)
     project = functools.partial(form, logits_dtype=logits_dtype, precision=precision, tied=tied)
-    return {"smoothing": label_smoothing, "chunk_size": chunk_size, "project": project}
+    return {
+        "smoothing": label_smoothing,
+        "softcap": None if softcap is None else float(softcap),
+        "chunk_size": chunk_size,
+        "project": project,
+    }
 
 
 def _forward(
@@ -167,6 +182,7 @@ def _forward(
     label_smoothing: float,
     class_weights: Array | None,
     weights: Array | None,
+    softcap: float | None,
     chunk_size: int | None,
     precision: Any,
     logits_dtype: Any,
@@ -186,7 +202,9 @@ def _forward(
     small = {"labels": labels, "bias": bias, "class_weights": class_weights, "weights": weights}
     arrays = {"x": x, "kernel": kernel} | {n: widen(a) for n, a in small.items() if a is not None}
     rows = _rows(arrays, ignore_index, reduction)
-    options = _options(kernel, label_smoothing, chunk_size, precision, logits_dtype, tied, form)
+    options = _options(
+        kernel, label_smoothing, softcap, chunk_size, precision, logits_dtype, tied, form
+    )
     if reduction == "none":
         losses, _ = _swept(None, arrays, rows, **options)
         return rows.weighting.reduce(losses).astype(dtype), arrays
@@ -201,6 +219,7 @@ def _backward(
     ignore_index: int | None,
     reduction: Reduction,
     label_smoothing: float,
+    softcap: float | None,
     chunk_size: int | None,
     precision: Any,
     logits_dtype: Any,
@@ -212,7 +231,7 @@ def _backward(
         return {name: times(spread(g, jax.typeof(grad)), grad) for name, grad in saved.items()}
     rows = _rows(saved, ignore_index, reduction)
     options = _options(
-        saved["kernel"], label_smoothing, chunk_size, precision, logits_dtype, tied, form
+        saved["kernel"], label_smoothing, softcap, chunk_size, precision, logits_dtype, tied, form
     )
     losses, grads = _swept(rows.weighting.terms_grad(g), saved, rows, **options)
     return rows.completed(grads, g, losses)
@@ -234,7 +253,7 @@ _CPU = Implementation(
     implementations=[_CPU],
     formula=(
         "x: d @ kernel^T; kernel: x^T @ d; bias: sum(d); "
-        "with d the gradient of cross_entropy, made a chunk of rows at a time"
+        "with d the gradient of cross_entropy times any soft cap's slope, a chunk of rows at a time"
     ),
     discrete=["labels", "weights"],
     widen=False,
@@ -257,6 +276,7 @@ _CPU = Implementation(
             "label_smoothing": 0.2,
             "class_weights": (3,),
         },
+        {"x": (3, 2), "kernel": (2, 4), "labels": [2, 0, 3], "bias": (4,), "softcap": 1.5},
     ],
 )
 def linear_cross_entropy(
@@ -270,6 +290,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     class_weights: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    softcap: float | None = None,
     chunk_size: int | None = None,
     precision: jax.lax.PrecisionLike = None,
     logits_dtype: DTypeLike | None = None,
@@ -288,6 +309,8 @@ def linear_cross_entropy(
     The arguments not listed here are those of `cross_entropy`.
 
     Args:
+        softcap: A positive Python number. Each logit z, with its bias, becomes
+            `softcap * tanh(z / softcap)`, as in Gemma 2. A bias of -inf then rules out no class.
         chunk_size: The most rows whose logits exist at once. The default depends on the shapes.
         precision: Of the matrix products, as in `jnp.matmul`.
         logits_dtype: On an accelerator, the logits are rounded to this, by default the dtype of
@@ -309,6 +332,8 @@ def linear_cross_entropy(
     logits = jnp.matmul(x, kernel, precision=precision, preferred_element_type=wide)
     if bias is not None:
         logits += jax.lax.broadcast_to_rank(bias, logits.ndim)
+    if softcap is not None:
+        logits = float(softcap) * jnp.tanh(logits / float(softcap))
     return plain_cross_entropy(
         logits, labels, ignore_index, reduction, label_smoothing, class_weights, weights
     ).astype(dtype)

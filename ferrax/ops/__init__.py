@@ -19,6 +19,7 @@ from ferrax.ops.activations import (
 from ferrax.ops.arithmetic import add, add_scalar, div, mul, mul_scalar, neg, sub
 from ferrax.ops.attention import dot_product_attention
 from ferrax.ops.convolution import conv, conv_transpose
+from ferrax.ops.delta_rule import gated_delta_rule
 from ferrax.ops.dropout import dropout
 from ferrax.ops.elementary import (
     cos,
@@ -110,6 +111,7 @@ __all__ = [
     "exp",
     "expm1",
     "gated_activation",
+    "gated_delta_rule",
     "gelu",
     "global_avg_pool",
     "global_max_pool",

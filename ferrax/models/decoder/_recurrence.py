@@ -1,0 +1,206 @@
+"""The linear recurrence that takes the place of attention in most layers of Qwen3.5."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from ferrax import nn, ops
+from ferrax._util.arguments import require_counts
+from ferrax.ops.attention import segment_positions
+
+State = tuple[Array, Array]  # the last inputs of the convolution, and the recurrent state
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": ops.silu,
+    "gelu": functools.partial(ops.gelu, approximate=False),
+    "gelu_tanh": functools.partial(ops.gelu, approximate=True),
+}
+_LENGTH_EPSILON = 1e-6  # added to the squared length of each query and key
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """The sizes of a Gated DeltaNet layer, which mixes tokens by `ops.gated_delta_rule`.
+
+    In place of keys and values that grow with the text, such a layer keeps one matrix of
+    `(key_features, value_features)` for each value head.
+
+    Attributes:
+        key_heads: The number of heads of the queries and of the keys.
+        value_heads: The number of heads of the values, a multiple of `key_heads`.
+        key_features: The size of one head of the queries and of the keys.
+        value_features: The size of one head of the values.
+        conv_size: How many tokens the causal convolution before the recurrence reads.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_features: int
+    value_features: int
+    conv_size: int = 4
+
+    def __post_init__(self) -> None:
+        require_counts(**dataclasses.asdict(self))
+        if self.value_heads % self.key_heads:
+            raise ValueError(
+                f"value_heads must be a multiple of key_heads, "
+                f"but they are {self.value_heads} and {self.key_heads}."
+            )
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _widths(spec: Recurrence) -> tuple[int, int]:
+    """The features of all heads of the keys, and of the values."""
+    return spec.key_heads * spec.key_features, spec.value_heads * spec.value_features
+
+
+def _heads(x: Array, count: int) -> Array:
+    return x.reshape(*x.shape[:-1], count, x.shape[-1] // count)
+
+
+def _convolved(window: Array, kernel: Array, positions: Array | None) -> Array:
+    """The causal convolution of each channel. `window` has `len(kernel) - 1` earlier inputs first.
+
+    A token at position p of its segment reads only p tokens back.
+    """
+    size = len(kernel)
+    length = window.shape[-2] - size + 1
+
+    def term(back: int) -> Array:
+        x = jax.lax.slice_in_dim(window, size - 1 - back, size - 1 - back + length, axis=-2)
+        if positions is not None and back:
+            x = jnp.where(positions[..., None] >= back, x, 0)
+        return _widen(x) * jax.lax.broadcast_to_rank(_widen(kernel[size - 1 - back]), x.ndim)
+
+    return functools.reduce(jnp.add, map(term, range(size)))
+
+
+def _unit_length(x: Array) -> Array:
+    features = x.shape[-1]
+    return ops.rms_norm(x, epsilon=_LENGTH_EPSILON / features) * features**-0.5
+
+
+class GatedDeltaNet(nn.Module):
+    """Projections, a short convolution, the gated delta rule, and a gated norm of each head."""
+
+    def __init__(
+        self,
+        features: int,
+        spec: Recurrence,
+        activation: str,
+        epsilon: float,
+        *,
+        dtype: DTypeLike | None,
+        param_dtype: DTypeLike,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
+        self.spec, self.activation = spec, activation
+        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        linear = functools.partial(nn.Linear, use_bias=False, **common)
+        (keys, values), heads = _widths(spec), spec.value_heads
+        channels = 2 * keys + values
+        self.in_proj_qkv, self.in_proj_z = linear(features, channels), linear(features, values)
+        self.in_proj_b, self.in_proj_a = linear(features, heads), linear(features, heads)
+        self.conv1d = nn.Conv(
+            channels,
+            channels,
+            spec.conv_size,
+            padding="CAUSAL",
+            feature_group_count=channels,
+            use_bias=False,
+            **common,
+        )
+        # As in Mamba 2, the heads start with memories that last from one token to a thousand.
+        rate = jax.random.uniform(rngs.params(), (heads,), minval=1, maxval=16)
+        step = 10 ** jax.random.uniform(rngs.params(), (heads,), minval=-3, maxval=-1)
+        self.A_log = nnx.Param(jnp.log(rate).astype(param_dtype))
+        self.dt_bias = nnx.Param(jnp.log(jnp.expm1(step)).astype(param_dtype))
+        self.norm = nn.RMSNorm(spec.value_features, epsilon=epsilon, **common)
+        self.out_proj = linear(values, features)
+
+    def empty_state(self, batch_shape: Sequence[int], dtype: DTypeLike) -> State:
+        """The state before the first token, for one layer that computes in `dtype`."""
+        spec = self.spec
+        keys, values = _widths(spec)
+        matrices = spec.value_heads, spec.key_features, spec.value_features
+        return (
+            jnp.zeros((*batch_shape, spec.conv_size - 1, 2 * keys + values), dtype),
+            jnp.zeros((*batch_shape, *matrices), jnp.promote_types(dtype, jnp.float32)),
+        )
+
+    def __call__(
+        self,
+        x: Array,
+        norm: Callable[[Array], Array],
+        segments: Array | None = None,
+        state: State | None = None,
+    ) -> tuple[Array, State]:
+        """Mix `norm(x)`, of `(batch..., length, features)`. Returns that and the state after it.
+
+        The first segment goes on from `state`, and each later one starts from nothing.
+        """
+        spec, earlier = self.spec, self.spec.conv_size - 1
+        # The backward pass computes norms and activations again, which is cheap, and no product.
+        recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+        @recomputed
+        def project(x: Array) -> list[Array]:
+            x = norm(x)
+            layers = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+            return [layer(x) for layer in layers]
+
+        mixed, gate, b, a = project(x)
+        dtype = mixed.dtype
+        if state is None:
+            recent, matrices = (
+                jnp.zeros_like(mixed, shape=(*x.shape[:-2], earlier, mixed.shape[-1])),
+                None,
+            )
+        else:
+            recent, matrices = state
+
+        positions = None
+        if segments is not None:
+            first = jnp.repeat(segments[..., :1], earlier, -1)
+            positions = segment_positions(jnp.concatenate([first, segments], -1))[..., earlier:]
+
+        @recomputed
+        def convolve(recent: Array, mixed: Array) -> tuple[Array, ...]:
+            window = jnp.concatenate([recent.astype(dtype), mixed], -2)
+            y = _convolved(window, self.conv1d.kernel[...][:, 0].astype(dtype), positions)
+            keys, _ = _widths(spec)
+            q, k, v = jnp.split(_ACTIVATIONS[self.activation](y), [keys, 2 * keys], -1)
+            q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))
+            return q.astype(dtype), k.astype(dtype), _heads(v, spec.value_heads).astype(dtype)
+
+        rate, bias = (
+            jax.lax.broadcast_to_rank(_widen(p[...]), a.ndim) for p in (self.A_log, self.dt_bias)
+        )
+        log_decay = -ops.exp(rate) * ops.softplus(_widen(a) + bias)
+        q, k, v = convolve(recent, mixed)
+        y, matrices = ops.gated_delta_rule(
+            q, k, v, log_decay, ops.sigmoid(_widen(b)), matrices, segment_ids=segments
+        )
+
+        @recomputed
+        def contract(y: Array, gate: Array) -> Array:
+            y = jax.lax.collapse(self.norm(y), y.ndim - 2)
+            return self.out_proj(ops.gated_activation(gate, y))
+
+        window = jnp.concatenate([recent, mixed.astype(recent.dtype)], -2)
+        recent = window[..., x.shape[-2] :, :]
+        if positions is not None:
+            back = jax.lax.broadcast_to_rank(jnp.arange(earlier)[::-1], positions.ndim)
+            recent = jnp.where((positions[..., -1:] >= back)[..., None], recent, 0)
+        return contract(y.astype(dtype), gate), (recent, matrices)

@@ -1,0 +1,122 @@
+"""Qwen3.5's mixer, against a plain one in float64 that takes one example at a time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import assert_close, in_float64, normal, quick_jit
+
+from ferrax.models.decoder._recurrence import GatedDeltaNet, Recurrence
+
+SPEC = Recurrence(key_heads=2, value_heads=4, key_features=3, value_features=5)
+FEATURES, EPSILON = 6, 1e-2
+TERMS = 20  # the longest sum, in the last projection
+ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+}
+
+
+def build(spec=SPEC, activation="silu", dtype=None):
+    """A function that runs the layer, and parameters for it that are all random."""
+    options = {"dtype": dtype, "param_dtype": jnp.float32}
+    layer = nnx.eval_shape(
+        lambda: GatedDeltaNet(FEATURES, spec, activation, EPSILON, **options, rngs=nnx.Rngs(0))
+    )
+    graph, state = nnx.split(layer)
+    leaves, tree = jax.tree.flatten(nnx.to_pure_dict(state))
+    params = tree.unflatten([normal(*x.shape, seed=i) / 2 for i, x in enumerate(leaves)])
+    return layer, lambda params, x, *args: nnx.merge(graph, params)(x, jnp.tanh, *args), params
+
+
+def plain(spec, activation, params, x):
+    def project(name, x):
+        return x @ params[name]["kernel"]
+
+    def unit(x):
+        x = x.reshape(length, spec.key_heads, -1).repeat(spec.value_heads // spec.key_heads, 1)
+        return x / jnp.sqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
+
+    def step(state, token):
+        q, k, v, decay, beta = token
+        state = decay[:, None, None] * state
+        state += jnp.einsum("h,hk,hv->hkv", beta, k, v - jnp.einsum("hk,hkv->hv", k, state))
+        return state, jnp.einsum("hk,hkv->hv", q, state) / np.sqrt(spec.key_features)
+
+    x, length, keys = jnp.tanh(x), len(x), spec.key_heads * spec.key_features
+    convolve = jax.vmap(lambda x, taps: jnp.convolve(x, taps[::-1])[:length], 1, 1)
+    mixed = convolve(project("in_proj_qkv", x), params["conv1d"]["kernel"][:, 0])
+    q, k, v = jnp.split(ACTIVATIONS[activation](mixed), [keys, 2 * keys], 1)
+    rate = jnp.exp(params["A_log"]) * jax.nn.softplus(project("in_proj_a", x) + params["dt_bias"])
+    beta = jax.nn.sigmoid(project("in_proj_b", x))
+    tokens = unit(q), unit(k), v.reshape(length, spec.value_heads, -1), jnp.exp(-rate), beta
+    start = jnp.zeros((spec.value_heads, spec.key_features, spec.value_features))
+    y = jax.lax.scan(step, start, tokens)[1]
+    y = y / jnp.sqrt(jnp.mean(y * y, -1, keepdims=True) + EPSILON) * params["norm"]["scale"]
+    return project("out_proj", y.reshape(length, -1) * jax.nn.silu(project("in_proj_z", x)))
+
+
+def with_gradients(f, params, x):
+    y, pullback = jax.vjp(f, params, x)
+    return y, pullback(normal(*y.shape).astype(y.dtype))
+
+
+@pytest.mark.parametrize(
+    ("activation", "conv_size", "cuts"),
+    [
+        pytest.param("silu", 4, [2], marks=pytest.mark.slow),
+        pytest.param("gelu", 2, [], marks=pytest.mark.exhaustive),
+        pytest.param("gelu_tanh", 1, [5, 6], marks=pytest.mark.exhaustive),
+    ],
+)
+def test_outputs_and_gradients_of_packed_examples(activation, conv_size, cuts):
+    spec = Recurrence(2, 4, 3, 5, conv_size)
+    _, run, params = build(spec, activation)
+    x = normal(9, FEATURES)
+    segments = np.searchsorted(cuts, np.arange(9), "right") if cuts else None
+
+    def apart(params, x):
+        return jnp.concatenate([plain(spec, activation, params, x) for x in jnp.split(x, cuts)])
+
+    packed = functools.partial(with_gradients, lambda params, x: run(params, x, segments)[0])
+    want = in_float64(functools.partial(with_gradients, apart), params, x)
+    assert_close(quick_jit(packed)(params, x), want, terms=TERMS)
+
+
+@pytest.mark.exhaustive
+def test_decoding_goes_on_from_the_last_segment():
+    """The prompts have 1 and 5 tokens, so the first is shorter than the convolution."""
+    _, run, params = build()
+    x, run = normal(2, 10, FEATURES), quick_jit(run)
+    _, state = run(params, x[:, :5], np.array([[0, 0, 0, 0, 1], [1, 1, 1, 1, 1]]))
+    pieces = []
+    for start, stop in [(5, 6), (6, 7), (7, 10)]:
+        y, state = run(params, x[:, start:stop], np.ones((2, stop - start), int), state)
+        pieces.append(y)
+    for got, whole in zip(np.concatenate(pieces, 1), (x[0, 4:], x[1]), strict=True):
+        want = in_float64(functools.partial(plain, SPEC, "silu"), params, whole)
+        assert_close(got, want[-5:], terms=TERMS)
+
+
+def test_a_step_keeps_the_types_of_the_empty_state():
+    layer, run, params = build(dtype=jnp.bfloat16)
+    empty = jax.eval_shape(lambda: layer.empty_state((2,), jnp.bfloat16))
+    y, state = jax.eval_shape(run, params, normal(2, 1, FEATURES), None, empty)
+    assert (y.shape, y.dtype) == ((2, 1, FEATURES), jnp.bfloat16)
+    assert [(x.shape, x.dtype) for x in (*state, *empty)] == 2 * [
+        ((2, 3, 32), jnp.bfloat16),
+        ((2, 4, 3, 5), jnp.float32),
+    ]
+
+
+def test_bad_sizes_are_named():
+    with pytest.raises(ValueError, match="multiple of key_heads"):
+        Recurrence(2, 3, 4, 4)
+    with pytest.raises(ValueError, match="conv_size must be a positive integer"):
+        Recurrence(2, 2, 4, 4, conv_size=0)
+    with pytest.raises(ValueError, match="activation must be one of"):
+        build(activation="relu")

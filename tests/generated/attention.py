@@ -112,14 +112,25 @@ class _Scores:
         self.update(f"{self.name}.astype(f32)")
 
     def cap(self):
-        self.update(f"5 * jnp.tanh({self.name} / 5)")
+        w, x = self.w, self.name
+        cap = w.pick(0.5, 5, 50)
+        if w.mutates():
+            cap = w.pick(-2, f"(2 + {w.param('cap', (), self.dtype)} ** 2)")
+        spellings = {
+            f"{cap} * jnp.tanh({x} / {cap})": 3,
+            f"jnp.tanh({x} * (1 / {cap})) * {cap}": 2,
+            f"{cap} * jnp.tanh({x} / ({cap} * {self.sizes['h'] ** 0.5}))": 1,
+            f"({cap} * jnp.tanh({x}.astype(f32) / {cap})).astype({x}.dtype)": 1,
+            f"jnp.tanh({x})": 0.5,
+        }
+        self.update(w.weighted(spellings))
 
     def annotate(self):
         self.name = self.w.annotated("scores", self.name)
 
     def weights(self):
         w = self.w
-        odds = {self.cap: 0.04, self.widen: 0.3, self.add_learned_bias: 0.25}
+        odds = {self.cap: 0.2, self.widen: 0.3, self.add_learned_bias: 0.25}
         odds |= {self.add_padding: 0.5, self.select: 0.6, self.annotate: 0.08}
         if w.on_gpu and w.dtype != "f32" and w.chance(0.6):  # cuDNN takes no bias
             odds = {self.widen: 0.3, self.select: 0.8}

@@ -16,6 +16,7 @@ from spellings.attention import (
     K,
     Q,
     V,
+    capped,
     changed,
     einsums,
 )
@@ -67,6 +68,7 @@ def test_attention_is_adopted_and_keeps_its_meaning(name):
     [
         *("gemma", "jax.nn", "linen", "a float32 bias", "nnx, grouped heads", "matmuls"),
         *("a float32 softmax", "a float32 mask", "summed in float32", "a left-padding bias"),
+        *("a cap, gemma", "a cap in float32", "a cap that is cast back"),
     ],
 )
 def test_attention_in_half_precision_keeps_its_products_in_half_precision(name):
@@ -85,7 +87,11 @@ def with_weights(q, k, v):
 
 MISSES = {
     "dropout": lambda *qkv: einsums(*qkv, after=lambda p: jnp.where(BIAS > 0, 2 * p, 0)),
-    "tanh": changed(lambda s: 30 * jnp.tanh(s / 30)),
+    "bias comes before the cap": changed(lambda s: capped(s + BIAS)),
+    "a mask or a bias comes before": changed(lambda s: capped(jnp.where(CAUSAL, s, -jnp.inf))),
+    "capped twice": changed(lambda s: capped(capped(s))),
+    "cap is out of range": changed(lambda s: capped(s, 1e30)),
+    "scaled by an array": lambda q, k, v: einsums(q, k, v, lambda s: capped(s, q[0, 0, 0, 0])),
     "after a mask": changed(lambda s: jnp.where(CAUSAL, s, -1e9) + BIAS),
     "scaled up": changed(lambda s: (s + BIAS) / 0.5),
     "not a constant": lambda q, k, v: einsums(q, k, v, lambda s: s * q[0, 0, 0, 0]),

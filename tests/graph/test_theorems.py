@@ -62,6 +62,13 @@ PROGRAMS = {
         )
         for fill in (-np.inf, -3e4, -1e9)
     },
+    "attention, given a mask and a bias, after a cap": (
+        lambda q, k, v, bias, mask: attention.einsums(
+            q, k, v, lambda s: jnp.where(mask, attention.capped(s, 50) + bias, -3e4)
+        ),
+        (attention.Q, attention.K, attention.V, attention.BIAS),
+        (attention.CAUSAL,),
+    ),
     **{f"norm, {name}": (fn, (norms.X,), ()) for name, (fn, _) in norms.NORMS.items()},
     **{
         f"loss, {name}": (lambda x, w, b, y, fn=fn: fn(x @ w + b, y), LAYER, (LABELS,))

@@ -42,12 +42,20 @@ def changed(change):
     return lambda *qkv: einsums(*qkv, change)
 
 
-def of_gemma(q, k, v, mask=CAUSAL[None]):
+def capped(scores, cap=1.5):
+    return cap * jnp.tanh(scores / cap)
+
+
+def of_gemma(q, k, v, mask=CAUSAL[None], cap=lambda scores: scores):
     """The heads are grouped for each product, and flat in between."""
     scores = jnp.einsum("btkgh,bskh->btkgs", 0.3 * q.reshape(2, 6, 2, 2, 8), k[:, :, :2])
-    scores = jnp.where(mask[:, :, None], scores.reshape(2, 6, 4, 6), -2.3819763e38)
+    scores = jnp.where(mask[:, :, None], cap(scores.reshape(2, 6, 4, 6)), -2.3819763e38)
     weights = jax.nn.softmax(scores).astype(k.dtype).reshape(2, 6, 2, 2, 6)
     return jnp.einsum("btkgs,bskh->btkgh", weights, v[:, :, :2])
+
+
+def with_the_scale_in_the_cap(q, k, v):
+    return jax.nn.softmax(2 * jax.lax.tanh(q @ k.mT / (2 * jnp.sqrt(8)))) @ v
 
 
 def with_heads_in_the_batch(q, k, v):
@@ -143,4 +151,16 @@ ATTENTIONS = {
         3,
     ),
     "equinox": (of_equinox, None),
+    "a cap": (changed(capped), 3),
+    "a cap, gemma": (lambda *qkv: of_gemma(*qkv, cap=lambda s: jnp.tanh(s / 50) * 50), None),
+    "a cap by its reciprocal": (changed(lambda s: jnp.tanh(s * (1 / 3)) * 3 + BIAS), 5),
+    "a cap that holds the scale": (with_the_scale_in_the_cap, 3),
+    "a cap in float32": (in_float32(lambda s: jnp.where(CAUSAL, capped(s), -jnp.inf)), None),
+    "a cap that is cast back": (
+        changed(lambda s: capped(s.astype(jnp.promote_types(s.dtype, "f"))).astype(s.dtype)),
+        3,
+    ),
+    "a cap and a fill within it": (changed(lambda s: jnp.where(PADDING, capped(s), -1.0)), 4),
+    "a cap that is negative": (changed(lambda s: (BIAS - 3 * jnp.tanh(s)) / 2), 5),
+    "a cap of 1": (changed(jnp.tanh), 3),
 }

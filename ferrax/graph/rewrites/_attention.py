@@ -27,7 +27,7 @@ from ferrax.rules.arrays import accumulator
 
 
 def attention(node: Node) -> Call | None:
-    """`softmax(q @ k) @ v`, with scales, masks and biases, becomes `dot_product_attention`."""
+    """`softmax(q @ k) @ v`, with scales, a cap, masks and biases, becomes the attention op."""
     # A product that is summed in float32 and rounded at once is what the op computes.
     is_rounded = is_cast(node) and node.type.dtype.itemsize < node.args[0].type.dtype.itemsize
     second = node.args[0] if is_rounded and feeds_only(node.args[0], node) else node
@@ -273,6 +273,7 @@ def _call(
             functools.reduce(jnp.add, terms) if terms else None,
             functools.reduce(jnp.logical_and, seen) if seen else None,
             scale=scores.scale,
+            softcap=scores.softcap,
             mask_value=scores.fill if is_filled else None,
             precision=precision,
             dtype=dtype,

@@ -18,6 +18,7 @@ from ferrax.graph.ir.jaxprs import body, equations
 from ferrax.graph.rewrites import _softmaxes
 from ferrax.graph.rewrites._patterns import NearMiss, called_op
 from ferrax.graph.rewrites._views import ANNOTATIONS, View, is_cast, is_float, is_reshape
+from ferrax.kernels.portable.softcap import LARGEST_CAP, SMALLEST_CAP
 
 
 class Part(NamedTuple):
@@ -90,6 +91,8 @@ class Operand(NamedTuple):
 class Scores:
     """softmax(where(masks, scale * product + biases, fill)) along `key`.
 
+    With a `softcap`, softcap * tanh(scale * product / softcap) stands for scale * product.
+
     Attributes:
         steps: The nodes from the weights back to the product.
         masks: Each with the value that it has where a key is seen.
@@ -100,6 +103,7 @@ class Scores:
     key: tuple[Part, ...] = ()
     steps: list[Node] = dataclasses.field(default_factory=list)
     scale: float = 1.0
+    softcap: float | None = None
     masks: list[tuple[Operand, bool]] = dataclasses.field(default_factory=list)
     fill: float = -math.inf
     biases: list[tuple[Operand, float]] = dataclasses.field(default_factory=list)
@@ -119,11 +123,12 @@ def scores_of(weights: Node) -> Scores | None:
             raise NearMiss(f"the weights pass through {_describe(found.product.node)}")
         found.go_to(before)
     while found.product.node.primitive != "dot_general":
-        before = found.product.before() or _through_arithmetic(found)
+        before = found.product.before() or _through_cap(found) or _through_arithmetic(found)
         if before is None:
             raise NearMiss(f"the scores pass through {_describe(found.product.node)}")
         found.go_to(before)
-    if not _is_float32(found.scale) or not all(_is_float32(factor) for _, factor in found.biases):
+    scales = found.scale, found.scale / (found.softcap or 1)
+    if not all(map(_is_float32, (*scales, *(factor for _, factor in found.biases)))):
         raise NearMiss("the scale is 0 or out of range")
     return found
 
@@ -197,6 +202,23 @@ def _unshifted(view: View, over: Sequence[int]) -> View:
     return x if is_along and sorted(reduced) == sorted(over) else view  # type: ignore[type-var]
 
 
+def _through_cap(found: Scores) -> Operand | None:
+    """If the present step is a tanh, enter it as the soft cap and return the scores before.
+
+    As tanh is odd, a * tanh(x) is |a| * tanh(a * x / |a|). So the scale that has been gathered so
+    far gives the cap, and stays a factor of the scale.
+    """
+    node, axes = found.product
+    if node.primitive != "tanh" or not is_float(node):
+        return None
+    if found.softcap is not None:
+        raise NearMiss("the scores are capped twice")
+    if not SMALLEST_CAP <= abs(found.scale) <= LARGEST_CAP:
+        raise NearMiss("the cap is out of range")
+    found.softcap = abs(found.scale)
+    return Operand(node.args[0], axes)
+
+
 def _through_arithmetic(found: Scores) -> Operand | None:
     """If the present step is a scale, a bias or a mask, enter it and return the scores before."""
     node, axes = found.product
@@ -215,6 +237,8 @@ def _through_arithmetic(found: Scores) -> Operand | None:
         if not number or (name == "div" and i == 1):
             raise NearMiss("the scores are scaled by an array that is not a constant")
         found.scale *= number if name == "mul" else 1 / number
+    elif found.softcap is not None:
+        raise NearMiss("a mask or a bias comes before the cap")
     elif name == "select_n":
         fill = constant_scalar(node.args[3 - i]) if len(node.args) == 3 else None
         if fill is None or node.args[0].type.dtype != bool:

@@ -151,6 +151,15 @@ def test_attention_that_is_long_enough_for_tiles(path):
     assert_exports(path, layer, normal(2, 2500, 8), is_causal=True, terms=50)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("length", [5, 2500])
+def test_attention_with_a_soft_cap(path, length):
+    def model(x):
+        return ops.dot_product_attention(x, x, x, is_causal=True, softcap=1.5)
+
+    assert_exports(path, model, normal(2, length, 1, 4), terms=length**0.5)
+
+
 def test_names_metadata_and_an_output_that_cancels(path):
     def model(batch, scale):
         return {"total": (batch["x"] * scale - batch["x"].mean() * scale).sum()}

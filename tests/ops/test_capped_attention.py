@@ -144,6 +144,17 @@ def test_second_derivatives_also_at_a_score_of_zero(op, outer):
     assert_close(got, in_float64(functools.partial(hessian, by_hand), (q, k, v)), terms=8)
 
 
+@paths()
+def test_under_vmap_and_on_meshes(op):
+    arrays = draw(batch=(4,), length=4, keys=4)
+    options = {"is_causal": True, "softcap": 0.75}
+    run, want = both_passes(op, **options), in_float64(both_passes(by_hand, **options), *arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))):
+        spec = jax.P("data", None, "model")
+        for each in (run, jax.shard_map(jax.vmap(run), out_specs=spec)):
+            assert_close(quick_jit(each)(*jax.device_put(arrays, spec)), want, terms=4)
+
+
 @pytest.mark.exhaustive
 def test_memory_is_linear_in_the_length():
     short, long = (temporary_bytes(attention, (1, n, 2, 16), softcap=50.0) for n in (4099, 16396))

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from devices import HAS_TPU, chosen, running
+from devices import HAS_TPU, as_on_a_tpu, chosen, running
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import AxisType
 from support import assert_close, both_passes, in_ci, in_float64, normal, quick_jit, wide
 
@@ -17,6 +18,7 @@ from ferrax.graph.ir.jaxprs import equations, without_dead_code
 from ferrax.kernels.tpu import attention as tpu
 from ferrax.ops import dot_product_attention as attention
 from ferrax.ops._attention_passes import passes
+from ferrax.rules import KernelWarning, _self_test
 from ferrax.rules.signatures import supply
 
 pytestmark = pytest.mark.slow
@@ -197,6 +199,27 @@ def test_it_is_lowered_with_64_bit_numbers_and_the_highest_precision():
 @pytest.mark.exhaustive
 def test_it_is_lowered_with_a_soft_cap():
     assert "tpu_custom_call" in lowered(both_passes(attention, softcap=50.0), *long())
+
+
+@pytest.mark.exhaustive
+def test_the_self_test_notices_a_kernel_that_ignores_a_wide_cap(monkeypatch):
+    def choice(**forced):
+        monkeypatch.setattr(_self_test, "_faults", {})
+        monkeypatch.setattr(_self_test, "_warned", set())
+        jax.clear_caches()
+        with as_on_a_tpu(self_test=True), monkeypatch.context() as patch:
+            make = splash_attention.make_splash_mha_single_device
+            patch.setattr(
+                splash_attention,
+                "make_splash_mha_single_device",
+                lambda *args, **options: make(*args, **options | forced),
+            )
+            return chosen(functools.partial(attention, softcap=50.0), *long()[1:])
+
+    assert choice() == {"splash"}
+    with pytest.warns(KernelWarning, match="splash"):
+        assert choice(attn_logits_soft_cap=None) == {"portable"}
+    jax.clear_caches()
 
 
 def test_the_backward_pass_does_not_repeat_the_forward_one():

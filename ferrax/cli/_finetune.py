@@ -24,6 +24,7 @@ from ferrax.cli._output import BadInput, console, one_line
 from ferrax.cli._run_folder import RunFolder
 from ferrax.data.text.records import Record
 from ferrax.data.text.tokens import Example
+from ferrax.models import families
 from ferrax.models.pretrained import gpt2, hub, identity
 
 _Say = Callable[..., None]
@@ -68,7 +69,7 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: _Say) -> dict[str, An
             "and tune that folder."
         )
     tokenizer = load_tokenizer(args.model, source.revision)
-    max_length = _max_length(args, source.config)
+    max_length = _max_length(args, text := families.text_config(source.config, source.name))
     examples = [data.tokenize(part, tokenizer, max_length) for part in records]
     result = _counts(records, examples) | {"model": source.source, "max_length": max_length}
     if not result["learned_tokens"]:
@@ -85,7 +86,7 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: _Say) -> dict[str, An
     epochs = args.epochs or min(max(round(_FEWEST_UPDATES / updates), 2), 20)
     dtype = args.dtype or default_dtype()
     # The larger a model, the lower the rate at which it trains well.
-    width = source.config.get("hidden_size") or source.config.get("n_embd") or 1024
+    width = text.get("hidden_size") or text.get("n_embd") or 1024
     rate = args.learning_rate or (1e-3 if width <= 1024 else 5e-4 if width <= 2048 else 2e-4)
     # A refusal names the first of these that differs, so each comes before those that it affects.
     settings: dict[str, Any] = {"model": source.source, "revision": source.revision}

@@ -43,9 +43,10 @@ def default_dtype() -> str:
 
 def load_model(source: str, dtype: str, revision: str | None = None) -> Any:
     model = models.load(source, param_dtype=jax.numpy.dtype(dtype), revision=revision)
-    if not isinstance(model, LanguageModel):
+    if not isinstance(model, LanguageModel) or model.score is not None:
+        kind = "classifier" if getattr(model, "labels", None) else type(model).__name__
         raise BadInput(
-            f"{source} is a {type(model).__name__}, which generates no text. "
+            f"{source} is a {kind}, which generates no text. "
             "Name a language model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     return model

@@ -1,35 +1,12 @@
-"""The steps of text generation that read a whole cache, vocabulary or stack of kernels."""
-
-import dataclasses
+"""The steps of text generation that read a whole vocabulary or stack of kernels."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.cpu import decoding as cpu
-from ferrax.kernels.portable import attention
-from ferrax.kernels.portable.tile_attention import Settings
-from ferrax.kernels.portable.tiles import Arrays
 from ferrax.rules.arrays import accumulator
 from ferrax.rules.selection import on_cpu
-
-# No backward pass follows. The CPU's own budget loops over heads, which would copy the cache.
-_BUDGET = dataclasses.replace(attention.BUDGET, saves_statistics=False)
-
-
-def with_finite_values(k: Array, v: Array) -> tuple[Array, Array]:
-    """Keys and values in which a value that is not finite has become 0, and its key NaN.
-
-    A matrix product cannot skip a masked value, and 0 * NaN is NaN. A key reaches only the queries
-    that see it. Done as tokens enter a cache, this saves each step a pass over the whole of it.
-    """
-    finite = jnp.isfinite(v)
-    return jnp.where(finite.all(-1, keepdims=True), k, jnp.nan), jnp.where(finite, v, 0)
-
-
-def attend_to_cache(operands: Arrays, settings: Settings) -> Array:
-    """The forward pass of attention, for keys and values that came from `with_finite_values`."""
-    return attention.forward(operands, settings, _BUDGET, guarded=False)[0]
 
 
 def vocabulary_logits(x: Array, table: Array) -> Array:

@@ -1,6 +1,6 @@
 """What the transformers share: building a repeated block, running it, and recomputing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -9,9 +9,11 @@ from flax import nnx
 from jax import Array
 
 from ferrax import nn
+from ferrax._util.nodes import dotted
 
 Block = TypeVar("Block", bound=nnx.Module)
 Carry = TypeVar("Carry")
+_FIELDS = ("kernel", "bias", "scale")
 
 
 def dropout(rate: float, rngs: nnx.Rngs) -> nn.Dropout:
@@ -49,21 +51,46 @@ def stacked(make: Callable[[nnx.Rngs], Block], count: int, rngs: nnx.Rngs) -> Bl
 
 
 def scan(
-    blocks: Block, step: Callable[[Block, Carry, Array], Carry], carry: Carry, remat: bool = False
-) -> Carry:
-    """`carry = step(block, carry, index)` for each of the stacked blocks, compiled once."""
-    graph, state = nnx.split(blocks)
+    stacks: Sequence[Block],
+    step: Callable[[Block, Carry, Array, int], tuple[Carry, Any]],
+    carry: Carry,
+    remat: bool = False,
+) -> tuple[Carry, list[Any]]:
+    """Run the first block of each stack, then the second of each, and so on, compiled once.
 
-    def body(carry: Carry, layer: tuple[nnx.State, Array]) -> tuple[Carry, nnx.State]:
-        block = nnx.merge(graph, layer[0], copy=True)
-        return step(block, carry, layer[1]), nnx.state(block, nnx.RngCount)
+    Each runs as `carry, output = step(block, carry, index in its stack, number of its stack)`.
+    Returns the last carry, and the outputs of each stack.
+    """
+    graphs, states = zip(*map(nnx.split, stacks), strict=True)
+    indices = jnp.arange(len(jax.tree.leaves(states)[0]))
 
-    indices = jnp.arange(len(jax.tree.leaves(state)[0]))
-    # The loop already keeps XLA from merging the recomputation with the forward pass.
-    run: Any = jax.checkpoint(body, prevent_cse=False) if remat else body
-    carry, counts = jax.lax.scan(run, carry, (state, indices))
-    nnx.update(blocks, counts)
-    return carry
+    def one(stack: int, carry: Carry, state: nnx.State, index: Array) -> tuple[Carry, Any]:
+        block = nnx.merge(graphs[stack], state, copy=True)
+        carry, output = step(block, carry, index, stack)
+        return carry, (output, nnx.state(block, nnx.RngCount))
+
+    # A real loop already keeps XLA from merging the recomputation with the forward pass.
+    is_unrolled = len(indices) == 1 and len(stacks) > 1
+    run: Any = jax.checkpoint(one, prevent_cse=is_unrolled, static_argnums=0) if remat else one
+
+    def body(carry: Carry, layer: tuple[Any, Array]) -> tuple[Carry, list[Any]]:
+        results = []
+        for stack, state in enumerate(layer[0]):
+            carry, result = run(stack, carry, state, layer[1])
+            results.append(result)
+        return carry, results
+
+    carry, results = jax.lax.scan(body, carry, (states, indices))
+    for blocks, (_, counts) in zip(stacks, results, strict=True):
+        nnx.update(blocks, counts)
+    return carry, [output for output, _ in results]
+
+
+def layer_paths(block: nnx.Module) -> list[str]:
+    """The paths of a block's layers that hold weights, and of the parameters that are in none."""
+    paths = (path for path, x in nnx.iter_graph(block) if isinstance(x, nnx.Param))
+    own = (path for path in paths if "lora" not in path)
+    return list(dict.fromkeys(dotted(p[:-1] if p[-1] in _FIELDS else p) for p in own))
 
 
 def chain(blocks: Any, x: Array, remat: bool, **options: Any) -> Array:

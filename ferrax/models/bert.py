@@ -55,7 +55,6 @@ class Bert(PretrainedModel):
     transformers' DistilBERT does not.
     """
 
-    _not_targets = ("pooler",)
     _pooling_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __init__(
@@ -85,7 +84,11 @@ class Bert(PretrainedModel):
         self.pooler = nn.Linear(features, features, **common) if pools else None
         self.head = nn.Linear(features, len(self.labels), **common) if self.labels else None
         # PEFT trains all of a head, but for BERT's pooler, which it counts as part of the encoder.
-        self._heads = ("pooler", "head") if self.labels and config.variant != "bert" else ("head",)
+        self._trains_pooler = bool(self.labels) and config.variant != "bert"
+
+    @property
+    def _lora_exceptions(self) -> dict[str, str]:
+        return {"head": "whole", "pooler": "whole" if self._trains_pooler else "skip"}
 
     def __call__(
         self,

@@ -20,7 +20,9 @@ from ferrax.models.generation.prompts import (
     token_positions,
 )
 from ferrax.models.language import LanguageModel
-from ferrax.models.pretrained import gpt2, hub, reading
+from ferrax.models.pretrained import gpt2, reading
+from ferrax.models.pretrained.fields import Fields
+from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
 
 
@@ -43,7 +45,9 @@ class GPT(LanguageModel):
         attention_dropout: The rate on the attention weights, by default `dropout`.
         embedding_dropout: The rate on the embedded tokens, by default `dropout`.
         tie_embeddings: Compute the logits with the table that embeds the tokens.
+        labels: The number of classes or their names, for a classifier in place of a language model.
         eos_token_id: The token, or several, at which `generate` stops by default.
+        pad_token_id: A token that a classifier does not take for a row's last.
         remat: Save only each block's input, and recompute the rest in the backward pass.
         dtype: The dtype to compute in, by default that of the parameters.
         param_dtype: The dtype of the parameters.
@@ -74,7 +78,9 @@ class GPT(LanguageModel):
         attention_dropout: float | None = None,
         embedding_dropout: float | None = None,
         tie_embeddings: bool = True,
+        labels: int | Sequence[str] | None = None,
         eos_token_id: int | Sequence[int] | None = None,
+        pad_token_id: int | None = None,
         remat: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -89,7 +95,7 @@ class GPT(LanguageModel):
         )
         self.vocab_size, self.context_length, self.dtype = vocab_size, context_length, dtype
         self.eos_token_id = stop_tokens(eos_token_id, vocab_size)
-        self.remat = remat
+        self.remat, self.pad_token_id, self.tie_embeddings = remat, pad_token_id, tie_embeddings
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.tokens = nn.Embed(vocab_size, features, **common)
         self.positions = nn.Embed(context_length, features, **common)
@@ -111,7 +117,8 @@ class GPT(LanguageModel):
             for _ in range(num_layers)
         )
         self.norm = nn.LayerNorm(features, epsilon=epsilon, **common)
-        self.head = None if tie_embeddings else nn.Embed(vocab_size, features, **common)
+        self.head = None if tie_embeddings or labels else nn.Embed(vocab_size, features, **common)
+        self._add_classifier(features, labels, **common)
 
     def features(
         self,
@@ -147,7 +154,7 @@ class GPT(LanguageModel):
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
-        return gpt2.names(len(self.blocks), self.head is None)
+        return gpt2.names(len(self.blocks), self.head is None, self.score is not None)
 
     def _config_json(self) -> dict[str, Any]:
         block = self.blocks[0]
@@ -163,9 +170,10 @@ class GPT(LanguageModel):
             "dropout": block.dropout.rate,
             "attention_dropout": block.attention.dropout_rate,
             "embedding_dropout": self.dropout.rate,
-            "tie_embeddings": self.head is None,
+            "tie_embeddings": self.tie_embeddings,
         }
-        return gpt2.to_json(sizes) | {"eos_token_id": list(self.eos_token_id) or None}
+        fields = gpt2.to_json(sizes, self.score is not None) | self._classifier_json()
+        return fields | {"eos_token_id": list(self.eos_token_id) or None}
 
     def _embed(self, ids: Array, positions: Array) -> Array:
         return ops.add(self.tokens(ids), self.positions(positions))
@@ -192,18 +200,19 @@ class GPT(LanguageModel):
             dtype: The dtype to compute in. The parameters are float32.
             revision: A branch, tag or commit on the hub.
         """
-        hub.require_float(dtype)
-        found = hub.locate(source, revision=revision)
-        options = gpt2.options(found)
-        model = nnx.eval_shape(lambda: cls(**options, dtype=dtype, rngs=nnx.Rngs(0)))
-        files = cls._stored(found, options["tie_embeddings"])
-        reading.fill(model, files, found, reading.placement(None), nnx.Rngs(0), prefix=gpt2.PREFIX)
-        gpt2.fold_score_scales(model, found)
-        return model
+        return reading.load(cls._plan, source, dtype=dtype, revision=revision)
 
-    @staticmethod
-    def _stored(found: hub.Pretrained, tied: bool) -> dict[str, hub.Stored]:
+    @classmethod
+    def _plan(cls, found: Pretrained, config: Fields, num_classes: int | None) -> reading.Plan:
+        options = gpt2.options(config)
+        labels = num_classes or options["labels"]
         files = reading.stored(found, gpt2.renamed)
-        if tied:
-            reading.untie(files, "wte.weight", found)
-        return files
+        reading.drop_output_table(files, "wte.weight", found, options["tie_embeddings"], labels)
+        return reading.Plan(
+            cls,
+            options | {"labels": labels},
+            files,
+            new=("score",) if num_classes else (),
+            names=lambda model: gpt2.in_files(model.pretrained_names()),
+            finish=lambda model: gpt2.fold_score_scales(model, found.config),
+        )

@@ -1,28 +1,45 @@
 """What every language model offers: logits, a fused loss, and generation."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax import losses, nn
+from ferrax import losses, nn, ops
 from ferrax.kernels.decoding import vocabulary_logits
 from ferrax.models import generation
-from ferrax.models._encodings import Tokens
-from ferrax.models.pretrained.base import PretrainedModel
+from ferrax.models._encodings import Tokens, unpacked
+from ferrax.models.generation.prompts import checked_inputs
+from ferrax.models.pretrained.base import PretrainedModel, class_names, labels_json
+from ferrax.rules.arrays import widen
 
 
 class LanguageModel(PretrainedModel):
-    """A causal model of tokens. A subclass defines `features`, and the methods of `Decoder`."""
+    """A causal model of tokens. A subclass defines `features`, and the methods of `Decoder`.
+
+    Attributes:
+        score: A classifier's head, which it has in place of logits for the next token.
+        labels: The names of its classes.
+        pad_token_id: A token that it does not take for a row's last.
+    """
 
     vocab_size: int
     context_length: int
     eos_token_id: tuple[int, ...]
     dtype: DTypeLike | None
     norm: nn.LayerNorm | nn.RMSNorm
+    score: nn.Linear | None
+    labels: tuple[str, ...] | None
+    pad_token_id: int | None = None
+    _logit_divisor: float = 1.0
+    _logit_softcap: float | None = None
+    _lora_exceptions = MappingProxyType({"score": "whole"})
     _generation_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __call__(
@@ -43,8 +60,31 @@ class LanguageModel(PretrainedModel):
 
         Padding may hold any id. Its logits mean nothing, so leave them out of the loss with
         `ignore_index`.
+
+        A classifier gives `(..., classes)`, from the last token of each row that is neither masked
+        nor its `pad_token_id`. It takes no `segment_ids`.
         """
-        return self._output.attend(self.features(token_ids, attention_mask, segment_ids))
+        if self.score is None:
+            x = self.features(token_ids, attention_mask, segment_ids)
+            return self._adjusted(self._output.attend(x))
+        token_ids, attention_mask, segment_ids, _ = unpacked(
+            token_ids, attention_mask=attention_mask, segment_ids=segment_ids
+        )
+        if segment_ids is not None:
+            raise ValueError(
+                "A classifier gives one result a row, so it cannot take packed rows. Pass "
+                "segment_ids to features, and apply score to each example's last token."
+            )
+        x = self.features(token_ids, attention_mask)
+        ids, real = checked_inputs(token_ids, attention_mask, math.inf)
+        rank = (
+            jnp.ones(ids.shape, int)
+            if self.pad_token_id is None
+            else 1 + (ids != self.pad_token_id)
+        )
+        rank = rank if real is None else rank * real
+        last = ids.shape[-1] - 1 - jnp.argmax(rank[..., ::-1], -1)
+        return self.score(jnp.take_along_axis(x, last[..., None, None], -2)[..., 0, :])
 
     def features(
         self,
@@ -71,10 +111,7 @@ class LanguageModel(PretrainedModel):
             options: For `losses.linear_cross_entropy`, such as `reduction` or `weights`.
         """
         x = self.features(token_ids, attention_mask, segment_ids)
-        kernel = self._output.embedding[...].astype(x.dtype).T
-        options.setdefault("ignore_index", -100)
-        options.setdefault("dtype", jnp.promote_types(x.dtype, jnp.float32))
-        return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
+        return self._cross_entropy(x, targets, **options)
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
@@ -155,7 +192,10 @@ class LanguageModel(PretrainedModel):
         The loop calls `prefill` on the prompts, `extend_cache` on each module that has a cache, and
         then `decode_step` for each token. It never calls `__call__`, so a subclass that changes
         that must also change `prefill` and `decode_step`. A step writes to the cache in place.
-        Beams share their prompt's entries, and the cache is never reordered.
+        Beams share their prompt's entries, and keys and values are never reordered.
+
+        With `longrope` positions, a sequence that outgrows the model's original context is read
+        again, as in transformers. A beam search that could get that far is refused.
         """
         options = self._decoding_options(
             max_new_tokens=max_new_tokens,
@@ -190,6 +230,7 @@ class LanguageModel(PretrainedModel):
         generation_config: Mapping[str, Any] | None = None,
         **search: Any,
     ) -> dict[str, Any]:
+        self._require_logits()
         config = self.generation_config if generation_config is None else generation_config
         if eos_token_id is None and generation_config:
             eos_token_id = generation_config.get("eos_token_id")
@@ -201,12 +242,45 @@ class LanguageModel(PretrainedModel):
         }
 
     def _documents(self) -> dict[str, dict[str, Any]]:
+        if self.score is not None:
+            return super()._documents()
         settings = self.generation_config | {"eos_token_id": list(self.eos_token_id) or None}
         settings.pop("_from_model_config", None)  # with which transformers may prefer config.json
         return super()._documents() | {"generation_config.json": settings}
 
+    def _add_classifier(self, features: int, labels: Any, **common: Any) -> None:
+        self.labels = class_names(labels)
+        common |= {"use_bias": False, "kernel_init": nnx.initializers.normal(0.02)}
+        self.score = nn.Linear(features, len(self.labels), **common) if self.labels else None
+
+    def _classifier_json(self) -> dict[str, Any]:
+        if self.score is None:
+            return {}
+        return labels_json(self.labels, self.score) | {"pad_token_id": self.pad_token_id}
+
+    def _require_logits(self) -> None:
+        if self.score is not None:
+            raise ValueError(
+                "This model is a classifier, which has no logits for the next token. Train it with "
+                "a loss on its call, or load a language model without num_classes=."
+            )
+
+    def _cross_entropy(self, x: Array, targets: ArrayLike, **options: Any) -> Array:
+        self._require_logits()
+        kernel = self._output.embedding[...].astype(x.dtype).T
+        options.setdefault("ignore_index", -100)
+        options.setdefault("dtype", jnp.promote_types(x.dtype, jnp.float32))
+        options.setdefault("softcap", self._logit_softcap)
+        x = x if self._logit_divisor == 1 else x / self._logit_divisor
+        return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
+
+    def _adjusted(self, logits: Array) -> Array:
+        divisor, cap = self._logit_divisor, self._logit_softcap
+        logits = logits if divisor == 1 else logits / divisor
+        return logits if cap is None else (cap * ops.tanh(widen(logits) / cap)).astype(logits.dtype)
+
     def _next_logits(self, x: Array) -> Array:
-        return vocabulary_logits(self.norm(x), self._output.embedding[...])
+        return self._adjusted(vocabulary_logits(self.norm(x), self._output.embedding[...]))
 
     @property
     def _output(self) -> nn.Embed:

@@ -1,8 +1,8 @@
-"""A language model with the architecture of Llama, which Mistral and Qwen share."""
+"""The decoder of Llama, and of every family that varies it."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,110 +11,17 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from ferrax import nn, ops
-from ferrax.kernels.decoding import sliced_product
-from ferrax.models import _blocks
+from ferrax import nn
+from ferrax.models import _blocks, decoder, families
 from ferrax.models._encodings import Tokens, unpacked
-from ferrax.models.generation.cache import StackedCache
-from ferrax.models.generation.prompts import (
-    checked_inputs,
-    checked_segments,
-    stop_tokens,
-    token_positions,
-)
+from ferrax.models.decoder import Block, Context, LlamaConfig
+from ferrax.models.generation import prompts
 from ferrax.models.language import LanguageModel
-from ferrax.models.pretrained import llama
-from ferrax.models.pretrained.llama import LlamaConfig
 from ferrax.models.pretrained.tensors import Place
-
-_Attend = Callable[..., Array]
-
-
-def _recomputed(fn: Callable[..., Any], *inputs: Array) -> Any:
-    """`fn(*inputs)`, for a norm or an activation and the projections that read its output.
-
-    The backward pass computes that output again, and not the projections, whose results it does
-    not need. This saves a third of a block's activations.
-    """
-    return jax.checkpoint(fn, prevent_cse=False)(*inputs)  # type: ignore[arg-type]
-
-
-def _linear(layer: nn.Linear, x: Array) -> Array:
-    """`layer(x)`. For the single token of a decoding step, reading the kernel is all the work."""
-    if x.shape[:-1] != (1, 1) or hasattr(layer, "lora") or type(layer) is not nn.Linear:
-        return layer(x)
-    row, kernel = layer.promote_dtype((x.reshape(1, -1), layer.kernel[...]), dtype=layer.dtype)
-    y = sliced_product(row, kernel)[0]
-    y = y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
-    return y.reshape(*x.shape[:-1], -1)
-
-
-def _projected(norm: nn.RMSNorm, x: Array, *layers: nn.Linear) -> list[Array]:
-    def project(x: Array) -> list[Array]:
-        x = norm(x)
-        return [_linear(layer, x) for layer in layers]
-
-    return _recomputed(project, x)
-
-
-class _Attention(nn.Module):
-    """The projections around attention. The caller attends, with or without a cache."""
-
-    def __init__(self, config: LlamaConfig, **common: Any) -> None:
-        self.head_features = size = config.head_size
-        queries, keys = config.num_heads * size, config.key_heads * size
-        project = functools.partial(nn.Linear, config.features, use_bias=config.qkv_bias, **common)
-        self.q_proj, self.k_proj, self.v_proj = project(queries), project(keys), project(keys)
-        self.o_proj = nn.Linear(queries, config.features, use_bias=config.out_bias, **common)
-        norm = functools.partial(nn.RMSNorm, size, epsilon=config.epsilon, **common)
-        self.q_norm = norm() if config.normalize_qk else None
-        self.k_norm = norm() if config.normalize_qk else None
-        self.theta, self.scaling = config.theta, config.rope_scaling
-        self.dropout = _blocks.dropout(config.attention_dropout, common["rngs"])
-
-    def __call__(self, x: Array, norm: nn.RMSNorm, positions: Array, attend: _Attend) -> Array:
-        size = self.head_features
-        q, k, v = (
-            y.reshape(*y.shape[:-1], y.shape[-1] // size, size)
-            for y in _projected(norm, x, self.q_proj, self.k_proj, self.v_proj)
-        )
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (ops.rope(y, positions, theta=self.theta, scaling=self.scaling) for y in (q, k))
-        dropout: dict[str, Any] = {}
-        if self.dropout.rngs is not None and not self.dropout.deterministic:
-            dropout = {"dropout_rate": self.dropout.rate, "dropout_rng": self.dropout.rngs()}
-        y = attend(q, k, v, **dropout)
-        return _linear(self.o_proj, jax.lax.collapse(y, y.ndim - 2))
-
-
-class _GatedMLP(nn.Module):
-    def __init__(self, config: LlamaConfig, **common: Any) -> None:
-        linear = functools.partial(nn.Linear, use_bias=config.mlp_bias, **common)
-        self.gate_proj = linear(config.features, config.mlp_features)
-        self.up_proj = linear(config.features, config.mlp_features)
-        self.down_proj = linear(config.mlp_features, config.features)
-
-    def __call__(self, x: Array, norm: nn.RMSNorm) -> Array:
-        def contract(gate: Array, up: Array) -> Array:
-            return _linear(self.down_proj, ops.gated_activation(gate, up))
-
-        return _recomputed(contract, *_projected(norm, x, self.gate_proj, self.up_proj))
-
-
-class _Block(nn.Module):
-    def __init__(self, config: LlamaConfig, **common: Any) -> None:
-        norm = functools.partial(nn.RMSNorm, config.features, epsilon=config.epsilon, **common)
-        self.input_layernorm, self.post_attention_layernorm = norm(), norm()
-        self.self_attn, self.mlp = _Attention(config, **common), _GatedMLP(config, **common)
-
-    def __call__(self, x: Array, positions: Array, attend: _Attend) -> Array:
-        x = x + self.self_attn(x, self.input_layernorm, positions, attend).astype(x.dtype)
-        return x + self.mlp(x, self.post_attention_layernorm).astype(x.dtype)
 
 
 class Llama(LanguageModel):
-    """A causal transformer with RMS norms, rotary positions and gated perceptrons.
+    """A causal transformer with RMS norms and gated perceptrons: Llama and its many variants.
 
     It maps token ids `(..., length)` to logits `(..., length, vocab_size)`. Its layers have the
     names that transformers gives them.
@@ -128,6 +35,7 @@ class Llama(LanguageModel):
 
     Args:
         config: The sizes, and the variant.
+        labels: The number of classes or their names, for a classifier in place of a language model.
         eos_token_id: The token, or several, at which `generate` stops by default.
         remat: Save only each block's input, and recompute the rest in the backward pass.
         dtype: The dtype to compute in, by default that of the parameters.
@@ -135,21 +43,22 @@ class Llama(LanguageModel):
 
     Attributes:
         layers: All the blocks as one, in which each parameter has a leading axis for the layer.
-            They run in a `scan`, so the time to compile does not grow with their number.
+            They run in a `scan`, so the time to compile does not grow with their number. Where
+            blocks have different parameters, this is a dict of such stacks, one for each place in
+            the pattern that repeats: `layers["3_of_4"]` holds the blocks 3, 7, 11 and so on.
 
     As the blocks are stacked, an optimizer updates a dozen arrays and not hundreds. `frozen=` and
-    `add_lora` select a projection in all layers or in none. A mask for weight decay must find the
-    norms by name, as their scales have two axes. `pretrained_names()` gives each layer's index.
+    `add_lora` select a projection in all layers of a stack or in none. A mask for weight decay must
+    find the norms by name, as their scales have two axes. `pretrained_names()` gives each layer's
+    index.
 
-    `fx.models.load` follows grouped heads, `head_dim`, biases, tied embeddings,
-    `attention_dropout`, a window in all or some layers, and rotary scaling of type `linear`,
-    `llama3` or `yarn`. It refuses other rotary types, `partial_rotary_factor`, and an activation
-    other than SiLU.
+    The manual's page on pretrained models lists the families that `fx.models.load` reads.
     """
 
     def __init__(
         self,
         config: LlamaConfig,
+        labels: int | Sequence[str] | None = None,
         *,
         eos_token_id: int | Sequence[int] | None = None,
         remat: bool = False,
@@ -159,15 +68,26 @@ class Llama(LanguageModel):
     ) -> None:
         self.config, self.remat, self.dtype = config, remat, dtype
         self.vocab_size, self.context_length = config.vocab_size, config.context_length
-        self.eos_token_id = stop_tokens(eos_token_id, config.vocab_size)
+        self.eos_token_id = prompts.stop_tokens(eos_token_id, config.vocab_size)
+        self.pad_token_id = config.pad_token_id
+        self._logit_divisor, self._logit_softcap = config.logit_divisor, config.logit_softcap
         types: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype}
         table = functools.partial(nn.Embed, config.vocab_size, config.features, **types, rngs=rngs)
         self.embed_tokens = table()
-        self.layers = _blocks.stacked(
-            lambda rngs: _Block(config, **types, rngs=rngs), config.num_layers, rngs
+
+        def stack(first: int) -> Block:
+            layers = config.layers[first :: config.period]
+            return _blocks.stacked(
+                lambda rngs: Block(config, layers, **types, rngs=rngs), len(layers), rngs
+            )
+
+        stacks = {f"{i}_of_{config.period}": stack(i) for i in range(config.period)}
+        self.layers: Any = nnx.Dict(stacks) if len(stacks) > 1 else stacks["0_of_1"]
+        self.norm = decoder.rms_norm(
+            config.features, config.epsilon, config.zero_centered_norms, **types, rngs=rngs
         )
-        self.norm = nn.RMSNorm(config.features, epsilon=config.epsilon, **types, rngs=rngs)
-        self.lm_head = None if config.tie_embeddings else table()
+        self.lm_head = None if config.tie_embeddings or labels else table()
+        self._add_classifier(config.features, labels, **types, rngs=rngs)
 
     def features(
         self,
@@ -176,94 +96,166 @@ class Llama(LanguageModel):
         segment_ids: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
-        token_ids, attention_mask, segment_ids, _ = unpacked(
-            token_ids, attention_mask=attention_mask, segment_ids=segment_ids
+        return self._forward(*self._inputs(token_ids, attention_mask, segment_ids))[0]
+
+    def loss(
+        self,
+        token_ids: Tokens,
+        targets: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        router_loss_weight: float | None = None,
+        **options: Any,
+    ) -> Array:
+        """The cross entropy of the logits in at least float32, without holding all of them.
+
+        Args:
+            targets: At each position, the token that should come next, or -100 for no loss.
+                Unlike the `labels` of transformers, they are already shifted.
+            router_loss_weight: Add this multiple of `router_loss` to a mean. By default it is the
+                checkpoint's `router_aux_loss_coef` if that sets `output_router_logits`, or else 0.
+            options: For `losses.linear_cross_entropy`, such as `reduction` or `weights`.
+        """
+        is_mean = options.get("reduction", "mean") == "mean"
+        if router_loss_weight is None:
+            router_loss_weight = self.config.router_loss_weight if is_mean else 0
+        if isinstance(router_loss_weight, int | float) and not router_loss_weight:
+            return super().loss(token_ids, targets, attention_mask, segment_ids, **options)
+        if not is_mean:
+            raise ValueError(
+                "router_loss_weight adds to a mean. For another reduction, call router_loss."
+            )
+        ids, real, segments = self._inputs(token_ids, attention_mask, segment_ids)
+        if segments is not None and jnp.shape(targets) == ids.shape:
+            # To `pack`, padding is an example with no targets. It must not count in the load.
+            learned = jnp.asarray(targets) != options.get("ignore_index", -100)
+            used = prompts.example_lengths(ids, learned, segments) > 0
+            real = used if real is None else real & used
+        x, loads = self._forward(ids, real, segments)
+        return self._cross_entropy(x, targets, **options) + router_loss_weight * self._balance(
+            loads
         )
-        ids, real = checked_inputs(token_ids, attention_mask, math.inf)
-        segments = checked_segments(segment_ids, ids)
-        positions = token_positions(real, ids.shape[-1], segments)
 
-        def step(block: _Block, x: Array, layer: Array) -> Array:
-            return block(x, positions, functools.partial(self._attend, layer, real, segments))
+    def router_loss(
+        self,
+        token_ids: Tokens,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+    ) -> Array:
+        """The auxiliary loss of a mixture of experts, which is transformers' `aux_loss`.
 
-        x = _blocks.embedded(self.embed_tokens, ids, self.config.pad_token_id)
-        return self.norm(_blocks.scan(self.layers, step, x, self.remat))
+        It is the number of experts times the sum, over the experts, of the share of tokens that
+        chose each times its mean probability. Both are taken over all layers and real tokens, so
+        an even load gives the number of active experts. For rows from `fx.data.pack`, mask their
+        padding with `segment_ids != 0`. `loss` does so by leaving out examples with no target.
+        """
+        return self._balance(
+            self._forward(*self._inputs(token_ids, attention_mask, segment_ids))[1]
+        )
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
-        config, x = self.config, self.embed_tokens(ids)
-        self.cache = StackedCache(
-            config.num_layers, len(ids), ids.shape[1], config.key_heads, config.head_size, x.dtype
-        )
-
-        def attend(_: StackedCache, layer: Array, q: Array, k: Array, v: Array) -> Array:
-            return self._attend(layer, key_mask, None, q, k, v)
-
-        return self._next_logits(self._cached(x, positions, attend)[:, -1:])
+        x = self._embed(ids)
+        stacks = self._stacks.values()
+        self.caches = nnx.List(stack.empty_cache(*ids.shape, x.dtype) for stack in stacks)
+        self.cache_index = nnx.Cache(jnp.zeros((), int))
+        at = Context(positions, key_mask.sum(-1, keepdims=True), key_mask)
+        return self._next_logits(self._cached(x, at)[:, -1:])
 
     def decode_step(self, ids: Array, positions: Array, mask: Array) -> Array:
         """For `generate`: cache new tokens, which see the slots in `mask`, and give logits."""
-        windows = jnp.array([window or mask.shape[-1] for window in self.config.windows])
-        age = jax.lax.cumsum(mask.astype(int), mask.ndim - 1, reverse=True)
+        at = Context(positions, positions + 1, visible=mask)
+        return self._next_logits(self._cached(self._embed(ids), at))
 
-        def attend(cache: StackedCache, layer: Array, q: Array, k: Array, v: Array) -> Array:
-            seen = mask & (age <= windows[layer]) if any(self.config.windows) else mask
-            return cache.attend(layer, q, seen, self.config.score_scale)
-
-        return self._next_logits(self._cached(self.embed_tokens(ids), positions, attend))
+    @property
+    def short_contexts(self) -> set[int]:
+        """The lengths past which a sequence's earlier tokens get other positions."""
+        rotaries = (layer.rotary for layer in self.config.layers)
+        return {x.short_context for x in rotaries if x and x.short_context}
 
     def pretrained_names(self) -> dict[str, Place]:
-        """Maps the name of each layer in transformers to its place in this model."""
-        return llama.names(self.config)
+        """Maps the name of each layer in transformers' files to its place in this model."""
+        return families.in_files(self._modules(), self.config, self._loaded_config())
+
+    def _modules(self) -> dict[str, Place]:
+        """As `pretrained_names`, but with the names that transformers' modules have."""
+        places = {f"model.{name}": Place((name,)) for name in ("embed_tokens", "norm")}
+        stacks = [(path, _blocks.layer_paths(stack)) for path, stack in self._stacks.items()]
+        for i in range(self.config.num_layers):
+            path, names = stacks[i % len(stacks)]
+            for name in names:
+                places[f"model.layers.{i}.{name}"] = Place((f"{path}.{name}",), i // len(stacks))
+        return places | {x: Place((x,)) for x in ("lm_head", "score") if getattr(self, x)}
+
+    def _adapter_names(self) -> list[dict[str, Place]]:
+        loaded = self.origin.config if self.origin and not self._has_merged_adapters else {}
+        return families.in_adapters(self._modules(), loaded, self.score is not None)
+
+    def _loaded_config(self) -> dict[str, Any]:
+        return families.text_config(super()._loaded_config())
 
     def _config_json(self) -> dict[str, Any]:
-        loaded = self.origin.config if self.origin else {}
-        return llama.to_json(self.config, self.eos_token_id, loaded)
+        loaded = self._loaded_config()
+        fields = families.to_json(self.config, self.eos_token_id, loaded, self.score is not None)
+        return fields | self._classifier_json()
 
-    def _attend(
-        self,
-        layer: Array,
-        real: Array | None,
-        segments: Array | None,
-        q: Array,
-        k: Array,
-        v: Array,
-        **dropout: Any,
-    ) -> Array:
-        mask = None if real is None else real[..., None, None, :]
+    @property
+    def _stacks(self) -> dict[str, Block]:
+        """Each stack by its path, in the order of their blocks."""
+        if (period := self.config.period) == 1:
+            return {"layers": self.layers}
+        names = [f"{i}_of_{period}" for i in range(period)]
+        return {f"layers.{name}": self.layers[name] for name in names}
 
-        def within(window: int | None) -> Array:
-            return ops.dot_product_attention(
-                q,
-                k,
-                v,
-                mask=mask,
-                segment_ids=segments,
-                is_causal=True,
-                scale=self.config.score_scale,
-                local_window_size=None if window is None else (window - 1, 0),
-                **dropout,
+    def _embed(self, ids: Array) -> Array:
+        x = _blocks.embedded(self.embed_tokens, ids, self.config.pad_token_id)
+        return x if self.config.embedding_scale == 1 else x * self.config.embedding_scale
+
+    def _inputs(self, token_ids: Tokens, attention_mask: Any, segment_ids: Any) -> tuple[Any, ...]:
+        token_ids, attention_mask, segment_ids, _ = unpacked(
+            token_ids, attention_mask=attention_mask, segment_ids=segment_ids
+        )
+        ids, real = prompts.checked_inputs(token_ids, attention_mask, math.inf)
+        return ids, real, prompts.checked_segments(segment_ids, ids)
+
+    def _forward(self, ids: Array, real: Any, segments: Any) -> tuple[Array, list[Array]]:
+        """The features, and the loads of each stack that has experts."""
+        order = None
+        if real is not None and any(layer.recurrence for layer in self.config.layers):
+            # A recurrence cannot skip padding between two real tokens, so all of it moves left.
+            order = jnp.argsort(real, stable=True)
+            ids, real, segments = jax.tree.map(
+                lambda x: jnp.take_along_axis(x, order, -1), (ids, real, segments)
             )
+        positions = prompts.token_positions(real, ids.shape[-1], segments)
+        at = Context(positions, prompts.example_lengths(ids, real, segments), real, segments)
 
-        # A window is static, so layers that differ in it are branches of the scan's body.
-        kinds = list(dict.fromkeys(self.config.windows))
-        branch = jnp.array([kinds.index(window) for window in self.config.windows])[layer]
-        return jax.lax.switch(branch, [functools.partial(within, window) for window in kinds])
+        def step(block: Block, x: Array, layer: Array, _: int) -> tuple[Array, Any]:
+            return block(x, layer, at)
 
-    def _cached(self, x: Array, positions: Array, attend: _Attend) -> Array:
-        """Run the blocks, each of which adds its keys and values to the cache before it attends."""
+        x, loads = _blocks.scan(list(self._stacks.values()), step, self._embed(ids), self.remat)
+        if order is not None:
+            x = jnp.take_along_axis(x, jnp.argsort(order)[..., None], -2)
+        return self.norm(x), [load for load in loads if load is not None]
 
-        def step(block: _Block, carry: Any, layer: Array) -> Any:
-            x, cache = carry
+    def _balance(self, loads: list[Array]) -> Array:
+        if not (experts := self.config.mixture):
+            raise ValueError("The model has no experts, so it has no router loss. Leave it out.")
+        chosen, probabilities = jnp.concatenate(loads).sum(0)
+        rows = jnp.maximum(chosen.sum() / experts.active, 1)
+        return experts.count * jnp.sum(chosen / rows * (probabilities / rows))
 
-            def store_and_attend(q: Array, k: Array, v: Array) -> Array:
-                cache.write(layer, k, v)
-                return attend(cache, layer, q, k, v)
+    def _cached(self, x: Array, at: Context) -> Array:
+        """Run the blocks, each of which adds the tokens to its cache."""
+        at = at._replace(offset=self.cache_index[...])
 
-            return block(x, positions, store_and_attend), cache
+        def step(block: Block, carry: Any, layer: Array, stack: int) -> Any:
+            x, caches = carry
+            return (block(x, layer, at, caches[stack])[0], caches), None
 
-        x, self.cache = _blocks.scan(self.layers, step, (x, self.cache))
-        self.cache.advance(x.shape[1])
+        (x, self.caches), _ = _blocks.scan(list(self._stacks.values()), step, (x, self.caches))
+        self.cache_index[...] += x.shape[1]
         return x
 
     @property

@@ -3,36 +3,22 @@
 import dataclasses
 import json
 import os
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ferrax._util.arguments import require_counts
-from ferrax.models import generation
+from ferrax.models import families, generation
 from ferrax.models.bert import Bert
 from ferrax.models.gpt import GPT
 from ferrax.models.llama import Llama
-from ferrax.models.pretrained import bert, gpt2, hub, llama, reading, resnet, timm, vit
-from ferrax.models.pretrained.base import PretrainedModel, class_names
+from ferrax.models.pretrained import bert, hub, reading, resnet, vit
+from ferrax.models.pretrained.base import class_names
 from ferrax.models.pretrained.fields import Fields
-from ferrax.models.pretrained.hub import Pretrained, Stored
+from ferrax.models.pretrained.hub import Pretrained
+from ferrax.models.pretrained.reading import Plan
 from ferrax.models.resnet import DEPTHS, ResNet
 from ferrax.models.vit import ViT
-
-
-class _Plan(NamedTuple):
-    """How to build and fill one architecture."""
-
-    kind: Callable[..., PretrainedModel]
-    options: dict[str, Any]
-    files: dict[str, Stored]
-    new: tuple[str, ...] = ()  # the layers to initialize
-    attributes: dict[str, Any] = {}  # noqa: RUF012
-    prefix: str = ""  # what `files` lack at the start of their names
 
 
 def load(
@@ -55,7 +41,8 @@ def load(
         source: A name on the Hugging Face hub, or a folder that `save_pretrained` wrote.
         dtype: The dtype to compute in, by default that of the parameters.
         param_dtype: The dtype of the parameters, by default float32 whatever the files hold.
-        num_classes: Give an encoder or an image model a new head with this many logits.
+        num_classes: Give the model a new head with this many logits. A language model then
+            classifies each row by its last token.
         remat: Save only each block's input, and recompute the rest in the backward pass.
         sharding: Where the parameters go, one at a time: a device, a `Sharding` for all of them,
             a `Mesh` over which each is split along its longest dimension that divides evenly, or
@@ -70,57 +57,48 @@ def load(
 
     A JSON file may be at most 16 MiB, and a model may have 1,024 layers and 2^20 classes.
     Quantization, custom code, cross-attention, pruned attention heads and output heads for other
-    tasks are refused. The docstrings of `Llama`, `GPT`, `Bert` and `ViT` list the fields of
-    `config.json` that each follows.
+    tasks are refused. The manual lists what each family of `Llama` follows, and the docstrings of
+    `GPT`, `Bert` and `ViT` list their fields of `config.json`.
     """
-    hub.require_float(dtype)
-    hub.require_float(param_dtype, "param_dtype")
-    if num_classes is not None:
-        require_counts(num_classes=num_classes)
-    place = reading.placement(sharding)
-    found = hub.locate(source, revision=revision)
-    if os.path.isfile(os.path.join(found.source, hub.ADAPTER)):
-        warnings.warn(
-            f"{found.name} also holds an adapter, which transformers would apply and this does "
-            "not. To apply it, call .load_adapter with the same folder.",
-            stacklevel=2,
-        )
-    config = Fields(found.config, found.name)
-    default = "timm_wrapper" if "architecture" in found.config else None  # timm names no type
-    plan = _READERS[config.choice("model_type", default, _READERS)](found, config, num_classes)
-    types = {"dtype": dtype, "param_dtype": jnp.float32 if param_dtype is None else param_dtype}
-    model = nnx.eval_shape(
-        lambda: plan.kind(**plan.options, **types, remat=remat, rngs=nnx.Rngs(0))
+    return reading.load(
+        _planned,
+        source,
+        dtype=dtype,
+        param_dtype=param_dtype,
+        num_classes=num_classes,
+        remat=remat,
+        sharding=sharding,
+        revision=revision,
+        rngs=rngs,
     )
-    rngs = nnx.Rngs(0) if rngs is None else rngs
-    reading.fill(model, plan.files, found, place, rngs, plan.new, plan.prefix)
-    if isinstance(model, GPT):
-        gpt2.fold_score_scales(model, found)
-    for name, value in plan.attributes.items():
-        setattr(model, name, value)
-    return model
 
 
-def _llama(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
-    options = llama.options(config)
-    attributes = _generation(found, options["config"].vocab_size, num_classes)
-    files = reading.stored(found, llama.renamed)
-    if options["config"].tie_embeddings:
-        reading.untie(files, "model.embed_tokens.weight", found)
-    return _Plan(Llama, options, files, attributes=attributes)
+def _planned(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
+    default = "timm_wrapper" if "architecture" in found.config else None  # timm names no type
+    return _READERS[config.choice("model_type", default, _READERS)](found, config, num_classes)
 
 
-def _gpt2(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
-    options = gpt2.options(found)
-    attributes = _generation(found, options["vocab_size"], num_classes)
-    files = GPT._stored(found, options["tie_embeddings"])
-    return _Plan(GPT, options, files, attributes=attributes, prefix=gpt2.PREFIX)
+def _llama(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
+    family, options = families.of(found.config), families.options(config)
+    sizes, labels = options["config"], num_classes or options["labels"]
+    attributes = _generation(found, sizes.vocab_size)
+    files = reading.stored(found, family.renamed)
+    table = "model.embed_tokens.weight"
+    reading.drop_output_table(files, table, found, sizes.tie_embeddings, labels)
+    # transformers 5 can store a layer's experts as it holds them, in one tensor.
+    is_fused = any(name.endswith("experts.down_proj") for name in files)
+    names = Llama._modules if is_fused else Llama.pretrained_names
+    new = ("score",) if num_classes else ()
+    return Plan(Llama, options | {"labels": labels}, files, new, attributes, names)
 
 
-def _generation(found: Pretrained, vocab_size: int, num_classes: int | None) -> dict[str, Any]:
+def _gpt2(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
+    plan = GPT._plan(found, config, num_classes)
+    return plan._replace(attributes=_generation(found, plan.options["vocab_size"]))
+
+
+def _generation(found: Pretrained, vocab_size: int) -> dict[str, Any]:
     """The attributes of a language model that its `generation_config.json` sets."""
-    if num_classes is not None:
-        raise ValueError(f"{found.name} is a language model, which takes no num_classes.")
     settings = found.optional("generation_config.json")
     stored = settings.values or generation.settings_in(found.config)  # as transformers falls back
     attributes: dict[str, Any] = {"_generation_json": json.dumps(stored)}
@@ -130,7 +108,7 @@ def _generation(found: Pretrained, vocab_size: int, num_classes: int | None) -> 
     return attributes
 
 
-def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
     options = bert.options(config, new_head=num_classes is not None)
     sizes, labels = options["config"], num_classes or options["labels"]
     settings = Fields({}, found.name) if labels else found.optional(hub.POOLING)
@@ -144,11 +122,11 @@ def _bert(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
         files = {name: x for name, x in files.items() if name.rpartition(".")[0] != "classifier"}
     attributes: dict[str, Any] = {"_pooling_json": json.dumps(settings.values)}
     if "pooler" in new:
-        attributes["_heads"] = new  # an adapter must carry what is new
-    return _Plan(Bert, {"config": sizes, "labels": labels}, files, new, attributes)
+        attributes["_trains_pooler"] = True  # an adapter must carry what is new
+    return Plan(Bert, {"config": sizes, "labels": labels}, files, new, attributes)
 
 
-def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
     options = vit.options(config)
     sizes, labels = options["config"], num_classes or options["labels"]
     attributes = _normalization(found, sizes.in_channels)
@@ -156,15 +134,15 @@ def _vit(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
     if (pooler := files.get("pooler.dense.bias")) and pooler.shape:
         sizes = dataclasses.replace(sizes, pooler_features=pooler.shape[0])
     new = ("head",) if num_classes else ()
-    return _Plan(ViT, {"config": sizes, "labels": labels}, files, new, attributes)
+    return Plan(ViT, {"config": sizes, "labels": labels}, files, new, attributes)
 
 
-def _resnet(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
+def _resnet(found: Pretrained, config: Fields, num_classes: int | None) -> Plan:
     options = resnet.options(config, DEPTHS, new_head=num_classes is not None)
     labels = class_names(num_classes or config.labels()) or ()
     attributes = {"labels": labels, **_normalization(found, options["in_channels"])}
     files, new = reading.stored(found, resnet.renamed), ("head",) if num_classes else ()
-    return _Plan(ResNet, options | {"num_classes": len(labels)}, files, new, attributes)
+    return Plan(ResNet, options | {"num_classes": len(labels)}, files, new, attributes)
 
 
 def _normalization(found: Pretrained, channels: int) -> dict[str, Any]:
@@ -177,20 +155,11 @@ def _normalization(found: Pretrained, channels: int) -> dict[str, Any]:
     return {x: processor.per_channel(f"image_{x}", 0.5, channels) for x in ("mean", "std")}
 
 
-def _timm(found: Pretrained, config: Fields, num_classes: int | None) -> _Plan:
-    sizes = timm.read_config(found, DEPTHS, needs_head=num_classes is None)
-    classes = num_classes or sizes.num_classes
-    options = {"depth": sizes.depth, "num_classes": classes, "in_channels": sizes.in_channels}
-    attributes = {"mean": sizes.mean, "std": sizes.std, "image_size": sizes.image_size}
-    files = reading.stored(found, timm.renamed)
-    return _Plan(ResNet, options, files, ("head",) if num_classes else (), attributes)
-
-
 _READERS = {
-    **dict.fromkeys(llama.FAMILIES, _llama),
+    **dict.fromkeys(families.BY_TYPE, _llama),
     "gpt2": _gpt2,
     **dict.fromkeys(bert.FAMILIES, _bert),
     "vit": _vit,
     "resnet": _resnet,
-    "timm_wrapper": _timm,
+    "timm_wrapper": ResNet._plan,
 }

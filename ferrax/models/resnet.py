@@ -1,6 +1,7 @@
 """Residual networks for images."""
 
 import os
+from types import MappingProxyType
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from jax.typing import DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.models import _blocks
-from ferrax.models.pretrained import resnet, timm
-from ferrax.models.pretrained.base import Origin, PretrainedModel, labels_json
-from ferrax.models.pretrained.hub import locate, require_float
+from ferrax.models.pretrained import reading, resnet, timm
+from ferrax.models.pretrained.base import PretrainedModel, labels_json
+from ferrax.models.pretrained.fields import Fields
+from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
 
 # For each depth: the blocks in each stage, and whether they are bottlenecks.
@@ -97,7 +99,7 @@ class ResNet(PretrainedModel):
     Flax, and there is no dropout or stochastic depth.
     """
 
-    _heads = ("head",)
+    _lora_exceptions = MappingProxyType({"head": "whole"})
     labels: tuple[str, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -166,27 +168,18 @@ class ResNet(PretrainedModel):
 
         It reads `resnet18`, `resnet34`, `resnet50`, `resnet101` and `resnet152`. Others, such as
         `resnet18d` and ResNeXt, are refused before their weights are fetched.
-
-        Unlike `fx.models.load`, it reads all the weights into host memory at once.
         """
-        require_float(dtype)
-        pretrained = locate(source, revision=revision)
-        config = timm.read_config(pretrained, DEPTHS, needs_head=num_classes is None)
-        classes = config.num_classes if num_classes is None else num_classes
-        # An abstract model, as the checkpoint is about to replace every weight.
-        model = nnx.eval_shape(
-            lambda: cls(
-                config.depth, classes, in_channels=config.in_channels, dtype=dtype, rngs=nnx.Rngs(0)
-            )
-        )
-        if num_classes is not None:
-            rngs = nnx.Rngs(0) if rngs is None else rngs
-            model.head = nn.Linear(model.head.in_features, classes, dtype=dtype, rngs=rngs)
-        timm.load(model, model.pretrained_names(), pretrained, with_head=num_classes is None)
-        model.mean, model.std, model.image_size = config.mean, config.std, config.image_size
-        model.origin = Origin.of(pretrained)
-        model.eval()
-        return model
+        options: dict[str, Any] = {"dtype": dtype, "revision": revision, "rngs": rngs}
+        return reading.load(cls._plan, source, num_classes=num_classes, **options)
+
+    @classmethod
+    def _plan(cls, found: Pretrained, config: Fields, num_classes: int | None) -> reading.Plan:
+        sizes = timm.read_config(found, DEPTHS, needs_head=num_classes is None)
+        classes = num_classes or sizes.num_classes
+        options = {"depth": sizes.depth, "num_classes": classes, "in_channels": sizes.in_channels}
+        attributes = {"mean": sizes.mean, "std": sizes.std, "image_size": sizes.image_size}
+        files = reading.stored(found, timm.renamed)
+        return reading.Plan(cls, options, files, ("head",) if num_classes else (), attributes)
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in timm, or in transformers if the model came from there,

@@ -1,6 +1,7 @@
 """The vision transformer."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ class ViT(PretrainedModel):
     rates, labels and `qkv_bias`, and GELU, ReLU or SiLU.
     """
 
-    _heads, _not_targets = ("head",), ("pooler",)
+    _lora_exceptions = MappingProxyType({"head": "whole", "pooler": "skip"})
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
@@ -97,6 +98,9 @@ class ViT(PretrainedModel):
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
         return vit.names(self.config, self.head is not None)
+
+    def _adapter_names(self) -> list[dict[str, Place]]:
+        return [vit.as_modules(self.pretrained_names()), self.pretrained_names()]
 
     def _config_json(self) -> dict[str, Any]:
         return vit.to_json(self.config, self.head is not None) | labels_json(self.labels, self.head)

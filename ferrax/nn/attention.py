@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +11,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from ferrax import ops
 from ferrax._util.arguments import require_counts
-from ferrax.nn import _cache
+from ferrax.nn import cache
 from ferrax.nn.dropout import next_key
-from ferrax.nn.linear import project
+from ferrax.nn.linear import _Projection
 from ferrax.nn.module import Module
 from ferrax.nn.normalization import LayerNorm
 from ferrax.nn.positions import RoPE
@@ -36,25 +34,6 @@ _UNSUPPORTED = (
     "qkv_dot_general_cls",
     "out_dot_general_cls",
 )
-
-
-class _Projection(Module, nnx.LinearGeneral):
-    """A `LinearGeneral` over the last axes, as one matrix product."""
-
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        bias = None if self.bias is None else self.bias[...].ravel()
-        x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
-        tokens, features = x.shape[: -len(self.in_features)], math.prod(self.in_features)
-        flat = len(self.out_features) == 1
-        y = project(
-            self,
-            x.reshape(*tokens, features),
-            kernel.reshape(features, -1),
-            out_sharding=out_sharding if flat else None,
-        )
-        y = y if bias is None else ops.add(y, bias)
-        y = y.reshape(*tokens, *self.out_features)
-        return y if flat or out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
 class MultiHeadAttention(Module, nnx.MultiHeadAttention):
@@ -179,26 +158,22 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             q, k = (self.rope._rotate_heads(x, input_positions, start) for x in (q, k))
         length, keys = q.shape[-3], k.shape[-3]
         if offset is not None:
-            k, v = _cache.written(self.cached_key, self.cached_value, k, v, offset)
-            keys = _cache.capacity(self.cached_key)
+            k, v = cache.written(self.cached_key, self.cached_value, k, v, offset)
+            keys = cache.capacity(self.cached_key)
         scores = (*q.shape[:-3], self.num_heads, length, keys)
         mask, bias = with_all_axes("mask", mask, scores), with_all_axes("bias", bias, scores)
         mask, valid = _combined_mask(mask, key_mask, (*q.shape[:-3], keys))
         if offset is not None:
             valid &= offset + length <= keys
-        head_major = offset is not None and isinstance(self.cached_key, _cache.HeadMajorCache)
-        if head_major:
-            assert offset is not None
-            attention = functools.partial(_cache.head_major_attention, query_offset=offset)
-        else:
-            attention = functools.partial(
-                dot_product_attention,
-                is_causal=is_causal or offset is not None,
-                # Tokens that fill the whole cache start at 0. Without an offset, the op can skip
-                # the scores that causality masks.
-                query_offset=None if length == keys else offset,
-                segment_ids=segment_ids,
-            )
+        head_major = offset is not None and isinstance(self.cached_key, cache.HeadMajorCache)
+        attention = functools.partial(
+            cache.attention if head_major else dot_product_attention,
+            is_causal=is_causal or offset is not None,
+            # Tokens that fill the whole cache start at 0. Without an offset, the op can skip the
+            # scores that causality masks.
+            query_offset=None if length == keys else offset,
+            segment_ids=segment_ids,
+        )
 
         def attend(v: Array, **dropout: Any) -> Array:
             operands = q, k.astype(q.dtype), v.astype(q.dtype), bias, mask
@@ -223,7 +198,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         """
         self._require_cache()
         require_counts(tokens=tokens)
-        caches = _cache.extended(self.cached_key, self.cached_value, tokens)
+        caches = cache.extended(self.cached_key, self.cached_value, tokens)
         self.cached_key, self.cached_value = caches
 
     def set_view(
@@ -294,14 +269,14 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         """How many tokens the cache holds, after checking that it has room for these keys."""
         self._require_cache()
         assert self.cache_index is not None
-        if not _cache.fits_batch(self.cached_key, k) or k.shape[-3] != q.shape[-3]:
-            batch = _cache.batch_shape(self.cached_key, self.num_kv_heads)
+        if not cache.fits_batch(self.cached_key, k) or k.shape[-3] != q.shape[-3]:
+            batch = cache.batch_shape(self.cached_key, self.num_kv_heads)
             raise ValueError(
                 f"The cache is for a batch of shape {batch} and one key a query, but got "
                 f"queries for {q.shape[:-2]} tokens and keys for {k.shape[:-2]}. Call init_cache "
                 "with this batch, or for cross-attention pass decode=False."
             )
-        index, room = self.cache_index[...], _cache.capacity(self.cached_key)
+        index, room = self.cache_index[...], cache.capacity(self.cached_key)
         needed = k.shape[-3] + (0 if isinstance(index, jax.core.Tracer) else int(index))
         if needed > room:
             raise ValueError(
@@ -311,9 +286,9 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         return index
 
     def _store(self, k: Array, v: Array, tokens: Array) -> None:
-        for cache, x in ((self.cached_key, k), (self.cached_value, v), (self.cache_index, tokens)):
-            assert cache is not None
-            cache[...] = x
+        for part, x in ((self.cached_key, k), (self.cached_value, v), (self.cache_index, tokens)):
+            assert part is not None
+            part[...] = x
 
 
 def with_all_axes(name: str, x: Any, scores: tuple[int, ...]) -> Any:

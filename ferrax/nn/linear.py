@@ -1,6 +1,11 @@
-"""The linear layer, and the low-rank adapter that it may hold."""
+"""The linear layers, and the low-rank adapter that one may hold.
+
+Only this module multiplies by a layer's kernel. Other code calls the layer, or, where an op must
+have the kernel itself, takes `merged_kernel`.
+"""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,6 +14,7 @@ from flax import nnx
 from jax import Array
 
 from ferrax import ops
+from ferrax.kernels.decoding import sliced_product
 from ferrax.nn.module import Module
 
 
@@ -16,12 +22,12 @@ class Adapter(nnx.Module):
     """The update `scale * lora_a @ lora_b` that `add_lora` gives a layer, as its `lora`.
 
     Attributes:
-        layer_class: The class that the layer returns to when the adapter is removed.
+        flax_class: If the layer was one of Flax's, the class that it returns to without this.
     """
 
-    def __init__(self, a: Array, b: Array, scale: float, layer_class: type) -> None:
+    def __init__(self, a: Array, b: Array, scale: float, flax_class: type | None) -> None:
         self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
-        self.scale, self.layer_class = scale, layer_class
+        self.scale, self.flax_class = scale, flax_class
 
 
 def adapter_of(layer: Any) -> Adapter | None:
@@ -47,16 +53,37 @@ def _updated(kernel: Array, a: Array, b: Array, scale: float) -> Array:
     return (kernel + scale * update).astype(kernel.dtype)
 
 
-def project(layer: Any, x: Array, kernel: Array, **options: Any) -> Array:
-    """x @ kernel, plus the update of the layer's adapter if it has one."""
-    if (adapter := adapter_of(layer)) is None:
-        return ops.matmul(x, kernel, precision=layer.precision, **options)
+def matrix_shape(layer: Any) -> tuple[int, ...]:
+    """The shape of a layer's kernel as `(stack..., inputs, outputs)`."""
+    if isinstance(layer, nnx.Linear):
+        return tuple(layer.kernel.shape)
+    stack = layer.kernel.shape[: -len(layer.in_features) - len(layer.out_features)]
+    return (*stack, math.prod(layer.in_features), math.prod(layer.out_features))
+
+
+def _affine(layer: Any, x: Array, **options: Any) -> Array:
+    """x @ kernel + bias with the layer's adapter, for its features flattened to one axis."""
+    bias = None if layer.bias is None else layer.bias[...]
+    x, kernel, bias = layer.promote_dtype((x, layer.kernel[...], bias), dtype=layer.dtype)
+    y = layer._product(x, kernel.reshape(matrix_shape(layer)), **options)
+    if bias is None:
+        return y
+    return ops.add(y, bias if isinstance(layer, nnx.Linear) else bias.ravel())
+
+
+def _factors(adapter: Adapter, kernel: Array) -> list[Array]:
     # A float32 adapter would otherwise widen a half-precision kernel and its product.
-    a, b = (p[...].astype(kernel.dtype) for p in (adapter.lora_a, adapter.lora_b))
-    sharding = options.get("out_sharding")
-    return ops.lora(
-        x, kernel, a, b, scale=adapter.scale, precision=layer.precision, out_sharding=sharding
-    )
+    return [p[...].astype(kernel.dtype) for p in (adapter.lora_a, adapter.lora_b)]
+
+
+def _dense_product(layer: Any, x: Array, kernel: Array, out_sharding: Any) -> Array:
+    options = {"precision": layer.precision, "out_sharding": out_sharding}
+    if adapter := adapter_of(layer):
+        return ops.lora(x, kernel, *_factors(adapter, kernel), scale=adapter.scale, **options)
+    if getattr(layer, "_is_scanned", False) and x.shape[:-1] == (1, 1):
+        return sliced_product(x[0], kernel)[None]
+    widened = getattr(layer, "preferred_element_type", None)
+    return ops.matmul(x, kernel, preferred_element_type=widened, **options)
 
 
 class Linear(Module, nnx.Linear):
@@ -68,6 +95,11 @@ class Linear(Module, nnx.Linear):
     >>> Linear(3, 2, rngs=nnx.Rngs(0))(jnp.ones((5, 3))).shape
     (5, 2)
     """
+
+    # A scan slices the kernel from a stack. For the one token of a decoding step, copying that
+    # slice would be most of the work.
+    _is_scanned = False
+    _product = _dense_product
 
     @functools.wraps(nnx.Linear.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -85,15 +117,47 @@ class Linear(Module, nnx.Linear):
                 f"features on the last axis, but the input has shape {jnp.shape(inputs)}. "
                 "Reshape the input, or change in_features."
             )
-        bias = None if self.bias is None else self.bias[...]
-        inputs, kernel, bias = self.promote_dtype(
-            (inputs, self.kernel[...], bias), dtype=self.dtype
+        return _affine(self, inputs, out_sharding=out_sharding)
+
+
+class _Projection(Module, nnx.LinearGeneral):
+    """A `LinearGeneral` over the last axes, as one matrix product."""
+
+    _product = _dense_product
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        tokens, flat = jnp.shape(inputs)[: -len(self.in_features)], len(self.out_features) == 1
+        x = jnp.reshape(inputs, (*tokens, math.prod(self.in_features)))
+        y = _affine(self, x, out_sharding=out_sharding if flat else None)
+        y = y.reshape(*tokens, *self.out_features)
+        return y if flat or out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+class GroupedLinear(Module, nnx.Linear):
+    """A linear map without a bias for each of `groups` runs of rows, as `ops.grouped_matmul`.
+
+    The kernel is `(groups, in_features, out_features)`, and an adapter has a pair of factors for
+    each group.
+    """
+
+    def __init__(self, groups: int, in_features: int, out_features: int, **options: Any) -> None:
+        draw = nnx.initializers.lecun_normal(batch_axis=0)
+
+        def kernel_init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+            return draw(key, (groups, *shape), dtype)
+
+        super().__init__(
+            in_features, out_features, use_bias=False, kernel_init=kernel_init, **options
         )
-        y = project(
-            self,
-            inputs,
-            kernel,
-            preferred_element_type=self.preferred_element_type,
-            out_sharding=out_sharding,
+
+    def __call__(self, rows: Array, group_sizes: Array) -> Array:  # type: ignore[override]
+        return _affine(self, rows, group_sizes=group_sizes)
+
+    def _product(self, x: Array, kernel: Array, group_sizes: Array) -> Array:
+        times = functools.partial(
+            ops.grouped_matmul, group_sizes=group_sizes, precision=self.precision
         )
-        return y if bias is None else ops.add(y, bias)
+        if (adapter := adapter_of(self)) is None:
+            return times(x, kernel)
+        a, b = _factors(adapter, kernel)
+        return times(x, kernel) + times(times(x, a) * adapter.scale, b)

@@ -1,4 +1,10 @@
-"""Adding low-rank adapters to a model's linear layers, and folding them into its kernels."""
+"""Adding low-rank adapters to a model's linear layers, and folding them into its kernels.
+
+A module may map the names of its children to one of these, in its `_lora_exceptions`:
+
+- `"whole"`: It is trained and saved whole, as the new head of a classifier must be.
+- `"skip"`: `add_lora` leaves it alone, but it takes an adapter from a file.
+"""
 
 import math
 import warnings
@@ -13,8 +19,15 @@ from jax import Array
 from ferrax._util.arguments import require_between, require_counts, require_model
 from ferrax._util.nodes import dotted
 from ferrax.nn._kernel_readers import follow_adapters
-from ferrax.nn.attention import _Projection
-from ferrax.nn.linear import Adapter, Linear, adapter_of, merged_kernel
+from ferrax.nn.linear import (
+    Adapter,
+    GroupedLinear,
+    Linear,
+    _Projection,
+    adapter_of,
+    matrix_shape,
+    merged_kernel,
+)
 from ferrax.rules.arrays import accumulator
 
 _FIELDS = ("kernel", "bias", "scale")  # the parameters of a layer that may be trained whole
@@ -45,8 +58,9 @@ def add_lora(
         rank: The number of columns of `a`, and of rows of `b`.
         alpha: The update is scaled by `alpha / rank`.
         targets: Parts of the layers' paths, such as `["query", "value"]` or `"blocks.0"`. By
-            default every linear layer. The head of a pretrained classifier gets no adapter: its
-            own parameters become `nnx.LoRAParam`s, so it is trained whole.
+            default every linear layer, and each expert but not their router. The head of a
+            pretrained classifier gets no adapter: its own parameters become `nnx.LoRAParam`s, so
+            it is trained whole.
         rngs: Draws `a` as PEFT does, uniformly within 1 / sqrt(in_features) of 0.
 
     An adapted layer runs `ops.lora`. A method of your own that reads `layer.kernel`, in a subclass
@@ -107,12 +121,8 @@ def merge_lora(model: nnx.Module) -> None:
 
 
 def train_whole(model: nnx.Module, paths: Collection[str] = ()) -> None:
-    """Make `nnx.LoRAParam`s of these parameters, and of the layers in any module's `_heads`.
-
-    A classifier lists its last layers there. They may be new, so they are trained and saved whole.
-    """
-    modules = list(nnx.iter_modules(model))
-    heads = {(*path, name) for path, module in modules for name in getattr(module, "_heads", ())}
+    """Make `nnx.LoRAParam`s of these parameters, and of the layers that are trained whole."""
+    modules, heads = list(nnx.iter_modules(model)), _exceptions(model, "whole")
     for path, layer in modules:
         for field in _FIELDS:
             chosen = path in heads or dotted((*path, field)) in paths
@@ -132,26 +142,19 @@ def adapted_layers(model: nnx.Module) -> dict[str, Any]:
 
 def adaptable_layers(model: nnx.Module) -> dict[str, Any]:
     """The linear layers that run an adapter if they are given one, by path."""
-    layers = _linear_layers(model, "_heads", "_not_adapted")
+    layers = _linear_layers(model, "whole")
     return {path: layer for path, layer in layers.items() if _adapted_class(layer)}
 
 
-def matrix_shape(layer: Any) -> tuple[int, ...]:
-    """The shape of a layer's kernel as `(stack..., inputs, outputs)`."""
-    if isinstance(layer, nnx.Linear):
-        return tuple(layer.kernel.shape)
-    stack = layer.kernel.shape[: -len(layer.in_features) - len(layer.out_features)]
-    return (*stack, math.prod(layer.in_features), math.prod(layer.out_features))
-
-
 def attach(layer: Any, a: Array, b: Array, scale: float) -> None:
-    """Give one of the `adaptable_layers` an adapter."""
-    layer.lora = nnx.data(Adapter(a, b, float(scale), type(layer)))
-    object.__setattr__(layer, "__class__", _adapted_class(layer))
+    """Give one of the `adaptable_layers` an adapter. Flax's layers know of none, so become ours."""
+    own, wanted = type(layer), _adapted_class(layer)
+    layer.lora = nnx.data(Adapter(a, b, float(scale), None if own is wanted else own))
+    object.__setattr__(layer, "__class__", wanted)
 
 
 def detach(layer: Any) -> None:
-    object.__setattr__(layer, "__class__", layer.lora.layer_class)
+    object.__setattr__(layer, "__class__", layer.lora.flax_class or type(layer))
     del layer.lora
 
 
@@ -159,7 +162,7 @@ def _adapted_class(layer: Any) -> type | None:
     """The class that computes what `layer` does and runs an adapter too, if there is one."""
     if getattr(layer, "preferred_element_type", None) is not None:
         return None
-    if isinstance(layer, Linear | _Projection):
+    if isinstance(layer, Linear | _Projection | GroupedLinear):
         return type(layer)
     if type(layer) is nnx.Linear and layer.dot_general is jax.lax.dot_general:
         return Linear
@@ -170,19 +173,19 @@ def _adapted_class(layer: Any) -> type | None:
     return None
 
 
-def _linear_layers(model: nnx.Module, *lists: str) -> dict[str, Any]:
-    """Every linear layer by path, except the children that a module names in one of `lists`.
-
-    `_heads` are trained whole. The kernels in `_not_adapted` are read without a call of their
-    layer. Those in `_not_targets` get an adapter only from a file.
-    """
-    modules = list(nnx.iter_modules(model))
-    excluded = [
+def _exceptions(model: nnx.Module, *kinds: str) -> list[tuple[Any, ...]]:
+    """The paths that the modules' `_lora_exceptions` map to one of `kinds`."""
+    return [
         (*path, name)
-        for path, module in modules
-        for attribute in lists
-        for name in getattr(module, attribute, ())
+        for path, module in nnx.iter_modules(model)
+        for name, kind in getattr(module, "_lora_exceptions", {}).items()
+        if kind in kinds
     ]
+
+
+def _linear_layers(model: nnx.Module, *kinds: str) -> dict[str, Any]:
+    """Every linear layer by path, but for the exceptions of these kinds."""
+    modules, excluded = list(nnx.iter_modules(model)), _exceptions(model, *kinds)
     return {
         dotted(path): module
         for path, module in modules
@@ -192,7 +195,7 @@ def _linear_layers(model: nnx.Module, *lists: str) -> dict[str, Any]:
 
 
 def _selected(model: nnx.Module, targets: str | Sequence[str] | None) -> dict[str, Any]:
-    layers = _linear_layers(model, "_heads", "_not_adapted", "_not_targets")
+    layers = _linear_layers(model, "whole", "skip")
     if targets is not None and layers:
         chosen: set[str] = set()
         for target in [targets] if isinstance(targets, str) else targets:

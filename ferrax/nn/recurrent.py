@@ -1,6 +1,7 @@
 """Recurrent layers over whole sequences."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ferrax.nn.dropout import Dropout
+from ferrax.nn.linear import merged_kernel
 from ferrax.nn.module import Module
 from ferrax.ops.activations import sigmoid, tanh
 from ferrax.ops.dropout import validate_rate
@@ -24,7 +26,7 @@ class _Recurrent(Module):
     parameters."""
 
     _CELL: ClassVar[Callable[..., Any]]
-    _not_adapted = ("dense_i", "dense_h", "cells")  # the op takes their kernels, with no adapter
+    _lora_exceptions = MappingProxyType(dict.fromkeys(("dense_i", "dense_h", "cells"), "skip"))
     _STATE: ClassVar[tuple[str, ...]] = ("h",)
     # The gradient rules cover only these values of these arguments of the cell.
     _SUPPORTED: ClassVar[Mapping[str, tuple[Any, ...]]] = {
@@ -95,7 +97,7 @@ class _Recurrent(Module):
 
     def _run(self, cell: Any, x: Array, state: Sequence[Any], lengths: Any, reverse: bool) -> Any:
         bias = cell.dense_h.bias if cell.dense_i.bias is None else cell.dense_i.bias
-        weights = [p[...] for p in (cell.dense_i.kernel, cell.dense_h.kernel, bias)]
+        weights = [merged_kernel(cell.dense_i), merged_kernel(cell.dense_h), bias[...]]
         arrays = self.promote_dtype((x, *weights, *state), dtype=self.dtype)
         return self._op()(*arrays, seq_lengths=lengths, reverse=reverse, **dict(self.op_options))
 

@@ -35,6 +35,7 @@ def _settings(
     precision: Any,
     mask_value: float | None,
     softcap: float | None,
+    assume_finite: bool,
 ) -> Settings:
     # No sequence reaches the cap, and a position plus the cap still fits an int32.
     behind, ahead = (None if n is None else min(int(n), 2**30) for n in sides(local_window_size))
@@ -46,6 +47,7 @@ def _settings(
         broadcast_dropout=broadcast_dropout,
         precision=precision,
         mask_value=None if mask_value is None else float(mask_value),
+        assume_finite=bool(assume_finite),
         as_written=in_rewritten_code.value,
         softcap=None if softcap is None else float(softcap),
     )

@@ -200,6 +200,7 @@ def dot_product_attention(
     precision: jax.lax.PrecisionLike = None,
     mask_value: float | None = None,
     dtype: DTypeLike | None = None,
+    assume_finite: bool = False,
 ) -> Array:
     """softmax(scale * q @ k^T + bias) @ v for each head, as `jax.nn.dot_product_attention`.
 
@@ -244,6 +245,8 @@ def dot_product_attention(
             with `where(mask, scores, -1e9)`. Such a key then gets the weight that this gives it.
         dtype: Of the products' operands and the result, by default that of all the arguments. With
             it, a float32 bias does not widen half-precision products.
+        assume_finite: Promise that `v` is finite, even where it is masked. This saves a pass over
+            it, which in a step of decoding is much of the work.
 
     Any number of batch axes works. Lengths, `is_causal` and a window build no full mask. Nor do
     `segment_ids`, but the scores between examples are still computed. A float mask is refused. A

@@ -128,14 +128,14 @@ def test_the_configuration_is_followed(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "llama"}, {}, "architecture 'llama'"),
-        ({"architectures": ["GPT2ForSequenceClassification"]}, {}, "ForSequenceClassification"),
+        ({"model_type": "llama"}, {}, "model_type='llama'"),
+        ({"architectures": ["GPT2DoubleHeadsModel"]}, {}, "GPT2DoubleHeadsModel"),
         ({"add_cross_attention": True}, {}, "add_cross_attention=True"),
         ({"is_causal": False}, {}, "is_causal=False"),
         ({"activation_function": "mish"}, {}, "activation_function='mish'"),
         ({"n_layer": "2"}, {}, "n_layer='2'"),
         ({"n_layer": 10**9}, {}, "over the limit of 1024"),
-        ({"n_inner": 0}, {}, "mlp_features must be a positive integer"),
+        ({"n_inner": 0}, {}, "n_inner=0"),
         ({"layer_norm_epsilon": -1}, {}, "layer_norm_epsilon=-1"),
         ({"scale_attn_weights": "false"}, {}, "scale_attn_weights='false'"),
         ({"eos_token_id": "</s>"}, {}, "eos_token_id='</s>'"),

@@ -184,7 +184,7 @@ def test_renormalized_logits_are_refused_where_they_change_the_tokens():
         ({"model_type": ["llama"]}, "model_type="),
         ({"model_type": "llama"}, "sliding_window=3"),
         ({"architectures": ["MistralForTokenClassification"]}, "architectures="),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"hidden_act": "relu2"}, "hidden_act='relu2'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.*type='dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "no low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),

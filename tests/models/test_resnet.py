@@ -173,7 +173,7 @@ def test_a_config_is_refused_before_any_weights_are_needed(change, message, tmp_
 
 
 def test_weights_that_do_not_fit_their_config(stored):
-    with pytest.raises(ValueError, match=r"do not fit its config.json.\n.*head.bias is \(5,\)"):
+    with pytest.raises(ValueError, match=r"do not fit its config.json.\n.*fc.bias is \(5,\)"):
         ResNet.from_pretrained(configured(stored, CONFIG | {"num_classes": 6}))
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from flax import nnx
+from pretrained_support import AllFloat64, assert_as_accurate, their_tokens
 from support import assert_close, normal
 
 import ferrax as fx
@@ -73,17 +74,6 @@ def inputs_for(model, pairs=1):
     return inputs
 
 
-class AllFloat64(torch.overrides.TorchFunctionMode):
-    """A Llama of transformers computes its norms and angles in float32, even if it is float64."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        def wide(x):
-            return torch.float64 if x is torch.float32 else x
-
-        function = torch.Tensor.double if function is torch.Tensor.float else function
-        return function(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
-
-
 def their_output(model, inputs):
     with AllFloat64() if model.dtype == torch.float64 else contextlib.nullcontext():
         return their_call(model, inputs)
@@ -113,20 +103,6 @@ def their_pass(model, inputs):
     g = torch.tensor(normal(*y.shape)).to(y.dtype)
     grads = torch.autograd.grad(y, params, g, materialize_grads=True)
     return y.detach().numpy(), {name: x.numpy() for name, x in zip(names, grads, strict=True)}
-
-
-def assert_as_accurate(ours, theirs, exact, name, scale=0.0, terms=1):
-    """Both round the same sums in another order, so ours may lose 2 bits more, and no more.
-
-    A few numbers can be exact by chance, so theirs counts as at least a rounding of `scale`.
-    PyTorch sums a product in blocks of about 192 terms and XLA in one run, whose error grows as the
-    square root of its length. `terms` is the longest sum.
-    """
-    ours, theirs = (np.linalg.norm(np.asarray(x) - exact) for x in (ours, theirs))
-    print(f"{name}: {ours:.1e} off, and transformers {theirs:.1e}")
-    assert ours <= 4 * max(1, terms / 192) ** 0.5 * max(
-        theirs, 2**-23 * max(scale, np.linalg.norm(exact))
-    ), name
 
 
 def assert_outputs_and_gradients_match(ours, theirs, inputs):
@@ -268,13 +244,6 @@ def test_a_resnet_of_transformers(kind, tmp_path):
     single, exact = (their_output(x, inputs).detach().numpy() for x in (again, theirs.double()))
     assert_close(single, exact, terms=(9 * 512) ** 0.5)
     assert_close(fx.compile(ours)(inputs["images"]), exact, terms=(9 * 512) ** 0.5)
-
-
-def their_tokens(model, prompt, **options):
-    ids = torch.tensor([prompt])
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
-        0, len(prompt) :
-    ].tolist()
 
 
 @pytest.mark.parametrize(("variant", "beams"), [("qwen2", 1), ("mistral", 3)])

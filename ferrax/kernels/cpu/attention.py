@@ -1,5 +1,6 @@
 """Attention on one CPU, in tiles that fit its cache."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ from ferrax.kernels.portable.tiles import Arrays, Budget
 BUDGET = Budget(
     whole=2**18, tile=2**18, rows=128, most_rows=256, bands=4, splits_heads=True, kept=512
 )
+# A step of decoding does not loop over the heads, as each turn would copy its part of the cache.
+_DECODING = dataclasses.replace(portable.BUDGET, rows=BUDGET.rows, saves_statistics=False)
+_MOST_BEAMS = 32
 
 
 def why_unsupported(q: Any) -> str | None:
@@ -28,7 +32,10 @@ def forward(operands: Arrays, settings: Settings) -> tuple[Array, Arrays]:
         return guarded()
     # With so few queries, the pass that keeps a masked NaN out of the products would dominate.
     # Such a NaN shows in the output, so a finite output needed no such pass.
-    y, saved = portable.forward(operands, settings, BUDGET, guarded=False)
+    hopeful = dataclasses.replace(settings, assume_finite=True)
+    y, saved = portable.forward(operands, hopeful, _DECODING)
+    if settings.assume_finite:
+        return y, saved
     return jax.lax.cond(jnp.all(jnp.isfinite(y)), lambda: y, lambda: guarded()[0]), saved
 
 
@@ -36,6 +43,8 @@ def _is_decoding(operands: Arrays, settings: Settings) -> bool:
     (queries, heads, _), (keys, key_heads, _) = (operands[name].shape[-3:] for name in "qk")
     if not all(isinstance(n, int) for n in (queries, heads, keys, key_heads)):
         return False
+    if settings.assume_finite:
+        return queries <= _MOST_BEAMS
     few = 0 < queries * heads // key_heads <= 16 and keys >= 64
     masked = portable.is_masked(operands, settings)
     return few and masked and not portable.keeps_weights(operands, settings, BUDGET)

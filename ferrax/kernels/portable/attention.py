@@ -42,13 +42,8 @@ def is_masked(operands: Arrays, settings: Settings) -> bool:
     return by_position or any(name in operands for name in (*MASKS, "bias", "segment_ids"))
 
 
-def forward(
-    operands: Arrays, settings: Settings, budget: Budget = BUDGET, *, guarded: bool = True
-) -> tuple[Array, Arrays]:
-    """The output, and the operands with whatever else is saved.
-
-    With `guarded=False`, a masked value that is not finite may reach the output.
-    """
+def forward(operands: Arrays, settings: Settings, budget: Budget = BUDGET) -> tuple[Array, Arrays]:
+    """The output, and the operands with whatever else is saved."""
     keep = keeps_weights(operands, settings, budget)  # here, where an explicit mesh still shows
     saves = ["weights", "total"] if keep else []
     if budget.saves_statistics and not keep and _has_statistics(operands):
@@ -57,7 +52,7 @@ def forward(
     def run(operands: Arrays) -> Arrays:
         q, v, arrays = operands["q"], operands["v"], _arranged(operands, settings)
         plan = Plan() if keep else _plan(arrays, settings, operands, budget)
-        found = tile_attention.forward(settings, plan, arrays, saves, guarded)
+        found = tile_attention.forward(settings, plan, arrays, saves)
         return {**found, "y": found["y"].astype(q.dtype).reshape(*q.shape[:-1], v.shape[-1])}
 
     found = on_auto_axes(run, operands, lambda: {"y": jax.typeof(operands["q"]).sharding})

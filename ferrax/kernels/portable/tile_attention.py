@@ -27,6 +27,8 @@ class Settings:
         mask_value: The score of a key that is not seen, if it is not -inf.
         as_written: The call stands for a user's own products and softmax. As in those, a masked NaN
             among the values spreads, a bias masks nothing, and scores that overflow give NaN.
+        assume_finite: The forward pass does not keep a masked value that is not finite out of the
+            output.
         softcap: The bound on the scaled products, before the bias and the masks.
     """
 
@@ -38,6 +40,7 @@ class Settings:
     precision: jax.lax.PrecisionLike
     mask_value: float | None = None
     as_written: bool = False
+    assume_finite: bool = False
     softcap: float | None = None
 
     def _dot(self, a: Array, b: Array, left: int, right: int) -> Array:
@@ -274,9 +277,7 @@ def _zeros(shape: tuple[int, ...], dtype: Any, arrays: Arrays) -> Array:
     return vary_with(jnp.zeros(shape, dtype), [jax.typeof(x) for x in arrays.values()])
 
 
-def forward(
-    settings: Settings, plan: Plan, arrays: Arrays, saves: Sequence[str], guarded: bool
-) -> Arrays:
+def forward(settings: Settings, plan: Plan, arrays: Arrays, saves: Sequence[str]) -> Arrays:
     """The output `y`, and those of `weights` and the statistics that `saves` names."""
 
     def zeros(arrays: Arrays) -> Arrays:
@@ -295,7 +296,7 @@ def forward(
         return {"y": y.astype(tile["q"].dtype), **{name: found[name] for name in saves}}
 
     rows = _with_skipped_keys(settings, plan, tiles.over_queries(attend, plan, zeros))
-    stage = (lambda heads: rows(_quarantined(settings, heads))) if guarded else rows
+    stage = rows if settings.assume_finite else lambda heads: rows(_quarantined(settings, heads))
     return tiles.over_heads(stage, plan, zeros)(arrays)
 
 

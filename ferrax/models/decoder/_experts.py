@@ -1,6 +1,7 @@
 """A mixture of experts: a router sends each token to a few of many gated perceptrons."""
 
 import dataclasses
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.kernels import routing
+from ferrax.nn.linear import GroupedLinear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,28 +57,10 @@ def _widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-class _GroupedLinear(nn.Linear):
-    """A kernel `(count, in_features, out_features)`, of which each run of rows meets one."""
-
-    def __init__(self, count: int, in_features: int, out_features: int, **common: Any) -> None:
-        draw = jax.nn.initializers.lecun_normal(batch_axis=0)
-
-        def kernel_init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-            return draw(key, (count, *shape), dtype)
-
-        super().__init__(
-            in_features, out_features, use_bias=False, kernel_init=kernel_init, **common
-        )
-
-    def __call__(self, rows: Array, group_sizes: Array) -> Array:  # type: ignore[override]
-        rows, kernel = self.promote_dtype((rows, self.kernel[...]), dtype=self.dtype)
-        return ops.grouped_matmul(rows, kernel, group_sizes, precision=self.precision)
-
-
 class _Projections(nn.Module):
     def __init__(self, features: int, spec: Experts, **common: Any) -> None:
-        self.gate_up_proj = _GroupedLinear(spec.count, features, 2 * spec.features, **common)
-        self.down_proj = _GroupedLinear(spec.count, spec.features, features, **common)
+        self.gate_up_proj = GroupedLinear(spec.count, features, 2 * spec.features, **common)
+        self.down_proj = GroupedLinear(spec.count, spec.features, features, **common)
 
 
 class _Jitter(nn.Module):
@@ -95,6 +79,8 @@ class _Jitter(nn.Module):
 
 class MixtureOfExperts(nn.Module):
     """The router and the experts of one layer, with the names that transformers gives them."""
+
+    _lora_exceptions = MappingProxyType({"gate": "skip"})
 
     def __init__(
         self,

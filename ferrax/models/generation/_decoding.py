@@ -2,7 +2,8 @@
 
 A cache entry never moves, so a beam search reorders nothing. The prompt fills the first slots, once
 for all beams. A step passes the model one token for each beam, side by side on the length axis, and
-so fills one more slot for each. A mask says which slots hold a beam's own past.
+so fills one more slot for each. A mask says which slots hold a beam's own past. Only the state of a
+recurrent layer, which has no slots, is copied to the beams that continue it.
 """
 
 from typing import NamedTuple, Protocol
@@ -19,7 +20,8 @@ class Decoder(Protocol):
     """An NNX module that can generate.
 
     Tokens may interact only through modules that have a `cached_key` and `extend_cache`, as
-    `nn.MultiHeadAttention` has.
+    `nn.MultiHeadAttention` has, or that keep a state for each beam and have `follow_beams`. If the
+    model has `short_contexts`, a sequence is read again whenever it outgrows one of those lengths.
 
     Attributes:
         vocab_size: The number of logits.
@@ -65,6 +67,7 @@ def prefill(model: Decoder, ids: Array, real: Array, beams: int, steps: int) -> 
     for _, layer in nnx.iter_graph(model):
         if getattr(layer, "cached_key", None) is not None:
             layer.extend_cache(room)
+    _follow_beams(model, jnp.zeros((len(ids), beams), jnp.int32))
     visible = jnp.pad(real, ((0, 0), (0, room)))[:, None].repeat(beams, 1)
     position = real.sum(-1, keepdims=True, dtype=jnp.int32)
     graph, caches, *_ = nnx.split(model, nnx.Cache, ...)
@@ -78,7 +81,14 @@ def step(model: Decoder, state: State, tokens: Array, parents: Array) -> tuple[A
     visible = jnp.take_along_axis(state.visible, parents[..., None], 1) | own
     # A copy, because the body of a JAX loop may not change a module that was made outside it.
     model = nnx.merge(state.graph, state.caches, nnx.state(model, nnx.Not(nnx.Cache)), copy=True)
+    _follow_beams(model, parents)
     positions = jnp.broadcast_to(state.position, tokens.shape)
     logits = model.decode_step(tokens, positions, visible[:, None])
     caches = nnx.state(model, nnx.Cache)
     return logits, State(state.graph, caches, visible, state.filled + beams, state.position + 1)
+
+
+def _follow_beams(model: Decoder, parents: Array) -> None:
+    for _, layer in nnx.iter_graph(model) if parents.shape[1] > 1 else ():
+        if isinstance(layer, nnx.Module) and hasattr(layer, "follow_beams"):
+            layer.follow_beams(parents)

@@ -36,45 +36,89 @@ def generate(
     **limits: Any,
 ) -> list[list[int]]:
     """Each prompt's new tokens. `search` is greedy by default, and `limits` are for `_inputs`."""
-    ids, limit, stops, steps = _inputs(model, prompts, attention_mask, **limits)
+    rows, limit, stops = _inputs(model, prompts, attention_mask, **limits)
     placement = Placement.of(model)
     model, search = placement.moved((model, search or Greedy()))
-    with placement.as_default():
-        result, lengths, finite = jax.device_get(loop(model, ids, limit, stops, search, steps))
-    _require_finite(finite)
-    return [row[:length].tolist() for row, length in zip(result, lengths, strict=True)]
+    assert search is not None
+    if search.beams > 1 and (most := _until_reread(model, rows, limit)) < limit:
+        raise ValueError(
+            f"This model reads a sequence again with other positions after {most} more tokens, "
+            f"which a beam search cannot do. Pass max_new_tokens={most} or fewer, or num_beams=1."
+        )
+    new: list[list[int]] = [[] for _ in rows]
+    going, left = list(range(len(rows))), limit
+    while going and left:
+        sequences = [[*rows[i], *new[i]] for i in going]
+        count = _until_reread(model, sequences, left)
+        with placement.as_default():
+            result, lengths, finite = jax.device_get(
+                loop(model, _padded(sequences), np.int32(count), stops, search, _rounded_up(limit))
+            )
+        _require_finite(finite)
+        for i, row, length in zip(going, result, lengths, strict=True):
+            new[i] += row[:length].tolist()
+        going, left = [i for i in going if new[i][-1] not in stops], left - count
+        search = search.resumed() if going and left else search
+    return new
 
 
 def stream(model: Decoder, prompt: Any, *, search: Strategy, **limits: Any) -> Iterator[int]:
     """The tokens that `generate` gives one prompt, each as soon as it is chosen."""
     if search.beams > 1:
         raise ValueError("A beam search knows its tokens only at its end. Use generate for it.")
-    rows = [prompt] if not isinstance(prompt, Mapping) and np.ndim(prompt) < 2 else prompt
-    ids, limit, stops, steps = _inputs(model, rows, None, **limits)
-    if len(ids) > 1:
-        raise ValueError(f"stream takes one prompt, not {len(ids)}. For a batch, use generate.")
+    given = [prompt] if not isinstance(prompt, Mapping) and np.ndim(prompt) < 2 else prompt
+    rows, limit, stops = _inputs(model, given, None, **limits)
+    if len(rows) > 1:
+        raise ValueError(f"stream takes one prompt, not {len(rows)}. For a batch, use generate.")
     placement = Placement.of(model)
     with placement.as_default():
         # Flattened once, which takes longer than a small model's step.
         weights, structure = jax.tree.flatten(_prepared(nnx.clone(model)))
     weights, search = placement.moved((weights, search))
 
-    def tokens() -> Iterator[int]:
+    def after(sequence: list[int], count: int, search: Strategy) -> Iterator[int]:
+        options = np.int32(count), stops, search
         with placement.as_default():
-            carry = _first_token(structure, weights, ids, limit, stops, search, steps)
-        for step in range(1, limit + 1):
+            ids = _padded([sequence])
+            carry = _first_token(structure, weights, ids, *options, _rounded_up(limit))
+        for step in range(1, count + 1):
             token, done, finite = jax.device_get(
                 (carry.progress.tokens, carry.progress.done, carry.finite)
             )
             _require_finite(finite)
-            if not (last := done[0] or step == limit):  # the device works while the caller does
+            if not (last := done[0] or step == count):  # the device works while the caller does
                 with placement.as_default():
-                    carry = _next_token(structure, weights, carry, limit, stops, search)
+                    carry = _next_token(structure, weights, carry, *options)
             yield int(token[0, 0])
             if last:
                 return
 
-    return tokens()
+    def tokens(sequence: list[int], search: Strategy) -> Iterator[int]:
+        end = len(sequence) + limit
+        while True:
+            for token in after(
+                sequence, _until_reread(model, [sequence], end - len(sequence)), search
+            ):
+                sequence.append(token)
+                yield token
+            if len(sequence) == end or sequence[-1] in stops:
+                return
+            search = search.resumed()
+
+    return tokens(rows[0], search)
+
+
+def _until_reread(model: Decoder, sequences: list[list[int]], most: int) -> int:
+    """How many tokens the caches can give, before some sequence outgrows a short context."""
+    contexts = getattr(model, "short_contexts", ())
+    return min([most, *(n - len(x) + 1 for n in contexts for x in sequences if len(x) <= n)])
+
+
+def _padded(sequences: list[list[int]]) -> np.ndarray:
+    ids = np.full((len(sequences), _rounded_up(max(map(len, sequences)))), -1, np.int32)
+    for row, sequence in zip(ids, sequences, strict=True):
+        row[-len(sequence) :] = sequence
+    return ids
 
 
 def _inputs(
@@ -85,8 +129,8 @@ def _inputs(
     max_new_tokens: int | None,
     eos_token_id: Any = None,
     config: Mapping[str, Any] | None = None,
-) -> tuple[np.ndarray, np.int32, np.ndarray, int]:
-    """The `ids`, `limit`, `stops` and `steps` of `loop`. `config` may hold a default length."""
+) -> tuple[list[list[int]], int, np.ndarray]:
+    """The prompts, the most new tokens and the stop tokens. `config` may hold a default length."""
     prompts = unpadded(prompts, attention_mask, model.vocab_size)
     given = model.eos_token_id if eos_token_id is None else eos_token_id
     stops = np.array(stop_tokens(given, model.vocab_size), np.int32)
@@ -105,10 +149,7 @@ def _inputs(
             f"A prompt of {longest} tokens and max_new_tokens={limit} go past the model's context "
             f"length of {context}. {fix}"
         )
-    ids = np.full((len(prompts), _rounded_up(longest)), -1, np.int32)
-    for row, prompt in zip(ids, prompts, strict=True):
-        row[-len(prompt) :] = prompt
-    return ids, np.int32(limit), stops, _rounded_up(limit)
+    return [prompt.tolist() for prompt in prompts], limit, stops
 
 
 def _default_length(config: Mapping[str, Any], longest: int, context: int) -> int:
@@ -143,7 +184,8 @@ def _prepared(model: Any) -> Any:
     """Change a copy of the caller's model for decoding."""
     model.eval()
     if model.dtype is not None:  # or each layer would convert its weights at every step
-        params = nnx.state(model, nnx.Param)
+        matrices = map(nnx.PathContains, ("kernel", "embedding", "lora"))
+        params = nnx.state(model, nnx.All(nnx.Param, nnx.Any(*matrices)))
         nnx.update(model, jax.tree.map(lambda x: x.astype(model.dtype), params))
     return model
 

@@ -5,7 +5,7 @@ its `Progress`, and `choose` advances that by one step, from logits `(batch, bea
 """
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,10 @@ def _empty(batch: int, beams: int, steps: int) -> Progress:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Search:
     repetition_penalty: float | None = None
+
+    def resumed(self) -> Self:
+        """The search for a further loop over the same sequences, whose steps count from 0 again."""
+        return self
 
     def _penalized(self, scores: Array, seen: Array | None) -> Array:
         """As in transformers, a seen token's score is divided, or multiplied if it is negative."""
@@ -72,6 +76,9 @@ class Sampling(Greedy):
     top_k: float | None
     top_p: float | None
     min_p: float | None = None
+
+    def resumed(self) -> Self:
+        return dataclasses.replace(self, key=jax.random.fold_in(self.key, 2**31 - 1))
 
     def _token(self, logits: Array, step: Array) -> Array:
         gaps = (logits.max(-1, keepdims=True) - logits).astype(jnp.float32)

@@ -19,6 +19,17 @@ def token_positions(real: Array | None, length: int, segments: Array | None = No
     return jnp.maximum(total - 1 - jax.lax.cummax(earlier, earlier.ndim - 1), 0)
 
 
+def example_lengths(ids: Array, real: Array | None, segments: Array | None) -> Array:
+    """For each token, the number of real tokens in its segment. It broadcasts to `ids`."""
+    counted = jnp.ones(ids.shape, int) if real is None else real.astype(int)
+    if segments is None:
+        return counted.sum(-1, keepdims=True)
+    total, axis = jnp.cumsum(counted, -1), ids.ndim - 1
+    ends = _starts(segments[..., ::-1])[..., ::-1]
+    last = jax.lax.cummin(jnp.where(ends, total, total[..., -1:]), axis, reverse=True)
+    return last - jax.lax.cummax(jnp.where(_starts(segments), total - counted, 0), axis)
+
+
 def _starts(segments: Array) -> Array:
     return segments != jnp.concatenate([segments[..., :1], segments[..., :-1]], -1)
 

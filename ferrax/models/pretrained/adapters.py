@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax._util.files import PathLike, replacing
-from ferrax.models.pretrained import gpt2, hub, identity, tensors, vit
+from ferrax.models.pretrained import expert_adapters, gpt2, hub, identity, tensors, vit
 from ferrax.nn import lora
 from ferrax.weights import storage
 
@@ -28,19 +28,26 @@ _KNOWN_FIELDS = frozenset(
     alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config
     exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
     layers_to_transform lora_alpha lora_dropout megatron_core modules_to_save peft_type
-    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules task_type
-    use_rslora
+    peft_version qalora_group_size r rank_pattern revision runtime_config target_modules
+    target_parameters task_type use_rslora
     """.split()  # noqa: SIM905
 )
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and others change it
 
 
 class _Update(NamedTuple):
-    """`scale * a @ b`, with `a` of shape `(in, rank)` and `b` of shape `(rank, out)`."""
+    """`scale * a @ b`, with `a` of shape `(in, rank)` and `b` of shape `(rank, out)`.
+
+    For a layer of experts, both have a leading axis for the expert.
+    """
 
     a: np.ndarray
     b: np.ndarray
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-1]
 
 
 def save(model: Any, folder: PathLike) -> None:
@@ -49,7 +56,9 @@ def save(model: Any, folder: PathLike) -> None:
     updates = _updates(model, places)
     arrays: dict[str, np.ndarray] = {}
     for name, (a, b, _) in updates.items():
-        arrays |= {f"{name}.lora_A.weight": a.T, f"{name}.lora_B.weight": b.T}
+        arrays |= {f"{name}.lora_A.weight": a.mT, f"{name}.lora_B.weight": b.mT}
+    experts = [name for name, update in updates.items() if update.a.ndim == 3]
+    arrays = expert_adapters.to_peft(arrays, experts)
     whole = _trained_whole(model, places)
     modules = [name.removesuffix(".weight") for name in whole if name.endswith(".weight")]
     if both := updates.keys() & modules:
@@ -60,7 +69,7 @@ def save(model: Any, folder: PathLike) -> None:
             _on_host
         )
 
-    sizes = {name: (len(b), round(scale * len(b), 12)) for name, (_, b, scale) in updates.items()}
+    sizes = {name: (x.rank, round(x.scale * x.rank, 12)) for name, x in updates.items()}
     (rank, alpha), _ = collections.Counter(sizes.values()).most_common(1)[0]
     base = None if model._has_merged_adapters else model.origin
     if model.origin and not base:
@@ -79,7 +88,8 @@ def save(model: Any, folder: PathLike) -> None:
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
         "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
-        "target_modules": _target_modules(list(updates), list(places)),
+        "target_modules": _target_modules(model, [x for x in updates if x not in experts], places),
+        **({"target_parameters": experts} if experts else {}),
         # PEFT always replaces the whole of "classifier", which in RoBERTa holds two layers.
         "modules_to_save": [*dict.fromkeys(re.sub(r"(?<=^classifier)\..*", "", x) for x in modules)]
         or None,
@@ -98,7 +108,7 @@ def save(model: Any, folder: PathLike) -> None:
 def _task(model: Any) -> dict[str, Any]:
     """The fields from which PEFT's Auto classes build the base model. It has no task for images."""
     if hasattr(model, "generate"):
-        return {"task_type": "CAUSAL_LM"}
+        return {"task_type": "CAUSAL_LM" if model.score is None else "SEQ_CLS"}
     if not isinstance(model.config, vit.ViTConfig):
         return {"task_type": "FEATURE_EXTRACTION" if model.head is None else "SEQ_CLS"}
     (name,) = vit.to_json(model.config, model.head is not None)["architectures"]
@@ -113,18 +123,8 @@ def _places(model: Any, stored: Collection[str] = ()) -> dict[str, tensors.Place
             "This GPT-2's scale of attention is folded into its query kernels, so its adapters are "
             "not PEFT's. Use fx.save and fx.load with only=nnx.LoRAParam."
         )
-    places = model.pretrained_names()
-    # transformers 5 renamed ViT's modules, but not the tensors in its files.
-    is_vit = isinstance(getattr(model, "config", None), vit.ViTConfig)
-    if is_vit and not any("encoder.layer." in name for name in stored):
-        return {_renamed_vit_module(name): place for name, place in places.items()}
-    return places
-
-
-def _renamed_vit_module(name: str) -> str:
-    if block := re.fullmatch(r"(.*)encoder\.layer\.(\d+)\.(.+)", name):
-        return f"{block[1]}layers.{block[2]}.{dict(vit._BLOCK.values())[block[3]]}"
-    return name
+    modules = {name.rsplit(".", 2)[0] for name in stored}
+    return max(model._adapter_names(), key=lambda places: len(places.keys() & modules))
 
 
 def _trained_whole(
@@ -171,6 +171,8 @@ def _updates(model: nnx.Module, places: Mapping[str, tensors.Place]) -> dict[str
 
 def _side_by_side(parts: Mapping[int, _Update], count: int, outputs: int) -> _Update:
     """One update for a layer that joins the outputs of `count` others. Their ranks add up."""
+    if count == 1:
+        return parts[0]
     scale = next(iter(parts.values())).scale
     blocks = [
         np.pad(b * (own / scale), [(0, 0), (i * outputs, (count - 1 - i) * outputs)])
@@ -179,11 +181,14 @@ def _side_by_side(parts: Mapping[int, _Update], count: int, outputs: int) -> _Up
     return _Update(np.hstack([part.a for part in parts.values()]), np.vstack(blocks), scale)
 
 
-def _target_modules(adapted: list[str], every: list[str]) -> list[str]:
+def _target_modules(model: Any, adapted: list[str], every: Collection[str]) -> list[str]:
     """The last parts of the names, which servers expect, unless they select other layers too."""
     endings = {name.rpartition(".")[2] for name in adapted}
     matched = [name for name in every if name.rpartition(".")[2] in endings]
-    return sorted(endings) if matched == adapted else adapted
+    if model.origin and "text_config" in model.origin.config:  # it has layers for images too
+        return adapted
+    is_exact = matched == adapted and not expert_adapters.are_meant(endings, every)
+    return sorted(endings) if is_exact else adapted
 
 
 def read_config(folder: PathLike) -> dict[str, Any]:
@@ -216,10 +221,9 @@ def load(model: Any, folder: PathLike) -> None:
             f"There is no {path}, and Ferrax unpickles nothing. "
             "Save the adapter again with PEFT's save_pretrained."
         )
-    stored = {
-        name.removeprefix(_PREFIX).replace(".base_layer.", "."): x
-        for name, x in storage.read(path)[0].items()
-    }
+    stored = {name.removeprefix(_PREFIX): x for name, x in storage.read(path)[0].items()}
+    stored = expert_adapters.from_peft(stored, config, model, path)
+    stored = {name.replace(".base_layer.", "."): x for name, x in stored.items()}
     places, layers = _places(model, stored), lora.adaptable_layers(model)
     adapted = {
         name: place
@@ -234,12 +238,14 @@ def load(model: Any, folder: PathLike) -> None:
     }
     wanted = {name: np.empty(tensor.shape, np.float32) for name, tensor in whole.items()}
     for name, place in adapted.items():
-        *_, inputs, outputs = lora.matrix_shape(layers[place.paths[0]])
-        rank = max([1, *stored[f"{name}.lora_A.weight"].shape[:1]])
-        wanted[f"{name}.lora_A.weight"] = np.empty((rank, inputs), np.float32)
-        wanted[f"{name}.lora_B.weight"] = np.empty((outputs * len(place.paths), rank), np.float32)
+        *stack, inputs, outputs = lora.matrix_shape(layers[place.paths[0]])
+        experts = stack[place.layer is not None :]
+        rank = max([1, *stored[f"{name}.lora_A.weight"].shape[-2:-1]])
+        shapes = {"A": (rank, inputs), "B": (outputs * len(place.paths), rank)}
+        for part, shape in shapes.items():
+            wanted[f"{name}.lora_{part}.weight"] = np.empty((*experts, *shape), np.float32)
     refusal = f"{path} does not fit the model, which is unchanged. Load its own base model"
-    has_head = any(name.startswith("classifier.") for name in stored)
+    has_head = any(name.startswith(("classifier.", "score.")) for name in stored)
     refusal += ", with num_classes= for the head that it holds." if has_head else "."
     found = storage.fitted(wanted, {name: name for name in wanted}, stored, refusal)
     if not adapted:
@@ -248,8 +254,8 @@ def load(model: Any, folder: PathLike) -> None:
 
     by_path: dict[str, dict[int | None, _Update]] = collections.defaultdict(dict)
     for name, place in adapted.items():
-        a, b = (found[f"{name}.lora_{part}.weight"].T for part in "AB")
-        update = _Update(a, b, _scale(config, name, len(b), path.with_name(CONFIG)))
+        a, b = (found[f"{name}.lora_{part}.weight"].mT for part in "AB")
+        update = _Update(a, b, _scale(config, name, a.shape[-1], path.with_name(CONFIG)))
         for layer, part in zip(place.paths, _split(update, len(place.paths)), strict=True):
             by_path[layer][place.layer] = part
 
@@ -299,17 +305,18 @@ def _split(update: _Update, count: int) -> Sequence[_Update]:
 def _attach(layer: Any, parts: Mapping[int | None, _Update]) -> None:
     """A stack of layers shares one rank and one scale, so a smaller update is padded with 0."""
     *stack, inputs, outputs = lora.matrix_shape(layer)
-    rank, scale = max(len(part.b) for part in parts.values()), next(iter(parts.values())).scale
+    rank, scale = max(part.rank for part in parts.values()), next(iter(parts.values())).scale
     dtype = jnp.promote_types(layer.kernel.dtype, jnp.float32)
     a, b = np.zeros((*stack, inputs, rank), dtype), np.zeros((*stack, rank, outputs), dtype)
     for index, part in parts.items():
         at = () if index is None else index
-        a[at][:, : len(part.b)], b[at][: len(part.b)] = part.a, part.b * (part.scale / scale)
+        a[at][..., : part.rank] = part.a
+        b[at][..., : part.rank, :] = part.b * (part.scale / scale)
     lora.attach(layer, jnp.asarray(a), jnp.asarray(b), scale)
 
 
 def _assign(tensor: tensors.Tensor, stored: np.ndarray) -> None:
-    at = ... if tensor.layer is None else tensor.layer
+    at = (*tensor.index, ...)
     for path, part in tensor.split(stored).items():
         param = tensor.params[path]
         param[at] = jnp.asarray(part.reshape(param[at].shape), param.dtype)

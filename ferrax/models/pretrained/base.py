@@ -105,7 +105,8 @@ class PretrainedModel(nn.Module):
         It writes only `nnx.LoRAParam`s, and names the checkpoint that was loaded as their base.
         After a `merge_lora` it warns and names none. A classifier's head is saved as PEFT's
         `modules_to_save`. GPT-2 has one layer for its queries, keys and values, so those three
-        adapters are saved as one of three times the rank.
+        adapters are saved as one of three times the rank. Those of experts are saved as
+        `target_parameters`, which need PEFT 0.19 and transformers 5.
         """
         adapters.save(self, folder)
 
@@ -125,9 +126,20 @@ class PretrainedModel(nn.Module):
         """Maps the name of each layer in transformers to its place in this model."""
         raise NotImplementedError
 
+    def _adapter_names(self) -> list[dict[str, Place]]:
+        """The layers by the names that PEFT may store, which are those of transformers' modules.
+
+        Adapters are written with the first of these.
+        """
+        return [self.pretrained_names()]
+
+    def _loaded_config(self) -> dict[str, Any]:
+        """The fields of the `config.json` that was loaded, which a saved one keeps."""
+        return self.origin.config if self.origin else {}
+
     def _documents(self) -> dict[str, dict[str, Any]]:
         """The JSON files that describe the model, by name."""
-        loaded, own = self.origin.config if self.origin else {}, self._config_json()
+        loaded, own = self._loaded_config(), self._config_json()
         if _has_other_classes(own, loaded):
             loaded = {name: x for name, x in loaded.items() if name not in _ABOUT_THE_CLASSES}
         return {"config.json": loaded | own}

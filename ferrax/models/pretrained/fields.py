@@ -1,7 +1,7 @@
 """Reading the fields of a `config.json`, with errors that name the field."""
 
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 from ferrax._util.arguments import is_count
@@ -39,7 +39,7 @@ class Fields:
     def optional_count(self, name: str, default: int | None = None) -> int | None:
         return None if self.values.get(name, default) is None else self.count(name, default)
 
-    def layers(self, name: str, default: int) -> int:
+    def layers(self, name: str, default: int | None = None) -> int:
         if (layers := self.count(name, default)) > _MAX_LAYERS:
             raise ValueError(
                 f"{self.owner} has {layers} layers, over the limit of {_MAX_LAYERS}. "
@@ -54,10 +54,24 @@ class Fields:
             self._checked(name, default, type(value) in (int, float) and 0 <= value < below)
         )
 
+    def rate(self, name: str, default: float | None = None) -> float:
+        return self.number(name, default, below=1)
+
+    def optional_positive(self, name: str, default: float | None = None) -> float | None:
+        return None if self.values.get(name, default) is None else self.positive(name, default)
+
+    def activation(self, name: str, default: str | None = None) -> str:
+        """Ferrax's name for it."""
+        return ACTIVATIONS[self.choice(name, default, ACTIVATIONS)]
+
+    def first_of(self, *names: str) -> str:
+        """Of several names for one field, the first that is present, or else the last."""
+        return next((name for name in names if name in self.values), names[-1])
+
     def positive(self, name: str, default: float | None = None) -> float:
         return float(self._checked(name, default, self.number(name, default) > 1e-30))
 
-    def flag(self, name: str, default: bool) -> bool:
+    def flag(self, name: str, default: bool | None = None) -> bool:
         return self._checked(name, default, isinstance(self.values.get(name, default), bool))
 
     def choice(self, name: str, default: Any, supported: Collection[Any]) -> Any:
@@ -93,6 +107,12 @@ class Fields:
         valid = all(type(x) in (int, float) and abs(x) < 1e30 for x in numbers)
         self._checked(name, default, valid and len(numbers) in (1, channels))
         return tuple(map(float, numbers))
+
+    def listed(self, name: str, valid: Callable[[Any], bool], size: int | None = None) -> list[Any]:
+        """A list of valid entries, which if `size` is given has that many."""
+        given: Any = self.values.get(name)
+        fits = isinstance(given, list) and size in (None, len(given))
+        return self._checked(name, None, fits and all(map(valid, given)))
 
     def labels(self) -> int | tuple[str, ...]:
         """The names of a classifier's classes, or without names their number."""

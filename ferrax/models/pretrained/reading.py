@@ -1,23 +1,84 @@
-"""Filling an abstract model from a checkpoint, on the devices that it is meant for."""
+"""The one loader: it builds an abstract model, and fills it on the devices that it is meant for."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import DTypeLike
 
-from ferrax.models.pretrained import tensors
+from ferrax._util.arguments import require_counts
+from ferrax.models.pretrained import hub, tensors
 from ferrax.models.pretrained.base import Origin, PretrainedModel
+from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.hub import Pretrained, Stored
-from ferrax.models.pretrained.tensors import Placement
+from ferrax.models.pretrained.tensors import Place, Placement
 
 Devices = Mesh | Sharding | Placement | None
 
 
-def placement(sharding: Any) -> Placement:
+class Plan(NamedTuple):
+    """How to build and fill one architecture.
+
+    Attributes:
+        kind: The class, which is called with `options`.
+        new: The paths of the linear layers to initialize, whatever the checkpoint holds.
+        names: From the model to the places of the layers in `files`.
+        finish: Changes the model once it has its weights.
+    """
+
+    kind: Callable[..., PretrainedModel]
+    options: dict[str, Any]
+    files: dict[str, Stored]
+    new: tuple[str, ...] = ()
+    attributes: dict[str, Any] = {}  # noqa: RUF012
+    names: Callable[[Any], dict[str, Place]] = lambda model: model.pretrained_names()
+    finish: Callable[[Any], None] = lambda model: None
+
+
+def load(
+    planned: Callable[[Pretrained, Fields, int | None], Plan],
+    source: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
+    num_classes: int | None = None,
+    remat: bool = False,
+    sharding: Devices = None,
+    revision: str | None = None,
+    rngs: nnx.Rngs | None = None,
+) -> Any:
+    """`fx.models.load`, by the plan that `planned` makes from the checkpoint and `num_classes`."""
+    hub.require_float(dtype)
+    hub.require_float(param_dtype, "param_dtype")
+    if num_classes is not None:
+        require_counts(num_classes=num_classes)
+    place = _placement(sharding)
+    found = hub.locate(source, revision=revision)
+    if os.path.isfile(os.path.join(found.source, hub.ADAPTER)):
+        warnings.warn(
+            f"{found.name} also holds an adapter, which transformers would apply and this does "
+            "not. To apply it, call .load_adapter with the same folder.",
+            stacklevel=3,
+        )
+    plan = planned(found, Fields(found.config, found.name), num_classes)
+    types = {"dtype": dtype, "param_dtype": jnp.float32 if param_dtype is None else param_dtype}
+    model = nnx.eval_shape(
+        lambda: plan.kind(**plan.options, **types, remat=remat, rngs=nnx.Rngs(0))
+    )
+    _fill(model, plan, found, place, nnx.Rngs(0) if rngs is None else rngs)
+    plan.finish(model)
+    for name, value in plan.attributes.items():
+        setattr(model, name, value)
+    return model
+
+
+def _placement(sharding: Any) -> Placement:
     """The `sharding=` of `load`, as a function of a parameter's path and shape."""
     if isinstance(sharding, Mesh):
         mesh = Mesh(sharding.devices, sharding.axis_names)  # with automatic axes
@@ -52,9 +113,16 @@ def stored(found: Pretrained, renamed: Callable[[str], str | None]) -> dict[str,
     return files
 
 
-def untie(files: dict[str, Stored], table: str, found: Pretrained) -> None:
-    """Remove the second copy of a tied embedding table, which some checkpoints store."""
+def drop_output_table(
+    files: dict[str, Stored], table: str, found: Pretrained, tied: bool, labels: Any
+) -> None:
+    """Remove the output table, which a classifier has no use for, or which is a second copy of the
+    embeddings' `table`, as some tied checkpoints store."""
+    if not (tied or labels):
+        return
     head = files.pop("lm_head.weight", None)
+    if not tied:
+        return
     if head is None or files.setdefault(table, head) is head:
         return
     if not np.array_equal(files[table].read(), head.read()):
@@ -64,22 +132,12 @@ def untie(files: dict[str, Stored], table: str, found: Pretrained) -> None:
         )
 
 
-def fill(
-    model: PretrainedModel,
-    files: dict[str, Stored],
-    found: Pretrained,
-    place: Placement,
-    rngs: nnx.Rngs,
-    new: Collection[str] = (),
-    prefix: str = "",
+def _fill(
+    model: PretrainedModel, plan: Plan, found: Pretrained, place: Placement, rngs: nnx.Rngs
 ) -> None:
-    """Give an abstract model its weights, random streams and origin, and put it in eval mode.
-
-    The linear layers whose paths are in `new` are initialized, whatever the checkpoint holds.
-    `prefix` starts the model's names, and is not in those of `files`.
-    """
+    """Give an abstract model its weights, random streams and origin, and put it in eval mode."""
     model.origin = Origin.of(found)
-    names = {name.removeprefix(prefix): x for name, x in model.pretrained_names().items()}
+    names, files, new = plan.names(model), plan.files, plan.new
     fresh = {name: names.pop(name) for name, x in list(names.items()) if x.paths[0] in new}
     files = {name: x for name, x in files.items() if name.rpartition(".")[0] not in fresh}
     refusal = f"The weights of {found.name} do not fit its config.json."

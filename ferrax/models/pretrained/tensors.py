@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from ferrax.models.pretrained.hub import Stored
+from ferrax.nn.linear import GroupedLinear
 from ferrax.weights.storage import fitted
 
 Placement = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
@@ -28,11 +29,14 @@ class Place(NamedTuple):
             has one layer whose outputs are theirs, side by side.
         layer: Its index on the leading axis, if the model stacks its blocks.
         input_first: Its matrix is stored as `(in, out)`, as GPT-2's are, and not as `(out, in)`.
+        expert: If the layer holds experts, and the file has a matrix for each: the expert's index,
+            the index of a part of its outputs, and the number of equal parts.
     """
 
     paths: tuple[str, ...]
     layer: int | None = None
     input_first: bool = False
+    expert: tuple[int, int, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +45,13 @@ class Tensor:
 
     Attributes:
         params: The parameters, by their paths.
-        layer: As in `Place`.
+        index: Selects what it holds of each parameter, such as one layer of a stack.
         part: The shape of each parameter once its axes of heads are merged.
         axes: The transposition from those parts, joined on their last axis, to the stored tensor.
     """
 
     params: dict[str, nnx.Param]
-    layer: int | None
+    index: tuple[Any, ...]
     part: tuple[int, ...]
     axes: tuple[int, ...]
 
@@ -67,7 +71,7 @@ class Tensor:
 
     def joined(self, on_host: Callable[[Any], np.ndarray]) -> np.ndarray:
         """The tensor to store."""
-        arrays = (x[...] if self.layer is None else x[self.layer] for x in self.params.values())
+        arrays = (x[(*self.index, ...)] for x in self.params.values())
         parts = [on_host(x).reshape(self.part) for x in arrays]
         whole = (parts[0] if len(parts) == 1 else np.concatenate(parts, -1)).transpose(self.axes)
         return (
@@ -85,21 +89,32 @@ def table(model: nnx.Module, places: Mapping[str, Place]) -> dict[str, Tensor]:
 
 
 def _tensors_at(model: nnx.Module, place: Place) -> Iterator[tuple[str, Tensor]]:
+    index = () if place.layer is None else (place.layer,)
+
     def tensor(field: str, part: tuple[int, ...] = (), axes: tuple[int, ...] = ()) -> Tensor:
         params = {path + field: _at(model, path + field) for path in place.paths}
-        shape = next(iter(params.values())).shape[place.layer is not None :]
+        shape = next(iter(params.values())).shape[len(index) :]
         part = part or shape
         part = (math.prod(shape),) if part == (-1,) else part
-        return Tensor(params, place.layer, part, axes or tuple(range(len(part))))
+        return Tensor(params, index, part, axes or tuple(range(len(part))))
 
     layer = _at(model, place.paths[0])
     if isinstance(layer, nnx.Param):
         yield "", tensor("")
+    elif place.expert:
+        expert, part, parts = place.expert
+        width = layer.out_features // parts
+        columns = (expert, slice(None), slice(part * width, (part + 1) * width))
+        matrix = tensor(".kernel", (layer.in_features, width), (1, 0))
+        yield ".weight", dataclasses.replace(matrix, index=index + columns)
+    elif isinstance(layer, GroupedLinear):
+        yield "", tensor(".kernel", axes=(0, 2, 1))
     elif isinstance(layer, nnx.Linear | nnx.LinearGeneral):
-        matrix = int(np.prod(layer.in_features)), int(np.prod(layer.out_features))
-        yield ".weight", tensor(".kernel", matrix, (0, 1) if place.input_first else (1, 0))
+        sizes = int(np.prod(layer.in_features)), int(np.prod(layer.out_features))
+        yield ".weight", tensor(".kernel", sizes, (0, 1) if place.input_first else (1, 0))
     elif isinstance(layer, nnx.Conv):
-        yield ".weight", tensor(".kernel", axes=(3, 2, 0, 1))
+        spatial = len(layer.kernel_size)
+        yield ".weight", tensor(".kernel", axes=(spatial + 1, spatial, *range(spatial)))
     else:
         yield ".weight", tensor(".embedding" if isinstance(layer, nnx.Embed) else ".scale")
     if isinstance(layer, nnx.BatchNorm):
@@ -133,7 +148,7 @@ def fill(
         value = np.empty(param.shape, param.dtype)
         for name in sources[path]:
             tensor = tensors[name]
-            target = value if tensor.layer is None else value[tensor.layer]
+            target = value[(*tensor.index, ...)]
             part = tensor.split(_values(stored[name], value.dtype, refusal))[path]
             _copy(target.reshape(tensor.part), part)
             del part, target

@@ -1,18 +1,13 @@
-"""Reading a ResNet's configuration and weights as timm stores them."""
+"""Reading a ResNet's configuration and weight names as timm stores them."""
 
 import math
 import reprlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
-
-from flax import nnx
 
 from ferrax._util.arguments import is_count, require_counts
 from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
-from ferrax.weights.names import Weights
-from ferrax.weights.storage import fill
-from ferrax.weights.torch_layout import converted
 
 # These only regularize timm's own training.
 _NO_EFFECT = {"drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"}
@@ -73,20 +68,6 @@ def read_config(pretrained: Pretrained, depths: Collection[int], *, needs_head: 
             "and std must be positive."
         )
     return Config(known[architecture], classes, channels, mean, std, size and size[1:])
-
-
-def load(
-    model: nnx.Module, places: Mapping[str, Place], pretrained: Pretrained, *, with_head: bool
-) -> None:
-    """Fill the model. Without `with_head`, its head stays as it is."""
-    weights, tensors = Weights(model), pretrained.tensors()
-    if not with_head:
-        tensors = {name: x for name, x in tensors.items() if not name.startswith("fc.")}
-    paths = {name: place.paths[0] for name, place in places.items()}
-    found: dict[str, Any] = converted(model, tensors, paths, {})
-    if not with_head:
-        found |= {name: x for name, x in weights.arrays.items() if name.startswith("head.")}
-    fill(weights, found, f"The weights of {pretrained.name} do not fit its config.json.")
 
 
 def to_json(depth: int, classes: int, channels: int, loaded: dict[str, Any]) -> dict[str, Any]:

@@ -143,3 +143,14 @@ def renamed(name: str, classifies: bool) -> str | None:
     if name == "embeddings.mask_token" or (classifies and name.startswith("pooler.")):
         return None
     return f"vit.{name}" if classifies and not name.startswith("classifier.") else name
+
+
+def as_modules(places: dict[str, Place]) -> dict[str, Place]:
+    """The same places under the names of transformers 5, which renamed modules but not tensors."""
+
+    def module(name: str) -> str:
+        if block := re.fullmatch(r"(.*)encoder\.layer\.(\d+)\.(.+)", name):
+            return f"{block[1]}layers.{block[2]}.{dict(_BLOCK.values())[block[3]]}"
+        return name
+
+    return {module(name): place for name, place in places.items()}

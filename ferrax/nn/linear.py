@@ -140,6 +140,8 @@ class GroupedLinear(Module, nnx.Linear):
     each group.
     """
 
+    _OPTIONS_FOR = nnx.Linear
+
     def __init__(self, groups: int, in_features: int, out_features: int, **options: Any) -> None:
         draw = nnx.initializers.lecun_normal(batch_axis=0)
 

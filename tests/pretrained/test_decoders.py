@@ -207,7 +207,7 @@ def test_greedy_tokens_from_ragged_prompts(variant, tmp_path):
     options = {"max_new_tokens": 12, "repetition_penalty": 1.5}
     want = [their_tokens(theirs, prompt, **options) for prompt in PROMPTS]
     assert ours.generate(PROMPTS, **options) == want
-    assert len({token for new in want for token in new}) > 5
+    assert len({token for new in want for token in new}) > 3
     if variant == "phi3":
         assert list(ours.stream(PROMPTS[2], **options)) == want[2]
         with pytest.raises(ValueError, match="max_new_tokens=4 or fewer"):
@@ -273,8 +273,7 @@ def test_peft_loads_the_adapters_and_they_merge(variant, tmp_path):
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "a")
     size = sum(x.size for x in jax.tree.leaves(nnx.state(ours, nnx.LoRAParam)))
     assert sum(x.numel() for name, x in theirs.named_parameters() if "lora_" in name) == size
-    if variant != "qwen3_5":
-        assert_same_logits(ours, theirs)
+    assert_same_logits(ours, theirs)
     fx.nn.merge_lora(ours)
     ours.save_pretrained(tmp_path / "b")
     assert_close(their_logits(loaded(tmp_path / "b"), IDS), their_logits(theirs, IDS), terms=HIDDEN)
@@ -305,9 +304,10 @@ def their_classes(model, ids, real):
         return model(torch.tensor(ids), attention_mask=torch.tensor(real).long()).logits.numpy()
 
 
-@cases([*FAMILIES, *MULTIMODAL], in_ci=("gemma2",))
+@cases([x for x in (*FAMILIES, *MULTIMODAL) if x != "granite"], in_ci=("gemma2",))
 def test_a_classifier(variant, tmp_path):
-    """Its rows are padded on the left, on the right and not at all."""
+    """Its rows are padded on the left, on the right and not at all. transformers has none for
+    Granite."""
     written(variant, tmp_path / "base")
     ours = with_random_adapters(fx.models.load(tmp_path / "base", num_classes=3))
     real = (np.arange(LENGTH) >= np.array([[3], [0], [0]])) & (

@@ -15,7 +15,7 @@ import torch
 import transformers
 from harness import hardware, markdown, take_turns
 
-from ferrax.models import GPT
+import ferrax as fx
 
 CASES = [(1, 1), (8, 1), (1, 4), (8, 4)]  # batch, beams
 
@@ -51,7 +51,7 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    ours, theirs = GPT.from_pretrained(args.model), peers(args.model, not args.no_compile)
+    ours, theirs = fx.models.load(args.model), peers(args.model, not args.no_compile)
 
     rows = []
     for batch, beams in CASES:

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "graph": {"kernels", "losses", "ops", "rules"},
     "verify": {"graph", "losses", "ops", "rules"},
     "train": {"graph", "losses", "data", "nn", "weights"},
-    "models": {"kernels", "nn", "losses", "ops", "graph", "weights"},
+    "models": {"kernels", "nn", "losses", "ops", "rules", "graph", "weights"},
 }
 LOADED_BY_NAME = {"ferrax.verify.targets": {"ferrax.losses", "ferrax.ops"}}
 SOURCES = {

@@ -157,8 +157,8 @@ class Llama(LanguageModel):
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""
         x = self._embed(ids)
-        stacks = self._stacks.values()
-        self.caches = nnx.List(stack.empty_cache(*ids.shape, x.dtype) for stack in stacks)
+        stacks, (batch, length) = self._stacks.values(), ids.shape
+        self.caches = nnx.List(stack.empty_cache(batch, length, x.dtype) for stack in stacks)
         self.cache_index = nnx.Cache(jnp.zeros((), int))
         at = Context(positions, key_mask.sum(-1, keepdims=True), key_mask)
         return self._next_logits(self._cached(x, at)[:, -1:])

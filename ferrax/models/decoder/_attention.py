@@ -110,7 +110,7 @@ class _Attention(nn.Module):
         return q, k, v, gate
 
     def _among_tokens(self, q: Array, k: Array, v: Array, layer: Array, at: Context) -> Array:
-        options = self._scores | {"is_causal": True, "segment_ids": at.segments}
+        options: dict[str, Any] = self._scores | {"is_causal": True, "segment_ids": at.segments}
         if at.real is not None:
             options["mask"] = at.real[..., None, None, :]
         if self.dropout.rngs is not None and not self.dropout.deterministic:

@@ -52,7 +52,7 @@ class StateCache(nnx.Module):
             chosen = by_prompt[:, jnp.arange(len(parents))[:, None], parents]
             x.set_value(jax.lax.collapse(chosen, 1, 3))
 
-    def read(self, layer: Array) -> tuple[Array, ...]:
+    def read(self, layer: Array) -> Any:
         return tuple(x[...][layer] for x in self.arrays)
 
     def write(self, layer: Array, state: Sequence[Array]) -> None:

@@ -17,8 +17,9 @@ class _ZeroCenteredRMSNorm(nn.RMSNorm):
     """Multiplies by 1 + scale. Half precision would round most of the scale out of that sum."""
 
     def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        x, _ = self.promote_dtype((x, self.scale[...]), dtype=self.dtype)
-        return ops.rms_norm(x, 1 + widen(self.scale[...]), epsilon=self.epsilon).astype(x.dtype)
+        assert self.scale is not None
+        x, _ = self.promote_dtype((x, scale := self.scale[...]), dtype=self.dtype)
+        return ops.rms_norm(x, 1 + widen(scale), epsilon=self.epsilon).astype(x.dtype)
 
 
 def rms_norm(features: int, epsilon: float, zero_centered: bool, **common: Any) -> nn.RMSNorm:

@@ -242,8 +242,8 @@ def load(model: Any, folder: PathLike) -> None:
         experts = stack[place.layer is not None :]
         rank = max([1, *stored[f"{name}.lora_A.weight"].shape[-2:-1]])
         shapes = {"A": (rank, inputs), "B": (outputs * len(place.paths), rank)}
-        for part, shape in shapes.items():
-            wanted[f"{name}.lora_{part}.weight"] = np.empty((*experts, *shape), np.float32)
+        for factor, shape in shapes.items():
+            wanted[f"{name}.lora_{factor}.weight"] = np.empty((*experts, *shape), np.float32)
     refusal = f"{path} does not fit the model, which is unchanged. Load its own base model"
     has_head = any(name.startswith(("classifier.", "score.")) for name in stored)
     refusal += ", with num_classes= for the head that it holds." if has_head else "."

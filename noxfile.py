@@ -232,6 +232,7 @@ def bench(session: nox.Session) -> None:
     peers["graphs"] = [TORCH, "torch_geometric"]
     peers["third_party"] = ["diffrax", "lineax", "optimistix", "tokamax"]
     peers["generation"] = [TORCH, "transformers", ".[hub]"]
+    peers["families"] = peers["generation"]
     peers["finetuning"] = [*peers["generation"], "peft"]
     session.install(".[plots,test]", "psutil", *peers.get(name, []))
     if name not in ("", "steps"):

@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from ferrax._util.arguments import is_count
+from ferrax.kernels.cpu import delta_rule as cpu
 from ferrax.kernels.portable.delta_rule import FORGET, Passes, Tokens, join, repeated, split
-from ferrax.rules import rule
+from ferrax.rules import Implementation, rule
 from ferrax.rules.arrays import accumulator, is_sharded, vary_with, widen
+
+# A checkpoint that saves this name and y computes the arguments again, but not the recurrence.
+RESULTS_OF_LOOP = "gated_delta_rule"
 
 
 def _state_shape(k: Any, v: Any) -> tuple[int, ...]:
@@ -115,7 +120,7 @@ def _forward(
     passes: type[Passes],
 ) -> Any:
     q, k, v, log_decay, beta, state = _laid_out(q, k, v, log_decay, beta, initial_state)
-    length, size = q.shape[-3], int(chunk_size or passes.chunk_size)
+    length, size = q.shape[-3], int(chunk_size or passes.chunk_size(k.shape[-1]))
     if isinstance(length, int):
         size = min(size, 1 << max(length - 1, 0).bit_length())
     log_decay = jnp.maximum(widen(log_decay), FORGET)
@@ -124,6 +129,7 @@ def _forward(
     arrays = _as_given(q, like["q"]), _as_given(k, like["k"]), log_decay[..., None], beta[..., None]
     tokens = Tokens(*(split(x, size) for x in arrays))
     y, state, saved = passes(_scale(scale, q), precision).forward(tokens, split(v, size), state)
+    saved = jax.tree.map(lambda x: checkpoint_name(x, RESULTS_OF_LOOP), saved)
     return (join(y, length).astype(v.dtype), _final(state, q, initial_state)), (tokens, saved)
 
 
@@ -133,7 +139,7 @@ def _backward(
     (dy, dstate), (tokens, saved) = g, saved
     *_, length, key_heads, features = like["q"].shape
     grads, dv, dstate = passes(_scale(scale, tokens.q), precision).backward(
-        tokens, saved, split(dy, tokens.q.shape[-2]), widen(dstate)
+        tokens, saved, split(dy, tokens.q.shape[-3]), widen(dstate)
     )
     dq, dk, dlog_decay, dbeta = (join(x, length) for x in grads)
     grouped = (*dq.shape[:-2], key_heads, dq.shape[-2] // key_heads, features)
@@ -157,6 +163,7 @@ def _passes(passes: type[Passes]) -> dict[str, Any]:
 @rule(
     grads=["q", "k", "v", "log_decay", "beta", "initial_state"],
     **_passes(Passes),
+    implementations=[Implementation("cpu", platform="cpu", **_passes(cpu.Passes), plain_jax=True)],
     formula="back through chunks of tokens, from the state saved before each",
     discrete=["segment_ids"],
     widen=False,

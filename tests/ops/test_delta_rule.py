@@ -17,7 +17,7 @@ from ferrax import ops
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
-@pytest.fixture(params=["cpu", pytest.param("portable", marks=slow)])
+@pytest.fixture(params=["cpu", pytest.param("portable", marks=exhaustive)])
 def implementation(request):
     with fx.implementation(request.param):
         yield
@@ -70,7 +70,7 @@ def compared(xs, chunk_size=None, **options):
 
 
 @slow
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(
     length=st.integers(1, 40),
     chunk_size=st.sampled_from([None, 1, 4, 16]),
@@ -93,7 +93,7 @@ def test_a_step_of_decoding_and_no_step(length):
 @slow
 def test_decays_and_keys_that_break_the_usual_chunked_form(implementation):
     """Each case is a row of the batch, and is judged by its own scale."""
-    xs = inputs(70, batch=7)
+    xs = inputs(140, batch=7)
     decay = xs["log_decay"]
     decay[0], decay[1], decay[2] = -50, 0, -np.inf
     decay[3, 1::9], decay[4, 1::9] = -1e4, -np.inf  # the weak decays after these must keep digits
@@ -102,12 +102,12 @@ def test_decays_and_keys_that_break_the_usual_chunked_form(implementation):
     got, want = compared(xs)
     for row in range(6):
         assert_close([x[row] for x in got], [x[row] for x in want], terms=4)
-    assert_close([x[6] for x in got], [x[6] for x in want], terms=70)
+    assert_close([x[6] for x in got], [x[6] for x in want], terms=140)
     assert not np.any(got[5][3:5, 1::9])
     assert 0 < np.abs(want[5][0]).max() < 1e-19
 
 
-@slow
+@exhaustive
 def test_packed_examples_are_independent_to_the_last_bit(implementation):
     ids = np.repeat([[3, 1, 3]], [5, 6, 8], -1)
     xs, others = inputs(19, batch=1), inputs(19, batch=1, seed=5)

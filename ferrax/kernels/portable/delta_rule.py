@@ -7,7 +7,8 @@ token i, and e[i] the error v[i] - S_i^T k[i] that token i corrects. With a toke
     y = from_start * q S + (D * q k^T * beta^T) e
     S' = whole * S + (to_end * beta * k)^T e
 
-Within this file the axes of a chunk's arrays are (batch..., heads, tokens, features).
+The passes take and give arrays of (chunks, batch..., tokens, heads, features). Inside them, the
+heads come before the tokens.
 """
 
 from collections.abc import Callable
@@ -59,6 +60,10 @@ class Chunk(NamedTuple):
         return self.from_start[..., -1:, :]
 
 
+def _swapped(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x.swapaxes(-2, -3), arrays)
+
+
 def _lower(x: Array, diagonal: int = 0) -> Array:
     size = x.shape[-2]
     keep = jax.lax.broadcast_to_rank(jnp.tri(size, size, diagonal, dtype=bool), x.ndim)
@@ -102,14 +107,18 @@ def unit_lower_inverse(below: Array) -> Array:
 class Passes:
     """Only the state goes through a loop. All other products are of all chunks at once."""
 
-    chunk_size = 64
-
     def __init__(self, scale: float, precision: Any) -> None:
         self.scale, self.precision = scale, precision
 
+    @staticmethod
+    def chunk_size(features: int) -> int:
+        """The default number of tokens in a chunk, for keys with this many features."""
+        # Compiled for an H100, with 128 features, the modelled time is 14% below that of 64.
+        return 128
+
     def forward(self, tokens: Tokens, v: Array, state: Array) -> tuple[Array, Array, Saved]:
         """The outputs, the final state and what `backward` needs. Chunks are the first axis."""
-        chunk = self.prepare(tokens)
+        chunk, v = self.prepare(_swapped(tokens)), _swapped(v)
         inverse = self.invert(chunk)
 
         def step(state: Array, inputs: Any) -> Any:
@@ -118,13 +127,13 @@ class Passes:
 
         state, (states, errors) = scan(step, state, (chunk, inverse, v))
         saved = Saved(states, errors, inverse)
-        return self.outputs(chunk, saved), state, saved
+        return _swapped(self.outputs(chunk, saved)), state, saved
 
     def backward(
         self, tokens: Tokens, saved: Saved, dy: Array, dstate: Array
     ) -> tuple[Tokens, Array, Array]:
         """The gradients of the tokens, of v and of the initial state."""
-        chunk = self.prepare(tokens)
+        chunk, dy = self.prepare(_swapped(tokens)), _swapped(dy)
 
         def step(dafter: Array, inputs: Any) -> Any:
             dbefore, *others = self.retreat(dafter, *inputs)
@@ -132,17 +141,24 @@ class Passes:
 
         inputs = chunk, saved.inverse, *self.through_outputs(chunk, dy)
         dstate, (dafter, dupdates, dv) = scan(step, dstate, inputs, reverse=True)
-        return self.gradients(chunk, saved, dy, dafter, dupdates, dv), dv, dstate
+        grads = self.gradients(chunk, saved, dy, dafter, dupdates, dv)
+        return _swapped(grads), _swapped(dv), dstate
 
     def product(self, a: Array, b: Array) -> Array:
         if 1 in a.shape[-2:]:  # a step of decoding
             return _by_elements(a, b)
         return jnp.matmul(a, b, precision=self.precision)
 
+    def inner(self, a: Array, b: Array) -> Array:
+        """a @ b^T. On a CPU, XLA would copy a transpose that has two readers."""
+        if 1 in a.shape[-2:]:
+            return _by_elements(a, b.mT)
+        return jnp.einsum("...if,...jf->...ij", a, b, precision=self.precision)
+
     def prepare(self, tokens: Tokens) -> Chunk:
         q, k, log_decay, beta = map(widen, tokens)
         size, group = q.shape[-2], beta.shape[-3] // q.shape[-3]
-        scores, overlaps = self.product(q, k.mT), self.product(k, k.mT)
+        scores, overlaps = self.inner(q, k), self.inner(k, k)
         q, k, scores, overlaps = (repeated(x, group, -3) for x in (q, k, scores, overlaps))
 
         # Each exponent is a sum of its own terms. A difference of two cumulative sums would lose
@@ -194,11 +210,11 @@ class Passes:
         """The gradients of the tokens, with those of q and k for each head of v."""
         q, k, beta, between = chunk[:4]
         state, errors, dy = saved.state, saved.errors, widen(dy)
-        dq_read = chunk.from_start * self.product(dy, state.mT)
-        dk_read = -chunk.from_start * self.product(dv, state.mT)
-        dk_written = chunk.to_end * beta * self.product(errors, dafter.mT)
-        dscores = self.product(dy, errors.mT) * beta.mT
-        dsystem = -self.product(dv, errors.mT)
+        dq_read = chunk.from_start * self.inner(dy, state)
+        dk_read = -chunk.from_start * self.inner(dv, state)
+        dk_written = chunk.to_end * beta * self.inner(errors, dafter)
+        dscores = self.inner(dy, errors) * beta.mT
+        dsystem = -self.inner(dv, errors)
         doverlaps = _lower(dsystem * beta.mT, -1)
 
         dqk, dkk = between * dscores, between * doverlaps
@@ -234,10 +250,10 @@ def split(x: Array, size: int) -> Array:
     *batch, length, heads, features = x.shape
     count = -(-length // size)
     x = jnp.pad(x, [*[(0, 0)] * len(batch), (0, count * size - length), (0, 0), (0, 0)])
-    return jnp.moveaxis(x.reshape(*batch, count, size, heads, features), -4, 0).swapaxes(-2, -3)
+    return jnp.moveaxis(x.reshape(*batch, count, size, heads, features), -4, 0)
 
 
 def join(x: Array, length: int) -> Array:
     """The inverse of `split`."""
-    x = jnp.moveaxis(x.swapaxes(-2, -3), 0, -4)
+    x = jnp.moveaxis(x, 0, -4)
     return jax.lax.collapse(x, x.ndim - 4, x.ndim - 2)[..., :length, :, :]

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
 from support import assert_close, in_float64, normal, quick_jit
 
+import ferrax as fx
 from ferrax.models.decoder._recurrence import GatedDeltaNet, Recurrence
+from ferrax.ops.short_convolution import _short_convolution
 
 SPEC = Recurrence(key_heads=2, value_heads=4, key_features=3, value_features=5)
 FEATURES, EPSILON = 6, 1e-2
@@ -100,6 +103,39 @@ def test_decoding_goes_on_from_the_last_segment():
     for got, whole in zip(np.concatenate(pieces, 1), (x[0, 4:], x[1]), strict=True):
         want = in_float64(functools.partial(plain, SPEC, "silu"), params, whole)
         assert_close(got, want[-5:], terms=TERMS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("implementation", ["cpu", "portable"])
+def test_the_rule_of_the_convolution(implementation):
+    """A length of 8 is summed in slices on a CPU, and one of 2 is shorter than the kernel."""
+    with fx.implementation(implementation):
+        fx.check(_short_convolution).assert_ok()
+        for length in (2, 8):
+            fx.check(_short_convolution, normal(2, length, 3), normal(4, 3)).assert_ok()
+
+
+@pytest.mark.exhaustive
+def test_the_backward_pass_does_not_run_the_recurrence_again():
+    _, run, params = build()
+    grad = jax.grad(lambda params, x: run(params, x)[0].sum())
+    with fx.implementation("portable"):
+        text = jax.jit(grad).lower(params, normal(300, FEATURES)).as_text()
+    assert text.count("stablehlo.while") == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_batch_that_is_divided_among_devices(kind):
+    _, run, params = build()
+    x, segments = normal(2, 8, FEATURES), np.ones((2, 8), int)
+    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])
+    whole = jax.vmap(functools.partial(plain, SPEC, "silu"), (None, 0))
+    want = in_float64(jax.grad(lambda params, x: jnp.sin(whole(params, x)).sum()), params, x)
+    with jax.set_mesh(mesh), fx.implementation("cpu"):
+        grad = jax.grad(lambda params, *batch: jnp.sin(run(params, *batch)[0]).sum())
+        got = quick_jit(grad)(params, *jax.device_put((x, segments), jax.P("data")))
+    assert_close(got, want, terms=TERMS)
 
 
 def test_a_step_keeps_the_types_of_the_empty_state():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ from jax.typing import DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
-from ferrax.ops.attention import segment_positions
+from ferrax.kernels.cpu.memory import in_memory
+from ferrax.models.decoder import _parts
+from ferrax.ops.delta_rule import RESULTS_OF_LOOP
+from ferrax.ops.short_convolution import short_convolution
 
-State = tuple[Array, Array]  # the last inputs of the convolution, and the recurrent state
+State = tuple[Array, ...]  # the last inputs of the convolution, and the recurrent state
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": ops.silu,
@@ -67,23 +71,6 @@ def _heads(x: Array, count: int) -> Array:
     return x.reshape(*x.shape[:-1], count, x.shape[-1] // count)
 
 
-def _convolved(window: Array, kernel: Array, positions: Array | None) -> Array:
-    """The causal convolution of each channel. `window` has `len(kernel) - 1` earlier inputs first.
-
-    A token at position p of its segment reads only p tokens back.
-    """
-    size = len(kernel)
-    length = window.shape[-2] - size + 1
-
-    def term(back: int) -> Array:
-        x = jax.lax.slice_in_dim(window, size - 1 - back, size - 1 - back + length, axis=-2)
-        if positions is not None and back:
-            x = jnp.where(positions[..., None] >= back, x, 0)
-        return _widen(x) * jax.lax.broadcast_to_rank(_widen(kernel[size - 1 - back]), x.ndim)
-
-    return functools.reduce(jnp.add, map(term, range(size)))
-
-
 def _unit_length(x: Array) -> Array:
     features = x.shape[-1]
     return ops.rms_norm(x, epsilon=_LENGTH_EPSILON / features) * features**-0.5
@@ -106,8 +93,8 @@ class GatedDeltaNet(nn.Module):
         if activation not in _ACTIVATIONS:
             raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
         self.spec, self.activation = spec, activation
-        common = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(nn.Linear, use_bias=False, **common)
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        linear: Callable[..., nn.Linear] = functools.partial(_parts.linear, **common)
         (keys, values), heads = _widths(spec), spec.value_heads
         channels = 2 * keys + values
         self.in_proj_qkv, self.in_proj_z = linear(features, channels), linear(features, values)
@@ -150,57 +137,33 @@ class GatedDeltaNet(nn.Module):
 
         The first segment goes on from `state`, and each later one starts from nothing.
         """
-        spec, earlier = self.spec, self.spec.conv_size - 1
-        # The backward pass computes norms and activations again, which is cheap, and no product.
-        recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
-
-        @recomputed
-        def project(x: Array) -> list[Array]:
-            x = norm(x)
-            layers = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
-            return [layer(x) for layer in layers]
-
-        mixed, gate, b, a = project(x)
+        spec, (earlier, matrices) = self.spec, state or (None, None)
+        layers = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
+        mixed, gate, b, a = _parts.projected(norm, x, *layers)
         dtype = mixed.dtype
-        if state is None:
-            recent, matrices = (
-                jnp.zeros_like(mixed, shape=(*x.shape[:-2], earlier, mixed.shape[-1])),
-                None,
-            )
-        else:
-            recent, matrices = state
-
-        positions = None
-        if segments is not None:
-            first = jnp.repeat(segments[..., :1], earlier, -1)
-            positions = segment_positions(jnp.concatenate([first, segments], -1))[..., earlier:]
-
-        @recomputed
-        def convolve(recent: Array, mixed: Array) -> tuple[Array, ...]:
-            window = jnp.concatenate([recent.astype(dtype), mixed], -2)
-            y = _convolved(window, self.conv1d.kernel[...][:, 0].astype(dtype), positions)
-            keys, _ = _widths(spec)
-            q, k, v = jnp.split(_ACTIVATIONS[self.activation](y), [keys, 2 * keys], -1)
-            q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))
-            return q.astype(dtype), k.astype(dtype), _heads(v, spec.value_heads).astype(dtype)
-
         rate, bias = (
             jax.lax.broadcast_to_rank(_widen(p[...]), a.ndim) for p in (self.A_log, self.dt_bias)
         )
-        log_decay = -ops.exp(rate) * ops.softplus(_widen(a) + bias)
-        q, k, v = convolve(recent, mixed)
-        y, matrices = ops.gated_delta_rule(
-            q, k, v, log_decay, ops.sigmoid(_widen(b)), matrices, segment_ids=segments
-        )
+        log_decay, beta = -ops.exp(rate) * ops.softplus(_widen(a) + bias), ops.sigmoid(_widen(b))
 
-        @recomputed
+        def recur(mixed: Array) -> tuple[Array, State]:
+            kernel = self.conv1d.kernel[...][:, 0].astype(dtype)
+            y, last = short_convolution(mixed, kernel, earlier, segments)
+            keys, _ = _widths(spec)
+            q, k, v = jnp.split(_ACTIVATIONS[self.activation](y), [keys, 2 * keys], -1)
+            q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))
+            v = _heads(v, spec.value_heads)
+            y, final = ops.gated_delta_rule(
+                q, k, v, log_decay, beta, matrices, segment_ids=segments
+            )
+            return y.astype(dtype), (last if earlier is None else last.astype(earlier.dtype), final)
+
         def contract(y: Array, gate: Array) -> Array:
-            y = jax.lax.collapse(self.norm(y), y.ndim - 2)
+            # On a CPU, one loop for the norm and the gate is not vectorized in a scan over layers.
+            y = jax.lax.collapse(in_memory(self.norm(y)), y.ndim - 2)
             return self.out_proj(ops.gated_activation(gate, y))
 
-        window = jnp.concatenate([recent, mixed.astype(recent.dtype)], -2)
-        recent = window[..., x.shape[-2] :, :]
-        if positions is not None:
-            back = jax.lax.broadcast_to_rank(jnp.arange(earlier)[::-1], positions.ndim)
-            recent = jnp.where((positions[..., -1:] >= back)[..., None], recent, 0)
-        return contract(y.astype(dtype), gate), (recent, matrices)
+        # The backward pass computes the convolution and the norms again, and no product.
+        policy = jax.checkpoint_policies.save_only_these_names(RESULTS_OF_LOOP)
+        y, state = jax.checkpoint(recur, policy=policy)(mixed)
+        return jax.checkpoint(contract)(y, gate), state

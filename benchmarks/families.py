@@ -1,0 +1,178 @@
+"""A training step of a small Qwen3.5 and a small mixture of experts: Ferrax against transformers.
+
+transformers writes a random checkpoint of each, which every contender loads in a process of its
+own, and trains in float32 with AdamW on all parameters. transformers uses SDPA attention and fused
+AdamW, and runs eagerly and under `torch.compile`, with each of its ways to run the experts that a
+CPU has. Its fastest run is the one that the ratios refer to. Memory is the process's peak, less
+what it held after its imports. The losses, before and after the steps, show that all did the same.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from finetuning import resident
+
+BATCH, LENGTH, RATE, WEIGHT_DECAY = 1, 1024, 1e-4, 1e-4
+SHARED = {
+    "vocab_size": 4096,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+}
+# Qwen3.5 0.8B at half its width: three recurrent layers to each of attention, with its real heads.
+QWEN3_5 = {
+    "intermediate_size": 1792,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
+FAMILIES = {"qwen3_5_text": SHARED | QWEN3_5, "qwen3_moe": SHARED | EXPERTS}
+# The third way to run experts, "batched_mm", copies an expert's weights for each of its tokens.
+EAGER_MODES = {"qwen3_5_text": ["eager"], "qwen3_moe": ["eager", "eager, grouped_mm"]}
+COMPILED_MODES = {"qwen3_5_text": ["compiled"], "qwen3_moe": ["compiled, grouped_mm"]}
+
+
+def write_checkpoint(family: str, folder: str) -> None:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def ferrax(folder: str, ids: np.ndarray) -> Callable[[], float]:
+    import optax
+    from flax import nnx
+
+    import ferrax as fx
+
+    @fx.compile(donate=True)
+    def step(model: Any, optimizer: Any, ids: Any, targets: Any) -> Any:
+        loss, grads = fx.value_and_grad(lambda m: m.loss(ids, targets))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    model = fx.models.load(folder)
+    optimizer = nnx.Optimizer(model, optax.adamw(RATE, weight_decay=WEIGHT_DECAY), wrt=nnx.Param)
+    targets = np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
+    return lambda: float(step(model, optimizer, ids, targets))
+
+
+def pytorch(folder: str, ids: np.ndarray, mode: str) -> Callable[[], float]:
+    import torch
+    import transformers
+
+    # Strong decays leave subnormal numbers, which are slow. XLA flushes them too.
+    torch.set_flush_denormal(True)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="sdpa",
+        experts_implementation="grouped_mm" if "grouped_mm" in mode else "eager",
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    model = torch.compile(model, dynamic=False) if "compiled" in mode else model
+    tokens = torch.tensor(ids)
+
+    def step() -> float:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def contend(family: str, folder: str, library: str, mode: str, rounds: int) -> dict[str, Any]:
+    """Runs in the contender's own process."""
+    package = family.removesuffix("_text")
+    ours, theirs = ["ferrax.models", "optax"], [f"transformers.models.{package}.modeling_{package}"]
+    for module in ours if library == "Ferrax" else theirs:
+        __import__(module)
+    before = resident("VmRSS")
+    ids = np.random.default_rng(0).integers(SHARED["vocab_size"], size=(BATCH, LENGTH))
+    step = ferrax(folder, ids) if library == "Ferrax" else pytorch(folder, ids, mode)
+    losses, seconds, processor = [], [], []
+    for _ in range(1 + rounds):
+        start = time.perf_counter(), time.process_time()
+        losses.append(step())
+        seconds.append(time.perf_counter() - start[0])
+        processor.append(time.process_time() - start[1])
+    return {
+        "losses": (losses[0], losses[-1]),
+        "first": (seconds[0], processor[0]),
+        "later": [statistics.median(x[1:]) for x in (seconds, processor)],
+        "bytes": resident("VmHWM") - before,
+    }
+
+
+def measured(family: str, folder: str, library: str, mode: str, rounds: int) -> Any:
+    """A contender's results, or None if it failed, with its error on the terminal."""
+    command = [sys.executable, __file__, family, "--rounds", str(rounds)]
+    done = subprocess.run(
+        [*command, "--as", folder, library, mode], stdout=subprocess.PIPE, check=False, text=True
+    )
+    return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(family: str, runs: dict[tuple[str, str], Any]) -> None:
+    """Print a table of runs, each against the fastest of transformers."""
+    from harness import markdown
+
+    peers = [run for (library, _), run in runs.items() if run and library != "Ferrax"]
+    peer = min(peers, key=lambda run: run["later"])
+
+    def cells(run: dict[str, Any]) -> list[str]:
+        return [
+            *("{:.2f} ({:.2f})".format(*run[when]) for when in ("first", "later")),
+            f"{peer['later'][0] / run['later'][0]:.2f}",
+            f"{run['bytes'] / peer['bytes']:.2f} ({run['bytes'] / 2**30:.2f} GiB)",
+            "{:.4f} to {:.4f}".format(*run["losses"]),
+        ]
+
+    header = [family, "First, s (CPU s)", "Later, s (CPU s)", "Speed-up", "Memory", "Loss"]
+    rows = [
+        [", ".join(name), *(cells(run) if run else ["failed"] * 5)] for name, run in runs.items()
+    ]
+    print(markdown(header, rows), end="\n\n", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", nargs="?", choices=list(FAMILIES), help="by default, both")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--as", dest="contender", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contender:
+        folder, library, mode = args.contender
+        print(json.dumps(contend(args.family, folder, library, mode, args.rounds)))
+        return
+    from harness import hardware
+
+    print(f"{hardware()}\nA step on {BATCH} x {LENGTH} tokens\n")
+    for family in [args.family] if args.family else FAMILIES:
+        modes = EAGER_MODES[family] + ([] if args.no_compile else COMPILED_MODES[family])
+        names = [("Ferrax", "plain"), *(("transformers", mode) for mode in modes)]
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(family, folder)
+            compare(family, {name: measured(family, folder, *name, args.rounds) for name in names})
+
+
+if __name__ == "__main__":
+    main()

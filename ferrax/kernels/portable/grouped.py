@@ -16,13 +16,13 @@ from jax import Array
 from ferrax.kernels.portable.products import rounded_once
 from ferrax.rules.arrays import accumulator, vary_with
 
-# Padding adds at most this share to the FLOPs. Less would take more tiles, each reading a kernel.
-_PADDING = 0.27
+# The share that padding adds to the FLOPs. Less would take more tiles, and each reads a kernel.
+_PADDING = 0.26
 # XLA pads a GPU's half-precision products to a multiple of this.
 _ALIGNMENT = 8
 # Up to this many rows, reading a kernel takes an H100 longer than multiplying by it.
 _FEW_ROWS = 256
-# The most elements of kernels that are copied at a time, unless one kernel is larger.
+# The most elements of kernels that are copied at a time, unless two kernels are larger.
 _COPIED = 2**26
 
 
@@ -101,29 +101,31 @@ def _over_the_rest(
     """`total = step(total, tiles' groups, tiles' places)` for what follows each group's first tile.
 
     Only a group's last tile has padding. Most tiles are joined in pairs, which halves their copies
-    of the kernels. That leaves at most one single tile a group.
+    of the kernels. Each group may have an odd tile, so that many stay single.
     """
     count = len(groups.sizes)
     size = _tile_size(rows, count)
-    needed = (rows - 1) // size
-    most = max(min(_COPIED // max(kernel_size, 1), count // 2), 1)
+    needed = (rows - 1) // size  # the most that any sizes take
+    # For a batch of one tile, XLA would turn the scatter into several passes over a kernel.
+    most = min(max(_COPIED // kernel_size, 2), max(count // 4, 1))
+    batches = range(most, most // 2, -1)
     groups = _after(groups, size)
 
-    def run(total: Array, tiles: Tiles, size: int, steps: int) -> Array:
-        def body(total: Array, batch: Tiles) -> tuple[Array, None]:
-            return step(total, batch.groups, _places(batch.starts, batch.lengths, size, rows)), None
+    def run(total: Array, tiles: Tiles, size: int, batch: int) -> Array:
+        def body(total: Array, some: Tiles) -> tuple[Array, None]:
+            return step(total, some.groups, _places(some.starts, some.lengths, size, rows)), None
 
-        return jax.lax.scan(body, total, jax.tree.map(lambda x: x.reshape(steps, -1), tiles))[0]
+        return jax.lax.scan(body, total, jax.tree.map(lambda x: x.reshape(-1, batch), tiles))[0]
 
-    if (pairs := (needed - count + 1) // 2) > 0:
-        steps = -(-pairs // most)
-        pairs -= pairs % steps
+    if (pairs := (needed - count) // 2) >= most:
+        batch = min(batches, key=lambda n: pairs % n)
+        pairs -= pairs % batch
         tiles, groups = cut(groups, -(-groups.sizes // size) // 2, 2 * size, pairs)
-        total, needed = run(total, tiles, 2 * size, steps), needed - 2 * pairs
+        total, needed = run(total, tiles, 2 * size, batch), needed - 2 * pairs
     if needed:
-        steps = -(-needed // most)
-        tiles, _ = cut(groups, -(-groups.sizes // size), size, needed + -needed % steps)
-        total = run(total, tiles, size, steps)
+        batch = min(batches, key=lambda n: -needed % n)
+        tiles, _ = cut(groups, -(-groups.sizes // size), size, needed + -needed % batch)
+        total = run(total, tiles, size, batch)
     return total
 
 
@@ -131,7 +133,7 @@ def product(x: Array, kernels: Array, groups: Groups, transpose: bool, precision
     """Each row of `x` times its group's kernel, or times the transpose of that."""
     rows, count = len(x), len(kernels)
     if rows < count and rows <= _FEW_ROWS:
-        return row_by_row(x, kernels, groups, transpose)
+        return _row_by_row(x, kernels, groups, transpose)
 
     def write(y: Array, kernels: Array, places: Array) -> Array:
         def multiply(dtype: Any) -> Array:
@@ -152,7 +154,7 @@ def product(x: Array, kernels: Array, groups: Groups, transpose: bool, precision
     return _over_the_rest(step, y, groups, rows, kernels[0].size)
 
 
-def row_by_row(x: Array, kernels: Array, groups: Groups, transpose: bool) -> Array:
+def _row_by_row(x: Array, kernels: Array, groups: Groups, transpose: bool) -> Array:
     """`product` for a step of decoding. XLA fuses the gather, and reads only the rows' kernels."""
     tiles, _ = cut(groups, groups.sizes, 1, len(x))
     wide = accumulator(x.dtype)

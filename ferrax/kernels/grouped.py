@@ -1,40 +1,48 @@
-"""The passes of `grouped_matmul`."""
+"""The passes of `grouped_matmul`, from the two products of the portable form or the CPU's."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
 from jax import Array
 
-from ferrax.kernels.portable import grouped as portable
+from ferrax.kernels.portable.grouped import filled, locate
 from ferrax.rules.arrays import accumulator, is_sharded
 
 
-def product(
-    x: Array, kernels: Array, sizes: Array, precision: Any, transpose: bool = False
-) -> Array:
-    """Each row of `x` times its group's kernel, or times the transpose of that."""
+def forward(
+    x: Array, kernels: Array, group_sizes: Array, precision: Any, form: ModuleType
+) -> tuple[Array, Any]:
+    return _product(x, kernels, group_sizes, False, precision, form), (x, kernels, group_sizes)
 
-    def run(x: Array, kernels: Array, sizes: Array) -> Array:
-        groups = portable.locate(sizes, len(x))
+
+def backward(g: Array, saved: Any, precision: Any, form: ModuleType) -> dict[str, Array]:
+    """The two gradients share no loop, so that of frozen kernels is dead code."""
+    x, kernels, sizes = saved
+
+    def of_kernels(x: Array, g: Array, sizes: Array) -> Array:
+        groups = locate(sizes, len(x))
         if not x.size or not kernels.size:
-            shape = len(x), kernels.shape[1 if transpose else 2]
-            return portable.filled(groups, shape, x.dtype, x)
-        return portable.product(x, kernels, groups, transpose, precision)
+            return filled(groups, kernels.shape, accumulator(x.dtype), x)
+        return form.kernels_gradient(x, g, groups, precision=precision)
+
+    return {
+        "x": _product(g, kernels, sizes, True, precision, form),
+        "kernels": _on_any_mesh(of_kernels, jax.typeof(kernels).sharding.spec, x, g, sizes),
+    }
+
+
+def _product(
+    x: Array, kernels: Array, sizes: Array, transpose: bool, precision: Any, form: ModuleType
+) -> Array:
+    def run(x: Array, kernels: Array, sizes: Array) -> Array:
+        groups = locate(sizes, len(x))
+        if not x.size or not kernels.size:
+            return filled(groups, (len(x), kernels.shape[1 if transpose else 2]), x.dtype, x)
+        return form.product(x, kernels, groups, transpose=transpose, precision=precision)
 
     return _on_any_mesh(run, jax.typeof(x).sharding.spec[:1], x, kernels, sizes)
-
-
-def kernels_gradient(x: Array, g: Array, sizes: Array, like: Any, precision: Any) -> Array:
-    """The gradient of the kernels, which have the type `like`."""
-
-    def run(x: Array, g: Array, sizes: Array) -> Array:
-        groups = portable.locate(sizes, len(x))
-        if not x.size or not like.size:
-            return portable.filled(groups, like.shape, accumulator(x.dtype), x)
-        return portable.kernels_gradient(x, g, groups, precision)
-
-    return _on_any_mesh(run, like.sharding.spec, x, g, sizes)
 
 
 def _on_any_mesh(fn: Callable[..., Array], spec: Any, *arrays: Array) -> Array:

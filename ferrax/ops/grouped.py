@@ -1,5 +1,7 @@
 """A product in which each run of rows has its own kernel, as in a mixture of experts."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,8 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ferrax.kernels.grouped import kernels_gradient, product
-from ferrax.rules import rule
+from ferrax.kernels.cpu import grouped as cpu
+from ferrax.kernels.grouped import backward, forward
+from ferrax.kernels.portable import grouped as portable
+from ferrax.rules import Implementation, rule
 from ferrax.rules.arrays import accumulator
 
 
@@ -36,24 +40,24 @@ def _validate(x: Any, kernels: Any, group_sizes: Any) -> None:
         )
 
 
+def _passes(form: ModuleType) -> dict[str, Any]:
+    return {
+        "forward": functools.partial(forward, form=form),
+        "backward": functools.partial(backward, form=form),
+    }
+
+
 @rule(
-    grads={
-        "x": lambda g, kernels, group_sizes, precision: product(
-            g, kernels, group_sizes, precision, transpose=True
-        ),
-        "kernels": lambda g, x, group_sizes, like, precision: kernels_gradient(
-            x, g, group_sizes, like, precision
-        ),
-    },
-    value=lambda x, kernels, group_sizes, precision: product(x, kernels, group_sizes, precision),
+    grads=["x", "kernels"],
+    **_passes(portable),
+    implementations=[Implementation("cpu", platform="cpu", **_passes(cpu), plain_jax=True)],
     formula="x: g @ (the row's kernel)^T; each kernel: x^T @ g over its group's rows",
     discrete=["group_sizes"],
     widen=False,
     validate=_validate,
     samples=[
-        {"x": (6, 2), "kernels": (3, 2, 3), "group_sizes": [3, 0, 2]},
-        {"x": (4, 3), "kernels": (2, 3, 3), "group_sizes": [0, 4]},
-        {"x": (3, 2), "kernels": (4, 2, 2), "group_sizes": [0, 2, 0, 1]},
+        {"x": (7, 2), "kernels": (2, 2, 3), "group_sizes": [4, 2]},
+        {"x": (3, 3), "kernels": (4, 3, 3), "group_sizes": [0, 2, 0, 1]},
     ],
 )
 def grouped_matmul(

@@ -4,7 +4,9 @@ Each choice of an expert by a token is one row, and the rows are sorted by exper
 gather, and so is its gradient, where JAX's own would be a scatter that adds.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ from jax import Array
 
 from ferrax.rules import rule
 from ferrax.rules.arrays import widen
+
+T = TypeVar("T")
 
 
 class Route(NamedTuple):
@@ -26,6 +30,31 @@ class Route(NamedTuple):
     choices: Array
     rows: Array
     sizes: Array
+
+
+def on_each_device(fn: Callable[[Any, Array], T], weights: Any, tokens: Array) -> T:
+    """`fn(weights, tokens)`, where each device of a mesh takes its own tokens and all the weights.
+
+    `fn` treats tokens independently, and its results have a row for each. Left to itself, XLA would
+    sort all tokens together, and every device would then do all the work.
+    """
+    like = jax.typeof(tokens)
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((tokens, weights)))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), like.sharding.mesh)
+    # What an automatic axis divides is not known while tracing, so it takes tokens if it can.
+    axes = jax.tree.leaves(like.sharding.spec[0])
+    for axis in mesh.auto_axes:
+        if mesh.shape[axis] > 1 and not len(tokens) % math.prod(map(mesh.shape.get, (*axes, axis))):
+            axes.append(axis)
+    if not axes and not mesh.explicit_axes:
+        return fn(weights, tokens)
+    if mesh.explicit_axes:
+        weights = jax.sharding.reshard(weights, jax.NamedSharding(mesh, jax.P()))
+        tokens = jax.sharding.reshard(tokens, jax.NamedSharding(mesh, jax.P(like.sharding.spec[0])))
+    rows, manual = jax.P(tuple(axes) or None), {*axes, *mesh.explicit_axes}
+    return jax.shard_map(
+        fn, mesh=mesh, axis_names=manual, in_specs=(jax.P(), rows), out_specs=rows
+    )(weights, tokens)
 
 
 def likeliest(probabilities: Array, active: int) -> Array:
@@ -63,7 +92,9 @@ def _copy(x: Array, sources: Array) -> Array:
 
 
 def _sum(x: Array, copies: Array) -> Array:
-    return widen(_copy(x, copies)).sum(1).astype(x.dtype)
+    # As terms and not along an axis, so that a CPU fuses the gathers into the sum.
+    first, *others = (widen(_copy(x, column)) for column in copies.T)
+    return sum(others, first).astype(x.dtype)
 
 
 @rule(grads={"x": lambda g, copies: _sum(g, copies)}, discrete=["sources", "copies"], widen=False)

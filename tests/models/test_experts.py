@@ -1,13 +1,18 @@
 """The mixture of experts against every expert applied to every token, in float64."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType, NamedSharding
 from support import assert_close, in_float64, normal, quick_jit
 
+import ferrax as fx
+from ferrax.models import _blocks
 from ferrax.models.decoder._experts import Experts, MixtureOfExperts
 
 WIDTH = 6
@@ -15,9 +20,9 @@ SPEC = Experts(count=5, active=2, features=4)
 TERMS = 8  # three products in a row, of up to 8 terms each
 
 
-def built(spec=SPEC, dtype=None, activation="silu"):
+def built(spec=SPEC, dtype=None):
     options = {"dtype": dtype, "param_dtype": jnp.float32}
-    make = functools.partial(MixtureOfExperts, WIDTH, spec, activation, **options)
+    make = functools.partial(MixtureOfExperts, WIDTH, spec, "silu", **options)
     return nnx.eval_shape(lambda: make(rngs=nnx.Rngs(0)))
 
 
@@ -58,11 +63,10 @@ def with_gradients(fn, params, x, real=None):
     return jax.grad(loss, (0, 1), has_aux=True)(params, x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "shape"),
     [
-        (SPEC, (3, 47)),
+        pytest.param(SPEC, (3, 47), marks=pytest.mark.exhaustive),
         pytest.param(Experts(5, 3, 4, normalize=False), (2, 4), marks=pytest.mark.exhaustive),
         pytest.param(Experts(7, 2, 3), (1, 1), marks=pytest.mark.exhaustive),
         pytest.param(Experts(3, 3, 1), (9,), marks=pytest.mark.exhaustive),
@@ -73,3 +77,94 @@ def test_output_load_and_gradients(spec, shape):
     ours = functools.partial(with_gradients, functools.partial(sparse, built(spec)))
     plain = functools.partial(with_gradients, functools.partial(dense, spec))
     assert_close(quick_jit(ours)(*inputs), in_float64(plain, *inputs), terms=TERMS)
+
+
+@pytest.mark.exhaustive
+def test_a_token_that_is_nan_changes_no_other_and_padding_adds_no_load():
+    x, real = normal(7, WIDTH), np.arange(7) != 2
+    want, load = in_float64(functools.partial(dense, SPEC), weights(), x[real])
+    x[2, 0] = np.nan
+    y, got = quick_jit(functools.partial(sparse, built()))(weights(), x, real)
+    assert np.isnan(y[2]).all()
+    assert_close((np.asarray(y)[real], got), (want, load), terms=TERMS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["portable", "cpu"])
+def test_no_token_is_dropped_when_all_choose_the_same_experts(form):
+    params, x = weights(), normal(200, WIDTH)
+    x[:, 0], params["gate"]["kernel"][0] = 4, [0, 8, 0, 8, 0]
+    with fx.implementation(form):
+        ours = functools.partial(with_gradients, functools.partial(sparse, built()))
+        (grads, _), (y, load) = quick_jit(ours)(params, x)
+    plain = functools.partial(with_gradients, functools.partial(dense, SPEC))
+    (want, _), (want_y, _) = in_float64(plain, params, x)
+    assert load[0].tolist() == [0, 200, 0, 200, 0]
+    assert_close((grads["experts"], y), (want["experts"], want_y), terms=TERMS)
+
+
+@pytest.mark.exhaustive
+def test_the_load_of_half_precision_is_counted_in_float32():
+    x = normal(3000, WIDTH).astype(jnp.bfloat16)
+    y, load = quick_jit(functools.partial(sparse, built(dtype=jnp.bfloat16)))(weights(), x)
+    assert (y.dtype, load.dtype) == (jnp.bfloat16, np.float32)
+    assert_close(load.sum(1), np.array([6000.0, 3000.0]))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(AxisType.Auto, marks=pytest.mark.slow),
+        pytest.param(AxisType.Explicit, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_each_device_of_a_mesh_routes_its_own_tokens(kind):
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+    inputs = weights(), normal(4, 3, WIDTH), normal(4, 3) < 1
+    shardings = tuple(NamedSharding(mesh, jax.P(*spec)) for spec in ([], ["data"], ["data"]))
+    placed = jax.device_put(inputs, shardings)
+    ours = functools.partial(with_gradients, functools.partial(sparse, built()))
+    step = quick_jit(ours).lower(*placed).compile()
+    plain = functools.partial(with_gradients, functools.partial(dense, SPEC))
+    assert_close(step(*placed), in_float64(plain, *inputs), terms=TERMS)
+    assert "all-gather" not in step.as_text()
+
+
+@pytest.mark.exhaustive
+def test_jitter_is_bounded_new_at_each_call_and_off_in_evaluation():
+    def make(jitter, rngs):
+        spec = dataclasses.replace(SPEC, jitter=jitter)
+        return MixtureOfExperts(WIDTH, spec, "silu", dtype=None, param_dtype=jnp.float32, rngs=rngs)
+
+    @nnx.jit
+    def through(blocks, x):
+        return _blocks.scan([blocks], lambda block, x, *_: (x, block(x)[0]), x)[1][0]
+
+    blocks, x = _blocks.stacked(functools.partial(make, 0.1), 2, nnx.Rngs(0)), normal(9, WIDTH)
+    first, second = through(blocks, x), through(blocks, x)
+    blocks.eval()
+    params = nnx.to_pure_dict(nnx.state(blocks, nnx.Param))
+    plain = jax.vmap(lambda params: dense(SPEC, params, x)[0])
+    assert_close(still := through(blocks, x), in_float64(plain, params), terms=TERMS)
+    assert (first != second).all()
+    assert (first != still).all()
+
+    factors = make(0.1, nnx.Rngs(0)).jitter(jnp.ones(1000))
+    assert 0.9 <= factors.min() < 0.91
+    assert 1.09 < factors.max() <= 1.1
+    assert not nnx.state(make(0.0, nnx.Rngs(0)), nnx.RngState)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"count": 0}, "count must be a positive integer"),
+        ({"features": 2.0}, "features must be a positive integer"),
+        ({"active": 6}, "active=6 of count=5"),
+        ({"jitter": 1.0}, "jitter must be at least 0 and below 1"),
+        ({"jitter": np.nan}, "jitter must be at least 0 and below 1"),
+    ],
+)
+def test_a_bad_specification_is_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(SPEC, **change)

@@ -13,7 +13,10 @@ from jax.typing import DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.kernels import routing
+from ferrax.kernels.cpu.memory import in_memory
+from ferrax.models.decoder import _parts
 from ferrax.nn.linear import GroupedLinear
+from ferrax.rules.arrays import widen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +54,6 @@ class Experts:
             )
         if not 0 <= self.jitter < 1:
             raise ValueError(f"jitter must be at least 0 and below 1, not {self.jitter!r}.")
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 class _Projections(nn.Module):
@@ -109,20 +108,31 @@ class MixtureOfExperts(nn.Module):
             The load is float32 `(2, count)`: how many real tokens chose each expert, and the sum
             of the probabilities that they gave it.
         """
-        tokens = x if self.jitter is None else self.jitter(x)
-        tokens = tokens.reshape(-1, x.shape[-1])
-        probabilities = ops.softmax(_widened(self.gate(tokens)))
+        x = x if self.jitter is None else self.jitter(x)
+        graph, state = nnx.split(self)
+        y, load = routing.on_each_device(
+            lambda state, tokens: nnx.merge(graph, state, copy=True).mix(tokens),
+            state,
+            x.reshape(-1, x.shape[-1]),
+        )
+        if real is not None:
+            load = jnp.where(jnp.broadcast_to(real, x.shape[:-1]).reshape(-1, 1, 1), load, 0)
+        return y.reshape(x.shape), load.sum(0)
+
+    def mix(self, tokens: Array) -> tuple[Array, Array]:
+        """The output for `(tokens, features)`, and each token's part of the load."""
+        probabilities = ops.softmax(widen(self.gate(tokens)))
         chosen = routing.likeliest(probabilities, self.spec.active)
-        is_chosen = chosen[..., None] == jnp.arange(self.spec.count)[None, None]
-        weights = jnp.where(is_chosen, probabilities[:, None], 0).sum(-1)
+
+        def weigh(probabilities: Array) -> tuple[Array, Array]:
+            is_chosen = chosen[..., None] == jnp.arange(self.spec.count)[None, None]
+            return jnp.where(is_chosen, probabilities[:, None], 0).sum(-1), is_chosen.any(1)
+
+        weights, is_chosen = _parts.recomputed(weigh, probabilities)
         if self.spec.normalize:
             weights = weights / weights.sum(-1, keepdims=True)
         y = self._through_experts(tokens, weights, routing.route(chosen, self.spec.count))
-
-        load = jnp.stack([is_chosen.any(1), probabilities]).astype(jnp.float32)
-        if real is not None:
-            load = jnp.where(jnp.broadcast_to(real, x.shape[:-1]).reshape(1, -1, 1), load, 0)
-        return y.reshape(x.shape), load.sum(1)
+        return y, jnp.stack([is_chosen, probabilities], 1).astype(jnp.float32)
 
     def _through_experts(self, tokens: Array, weights: Array, route: routing.Route) -> Array:
         """The weighted sum of the outputs of each token's experts.
@@ -136,10 +146,10 @@ class MixtureOfExperts(nn.Module):
             return self.experts.gate_up_proj(routing.dispatch(tokens, route), route.sizes)
 
         def contract(both: Array, weights: Array) -> Array:
-            gate, up = jnp.split(_widened(both), 2, -1)
+            # A CPU does not vectorize the activation's gradient if it slices a saved array itself.
+            gate, up = (widen(in_memory(half)) for half in jnp.split(both, 2, -1))
             hidden = ops.gated_activation(gate, up, self.activation)  # type: ignore[arg-type]
             hidden = (hidden * routing.in_row_order(weights, route)).astype(both.dtype)
             return routing.combine(self.experts.down_proj(hidden, route.sizes), route)
 
-        both = jax.checkpoint(expand, prevent_cse=False)(tokens)
-        return jax.checkpoint(contract, prevent_cse=False)(both, weights)
+        return _parts.recomputed(contract, _parts.recomputed(expand, tokens), weights)

@@ -42,7 +42,7 @@ def folder(path, files):
 
 def assert_loads(pretrained):
     assert pretrained.config == {"size": 3}
-    tensors = pretrained.tensors()
+    tensors = {name: x.read() for name, x in pretrained.stored().items()}
     assert tensors.keys() == {"a", "b"}
     np.testing.assert_array_equal(tensors["a"], A, strict=True)
     np.testing.assert_array_equal(tensors["b"], B, strict=True)
@@ -112,7 +112,7 @@ def test_sources_that_are_no_model(tmp_path, monkeypatch):
 )
 def test_broken_folders(files, message, tmp_path):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        locate(folder(tmp_path, files)).tensors()
+        locate(folder(tmp_path, files)).stored()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -203,7 +203,7 @@ def test_no_network(hub, monkeypatch):
     pretrained = locate("me/model")
     hub.stop()
     with pytest.raises(ConnectionError, match=r"model\.safetensors.*Check the.* network"):
-        pretrained.tensors()
+        pretrained.stored()
     with pytest.raises(ConnectionError, match=r"config\.json.*Check the.* network"):
         locate("me/other")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -216,7 +216,7 @@ def test_a_download_that_breaks_off_can_be_repeated(hub):
     pretrained = locate("me/model")
     hub.drops = True
     with pytest.raises(ConnectionError, match=r"download of model\.safetensors.*try again"):
-        pretrained.tensors()
+        pretrained.stored()
     hub.drops = False
     assert_loads(pretrained)
 
@@ -238,7 +238,7 @@ def test_what_the_hub_refuses(hub):
     with pytest.raises(PermissionError, match="is gated"):
         locate("me/gated")
     with pytest.raises(ValueError, match="only pickled weights"):
-        locate("me/model").tensors()
+        locate("me/model").stored()
     assert hub.downloads == ["config.json"]
 
 

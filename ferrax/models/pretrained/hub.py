@@ -73,10 +73,6 @@ class Pretrained:
     source: str
     revision: str | None
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        """All weights, under the names and in the dtypes that they are stored with."""
-        return {name: tensor.read() for name, tensor in self.stored().items()}
-
     def optional(self, file: str) -> Fields:
         """Another of the model's JSON files, which is empty if the model lacks it."""
         try:

@@ -1,10 +1,10 @@
 """A training step of a small Qwen3.5 and a small mixture of experts: Ferrax against transformers.
 
 transformers writes a random checkpoint of each, which every contender loads in a process of its
-own, and trains in float32 with AdamW on all parameters. transformers uses SDPA attention and fused
-AdamW, and runs eagerly and under `torch.compile`, with each of its ways to run the experts that a
-CPU has. Its fastest run is the one that the ratios refer to. Memory is the process's peak, less
-what it held after its imports. The losses, before and after the steps, show that all did the same.
+own, and trains in float32 with AdamW on all parameters. transformers uses SDPA attention, grouped
+products for the experts and fused AdamW. It runs eagerly and under `torch.compile`, and the ratios
+refer to the faster. Memory is the process's peak, compilation included, less what it held after its
+imports. The first and the last loss show that all did the same work.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from finetuning import resident
 
-BATCH, LENGTH, RATE, WEIGHT_DECAY = 1, 1024, 1e-4, 1e-4
+LENGTH, RATE, WEIGHT_DECAY = 1024, 1e-4, 1e-4
 SHARED = {
     "vocab_size": 4096,
     "hidden_size": 512,
@@ -40,9 +40,6 @@ QWEN3_5 = {
 }
 EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
 FAMILIES = {"qwen3_5_text": SHARED | QWEN3_5, "qwen3_moe": SHARED | EXPERTS}
-# The third way to run experts, "batched_mm", copies an expert's weights for each of its tokens.
-EAGER_MODES = {"qwen3_5_text": ["eager"], "qwen3_moe": ["eager", "eager, grouped_mm"]}
-COMPILED_MODES = {"qwen3_5_text": ["compiled"], "qwen3_moe": ["compiled, grouped_mm"]}
 
 
 def write_checkpoint(family: str, folder: str) -> None:
@@ -78,14 +75,16 @@ def pytorch(folder: str, ids: np.ndarray, mode: str) -> Callable[[], float]:
 
     # Strong decays leave subnormal numbers, which are slow. XLA flushes them too.
     torch.set_flush_denormal(True)
+    # Eager experts took five times as long, and "batched_mm" copies an expert for each token.
+    has_experts = hasattr(transformers.AutoConfig.from_pretrained(folder), "num_experts")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="sdpa",
-        experts_implementation="grouped_mm" if "grouped_mm" in mode else "eager",
+        experts_implementation="grouped_mm" if has_experts else None,
     ).train()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
-    model = torch.compile(model, dynamic=False) if "compiled" in mode else model
+    model = torch.compile(model, dynamic=False) if mode == "compiled" else model
     tokens = torch.tensor(ids)
 
     def step() -> float:
@@ -98,14 +97,16 @@ def pytorch(folder: str, ids: np.ndarray, mode: str) -> Callable[[], float]:
     return step
 
 
-def contend(family: str, folder: str, library: str, mode: str, rounds: int) -> dict[str, Any]:
+def contend(
+    family: str, folder: str, library: str, mode: str, batch: int, rounds: int
+) -> dict[str, Any]:
     """Runs in the contender's own process."""
     package = family.removesuffix("_text")
     ours, theirs = ["ferrax.models", "optax"], [f"transformers.models.{package}.modeling_{package}"]
     for module in ours if library == "Ferrax" else theirs:
         __import__(module)
     before = resident("VmRSS")
-    ids = np.random.default_rng(0).integers(SHARED["vocab_size"], size=(BATCH, LENGTH))
+    ids = np.random.default_rng(0).integers(SHARED["vocab_size"], size=(batch, LENGTH))
     step = ferrax(folder, ids) if library == "Ferrax" else pytorch(folder, ids, mode)
     losses, seconds, processor = [], [], []
     for _ in range(1 + rounds):
@@ -121,9 +122,9 @@ def contend(family: str, folder: str, library: str, mode: str, rounds: int) -> d
     }
 
 
-def measured(family: str, folder: str, library: str, mode: str, rounds: int) -> Any:
+def measured(family: str, folder: str, library: str, mode: str, batch: int, rounds: int) -> Any:
     """A contender's results, or None if it failed, with its error on the terminal."""
-    command = [sys.executable, __file__, family, "--rounds", str(rounds)]
+    command = [sys.executable, __file__, family, "--batch", str(batch), "--rounds", str(rounds)]
     done = subprocess.run(
         [*command, "--as", folder, library, mode], stdout=subprocess.PIPE, check=False, text=True
     )
@@ -135,7 +136,9 @@ def compare(family: str, runs: dict[tuple[str, str], Any]) -> None:
     from harness import markdown
 
     peers = [run for (library, _), run in runs.items() if run and library != "Ferrax"]
-    peer = min(peers, key=lambda run: run["later"])
+    peer = min(peers, key=lambda run: run["later"], default=None)
+    if peer is None:
+        sys.exit(f"transformers did not run {family}, so there is nothing to compare with.")
 
     def cells(run: dict[str, Any]) -> list[str]:
         return [
@@ -155,23 +158,27 @@ def compare(family: str, runs: dict[tuple[str, str], Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", nargs="?", choices=list(FAMILIES), help="by default, both")
+    parser.add_argument("--batch", type=int, default=1, help="the number of sequences")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--as", dest="contender", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contender:
         folder, library, mode = args.contender
-        print(json.dumps(contend(args.family, folder, library, mode, args.rounds)))
+        print(json.dumps(contend(args.family, folder, library, mode, args.batch, args.rounds)))
         return
     from harness import hardware
 
-    print(f"{hardware()}\nA step on {BATCH} x {LENGTH} tokens\n")
+    print(f"{hardware()}\nA step on {args.batch} x {LENGTH} tokens\n")
     for family in [args.family] if args.family else FAMILIES:
-        modes = EAGER_MODES[family] + ([] if args.no_compile else COMPILED_MODES[family])
+        modes = ["eager"] if args.no_compile else ["eager", "compiled"]
         names = [("Ferrax", "plain"), *(("transformers", mode) for mode in modes)]
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(family, folder)
-            compare(family, {name: measured(family, folder, *name, args.rounds) for name in names})
+            compare(
+                family,
+                {name: measured(family, folder, *name, args.batch, args.rounds) for name in names},
+            )
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def test_the_flops_follow_the_active_experts(name, tokens):
     assert set(report.flops_by_dtype) == {"bfloat16"}
 
 
+@pytest.mark.exhaustive
 def test_a_decoded_token_reads_only_its_own_experts():
     layer = LAYERS["Qwen3-30B-A3B"]
     with fx.target("h100"):

@@ -116,7 +116,7 @@ class MixtureOfExperts(nn.Module):
             x.reshape(-1, x.shape[-1]),
         )
         if real is not None:
-            load = jnp.where(jnp.broadcast_to(real, x.shape[:-1]).reshape(-1, 1, 1), load, 0)
+            load = jnp.where(jnp.broadcast_to(real, x.shape[:-1]).ravel()[:, None, None], load, 0)
         return y.reshape(x.shape), load.sum(0)
 
     def mix(self, tokens: Array) -> tuple[Array, Array]:

@@ -202,7 +202,7 @@ def test_an_empty_axis(form, shape):
 @each_form
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint32, np.int64])
 def test_sizes_of_any_integer_dtype(form, dtype):
-    sizes = np.array([100, 0, 100, 0, 0, 0, 0, 100, 1], dtype)
+    sizes = np.array([100, 0, 100, 0, 0, 0, 0, 90, 1], dtype)
     with fx.implementation(form), jax.enable_x64(dtype == np.int64):
         got = _passes(*arrays(*MANY), sizes)
     assert_close(got, looped(*arrays(*MANY), sizes.astype(int)), terms=4)

@@ -11,6 +11,12 @@ ROWS, STEPS, IMAGES = 4 * normal(2, 4), normal(2, 5, 4), normal(2, 7, 6, 4)
 IDS, LENGTHS = np.array([[1, 5, 2, 9], [3, 0, 0, 7]]), np.array([5, 2])
 GRAPHS = STEPS, np.array([[0, 1, 4, 4], [2, 2, -1, -1]]), np.array([[1, 1, 1, 0], [0, 3, -1, -1]])
 SIZES = {"features": 8, "num_heads": 2, "num_layers": 2}
+VARIED = models.LlamaConfig(
+    10,
+    **SIZES,
+    **{"mlp_features": 8, "window": (2, None), "rotary": (None, models.Rotary(features=2))},
+    **{"attention_softcap": 2.0, "logit_softcap": 3.0, "norms": "around"},
+)
 
 # Each entry is a function that builds the model, its arguments, and maybe a dict of keywords.
 CASES = {
@@ -62,6 +68,7 @@ CASES = {
     ),
     "CNN": (lambda: models.CNN((7, 6, 4), 3, **R), IMAGES),
     "GPT": (lambda: models.GPT(10, context_length=4, **SIZES, **R), IDS),
+    "Llama-varied": (lambda: models.Llama(VARIED, **R), IDS),
     "Llama": (lambda: models.Llama(models.LlamaConfig(10, mlp_features=8, **SIZES), **R), IDS),
     "MLP": (lambda: models.MLP(4, [5], 3, **R), ROWS),
     "ResNet": (lambda: models.ResNet(18, 3, **R), normal(2, 16, 16, 3)),

@@ -97,7 +97,9 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: _Say) -> dict[str, An
     settings |= {"learning_rate": rate, "batch_size": plan.rows * plan.accumulate, "dtype": dtype}
     folder.require_same(settings)
 
-    model = _adapted(args, dtype, source.revision, plan, len(tokenizer))
+    # An added token that the model lacks does no harm unless it is used. Gemma 3 1B has one.
+    used = (int(x.token_ids.max(initial=0)) + 1 for part in examples for x in part)
+    model = _adapted(args, dtype, source.revision, plan, max(tokenizer.vocab_size, *used))
     checkpoints = folder.claim(settings | {"weights": identity.of_weights(model.origin.files)})
     result |= {
         "parameters": _size(model, nnx.Param),
@@ -198,7 +200,7 @@ def _adapted(
     model = load_model(args.model, dtype, revision)
     if vocabulary > model.vocab_size:
         raise BadInput(
-            f"The tokenizer has {vocabulary:,} tokens, and the model only {model.vocab_size:,}. "
+            f"The tokenizer needs {vocabulary:,} tokens, and the model has {model.vocab_size:,}. "
             "Use the tokenizer that it was trained with."
         )
     nn.add_lora(model, args.rank, args.alpha, args.targets, rngs=nnx.Rngs(args.seed))

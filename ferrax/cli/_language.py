@@ -43,7 +43,7 @@ def default_dtype() -> str:
 
 def load_model(source: str, dtype: str, revision: str | None = None) -> Any:
     model = models.load(source, param_dtype=jax.numpy.dtype(dtype), revision=revision)
-    if not isinstance(model, LanguageModel) or model.score is not None:
+    if not isinstance(model, LanguageModel) or model._classifies:
         kind = "classifier" if getattr(model, "labels", None) else type(model).__name__
         raise BadInput(
             f"{source} is a {kind}, which generates no text. "

@@ -154,7 +154,7 @@ class GPT(LanguageModel):
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers to its place in this model."""
-        return gpt2.names(len(self.blocks), self.head is None, self.score is not None)
+        return gpt2.names(len(self.blocks), self.head is None, self._classifies)
 
     def _config_json(self) -> dict[str, Any]:
         block = self.blocks[0]
@@ -172,7 +172,7 @@ class GPT(LanguageModel):
             "embedding_dropout": self.dropout.rate,
             "tie_embeddings": self.tie_embeddings,
         }
-        fields = gpt2.to_json(sizes, self.score is not None) | self._classifier_json()
+        fields = gpt2.to_json(sizes, self._classifies) | self._classifier_json()
         return fields | {"eos_token_id": list(self.eos_token_id) or None}
 
     def _embed(self, ids: Array, positions: Array) -> Array:
@@ -210,7 +210,7 @@ class GPT(LanguageModel):
         reading.drop_output_table(files, "wte.weight", found, options["tie_embeddings"], labels)
         return reading.Plan(
             cls,
-            options | {"labels": labels},
+            {name: x for name, x in (options | {"labels": labels}).items() if x is not None},
             files,
             new=("score",) if num_classes else (),
             names=lambda model: gpt2.in_files(model.pretrained_names()),

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,12 +33,12 @@ class LanguageModel(PretrainedModel):
     eos_token_id: tuple[int, ...]
     dtype: DTypeLike | None
     norm: nn.LayerNorm | nn.RMSNorm
-    score: nn.Linear | None
-    labels: tuple[str, ...] | None
+    score: nn.Linear
+    labels: tuple[str, ...] | None = None
+    _classifies = False
     pad_token_id: int | None = None
     _logit_divisor: float = 1.0
     _logit_softcap: float | None = None
-    _lora_exceptions = MappingProxyType({"score": "whole"})
     _generation_json = "{}"  # as text, because a module's static fields must be hashable
 
     def __call__(
@@ -64,7 +63,7 @@ class LanguageModel(PretrainedModel):
         A classifier gives `(..., classes)`, from the last token of each row that is neither masked
         nor its `pad_token_id`. It takes no `segment_ids`.
         """
-        if self.score is None:
+        if not self._classifies:
             x = self.features(token_ids, attention_mask, segment_ids)
             return self._adjusted(self._output.attend(x))
         token_ids, attention_mask, segment_ids, _ = unpacked(
@@ -242,24 +241,29 @@ class LanguageModel(PretrainedModel):
         }
 
     def _documents(self) -> dict[str, dict[str, Any]]:
-        if self.score is not None:
+        if self._classifies:
             return super()._documents()
         settings = self.generation_config | {"eos_token_id": list(self.eos_token_id) or None}
         settings.pop("_from_model_config", None)  # with which transformers may prefer config.json
         return super()._documents() | {"generation_config.json": settings}
 
     def _add_classifier(self, features: int, labels: Any, **common: Any) -> None:
-        self.labels = class_names(labels)
-        common |= {"use_bias": False, "kernel_init": nnx.initializers.normal(0.02)}
-        self.score = nn.Linear(features, len(self.labels), **common) if self.labels else None
+        if names := class_names(labels):
+            common |= {"use_bias": False, "kernel_init": nnx.initializers.normal(0.02)}
+            self.score = nn.Linear(features, len(names), **common)
+            self.labels, self._classifies = names, True
+
+    @property
+    def _lora_exceptions(self) -> dict[str, str]:
+        return {"score": "whole"} if self._classifies else {}
 
     def _classifier_json(self) -> dict[str, Any]:
-        if self.score is None:
+        if not self._classifies:
             return {}
         return labels_json(self.labels, self.score) | {"pad_token_id": self.pad_token_id}
 
     def _require_logits(self) -> None:
-        if self.score is not None:
+        if self._classifies:
             raise ValueError(
                 "This model is a classifier, which has no logits for the next token. Train it with "
                 "a loss on its call, or load a language model without num_classes=."

@@ -133,6 +133,8 @@ class Llama(LanguageModel):
             used = prompts.example_lengths(ids, learned, segments) > 0
             real = used if real is None else real & used
         x, loads = self._forward(ids, real, segments)
+        if type(self).features is not Llama.features:  # a subclass's own, which give no loads
+            x = self.features(token_ids, attention_mask, segment_ids)
         return self._cross_entropy(x, targets, **options) + router_loss_weight * self._balance(
             loads
         )
@@ -186,18 +188,22 @@ class Llama(LanguageModel):
             path, names = stacks[i % len(stacks)]
             for name in names:
                 places[f"model.layers.{i}.{name}"] = Place((f"{path}.{name}",), i // len(stacks))
-        return places | {x: Place((x,)) for x in ("lm_head", "score") if getattr(self, x)}
+        heads = ["lm_head"] * (self.lm_head is not None) + ["score"] * self._classifies
+        return places | {name: Place((name,)) for name in heads}
+
+    def _is_left_out(self, name: str) -> bool:
+        return self.origin is not None and families.of(self.origin.config).is_unused(name)
 
     def _adapter_names(self) -> list[dict[str, Place]]:
         loaded = self.origin.config if self.origin and not self._has_merged_adapters else {}
-        return families.in_adapters(self._modules(), loaded, self.score is not None)
+        return families.in_adapters(self._modules(), loaded, self._classifies)
 
     def _loaded_config(self) -> dict[str, Any]:
         return families.text_config(super()._loaded_config())
 
     def _config_json(self) -> dict[str, Any]:
         loaded = self._loaded_config()
-        fields = families.to_json(self.config, self.eos_token_id, loaded, self.score is not None)
+        fields = families.to_json(self.config, self.eos_token_id, loaded, self._classifies)
         return fields | self._classifier_json()
 
     @property

@@ -1,5 +1,6 @@
 """Residual networks for images."""
 
+import functools
 import os
 from types import MappingProxyType
 from typing import Any
@@ -175,11 +176,11 @@ class ResNet(PretrainedModel):
     @classmethod
     def _plan(cls, found: Pretrained, config: Fields, num_classes: int | None) -> reading.Plan:
         sizes = timm.read_config(found, DEPTHS, needs_head=num_classes is None)
-        classes = num_classes or sizes.num_classes
-        options = {"depth": sizes.depth, "num_classes": classes, "in_channels": sizes.in_channels}
+        kind = functools.partial(cls, sizes.depth, num_classes or sizes.num_classes)
+        options = {"in_channels": sizes.in_channels}
         attributes = {"mean": sizes.mean, "std": sizes.std, "image_size": sizes.image_size}
         files = reading.stored(found, timm.renamed)
-        return reading.Plan(cls, options, files, ("head",) if num_classes else (), attributes)
+        return reading.Plan(kind, options, files, ("head",) if num_classes else (), attributes)
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in timm, or in transformers if the model came from there,

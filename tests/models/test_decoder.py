@@ -115,6 +115,28 @@ def test_a_classifier_refuses_what_needs_the_next_token():
         model(ids, segment_ids=ids)
 
 
+def test_a_subclass_may_have_its_own_score():
+    class Rewarded(Llama):
+        def __init__(self, *args, rngs):
+            super().__init__(*args, rngs=rngs)
+            self.score = fx.nn.Linear(8, 1, rngs=rngs)
+
+    model = nnx.eval_shape(lambda: Rewarded(LlamaConfig(9, **SIZES), rngs=nnx.Rngs(0)))
+    assert jax.eval_shape(Llama.__call__, model, np.ones(4, int)).shape == (4, 9)
+
+
+@pytest.mark.exhaustive
+def test_the_loss_with_a_router_s_uses_a_subclass_s_features():
+    class Tripled(Llama):
+        def features(self, *inputs):
+            return 3 * super().features(*inputs)
+
+    config, ids = LlamaConfig(9, **SIZES, experts=Experts(4, 2, 6)), np.arange(5)
+    model = Tripled(config, rngs=nnx.Rngs(0))
+    want = fx.losses.cross_entropy(model(ids), ids) + 0.5 * model.router_loss(ids)
+    assert_close(model.loss(ids, ids, router_loss_weight=0.5), want, terms=8)
+
+
 @pytest.mark.slow
 @pytest.mark.same_on_any_jax
 def test_a_repeating_pattern_of_blocks_is_compiled_once():

@@ -291,12 +291,44 @@ def test_peft_tells_the_dense_layers_from_the_experts(targets, tmp_path):
 @cases([*FAMILIES, *MULTIMODAL], in_ci=("mixtral",))
 def test_adapters_that_peft_wrote(variant, tmp_path):
     theirs, ours = written(variant, tmp_path / "base"), fx.models.load(tmp_path / "base")
-    targets = r".*language_model.*_proj.*" if variant in MULTIMODAL else "all-linear"
+    targets = ["q_proj", "down_proj"] if variant in MULTIMODAL else "all-linear"  # also for images
     config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets)
     theirs = randomized(peft.get_peft_model(theirs, config))
     theirs.save_pretrained(tmp_path / "a")
     ours.load_adapter(tmp_path / "a")
     assert_same_logits(ours, theirs)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("pattern", ["gate.weight", "gate"])
+def test_a_router_s_adapter_with_its_own_rank_and_alpha(pattern, tmp_path):
+    base, ours = written("mixtral", tmp_path / "base"), fx.models.load(tmp_path / "base")
+    patterns = {"alpha_pattern": {pattern: 11}, "rank_pattern": {pattern: 4}}
+    config = peft.LoraConfig(
+        r=2, lora_alpha=3, target_modules=["q_proj", "v_proj", "gate"], **patterns
+    )
+    theirs = randomized(peft.get_peft_model(copy.deepcopy(base), config))
+    theirs.save_pretrained(tmp_path / "a")
+    ours.load_adapter(tmp_path / "a")
+    assert_same_logits(ours, theirs)
+    ours.save_adapter(tmp_path / "b")
+    assert_same_logits(ours, peft.PeftModel.from_pretrained(base, tmp_path / "b"))
+
+
+def test_an_adapter_that_would_not_be_saved_whole_is_refused(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["linear_attn"])
+    peft.get_peft_model(written("qwen3_5_text", tmp_path), config).save_pretrained(tmp_path / "a")
+    with pytest.raises(ValueError, match="in its modules_to_save"):
+        fx.models.load(tmp_path).load_adapter(tmp_path / "a")
+
+
+@cases(MULTIMODAL, in_ci=("gemma3",))
+def test_the_text_part_is_not_saved_over_the_whole(variant, tmp_path):
+    written(variant, tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(FileExistsError, match="were not loaded"):
+        fx.models.load(tmp_path).save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def their_classes(model, ids, real):

@@ -68,8 +68,9 @@ class _Attention(nn.Module):
     ) -> Array:
         q, k, v, gate = self._heads(x, norm)
         rotaries, chosen = _distinct([spec.rotary for spec in self.specs], layer)
-        turned = (rotated(rotary, q, k, at.positions, at.lengths) for rotary in rotaries)
-        q, k = (jax.lax.select_n(chosen, *options) for options in zip(*turned, strict=True))
+        (q, k), *others = (rotated(rotary, q, k, at.positions, at.lengths) for rotary in rotaries)
+        for i, other in enumerate(others, 1):
+            q, k = (jnp.where(chosen == i, *pair) for pair in zip(other, (q, k), strict=True))
         if cache is not None and at.offset is not None:
             cache.write(layer, at.offset, k, v)
         if cache is not None and at.visible is not None:

@@ -17,6 +17,7 @@ from ferrax.kernels.cpu.memory import in_memory
 from ferrax.models.decoder import _parts
 from ferrax.ops.delta_rule import RESULTS_OF_LOOP
 from ferrax.ops.short_convolution import short_convolution
+from ferrax.rules.arrays import widen
 
 State = tuple[Array, ...]  # the last inputs of the convolution, and the recurrent state
 
@@ -58,10 +59,6 @@ class Recurrence:
             )
 
 
-def _widen(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
 def _widths(spec: Recurrence) -> tuple[int, int]:
     """The features of all heads of the keys, and of the values."""
     return spec.key_heads * spec.key_features, spec.value_heads * spec.value_features
@@ -93,6 +90,7 @@ class GatedDeltaNet(nn.Module):
         if activation not in _ACTIVATIONS:
             raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
         self.spec, self.activation = spec, activation
+        self.dtype = dtype  # without one, `precision=` would round A_log and dt_bias
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         linear: Callable[..., nn.Linear] = functools.partial(_parts.linear, **common)
         (keys, values), heads = _widths(spec), spec.value_heads
@@ -142,9 +140,9 @@ class GatedDeltaNet(nn.Module):
         mixed, gate, b, a = _parts.projected(norm, x, *layers)
         dtype = mixed.dtype
         rate, bias = (
-            jax.lax.broadcast_to_rank(_widen(p[...]), a.ndim) for p in (self.A_log, self.dt_bias)
+            jax.lax.broadcast_to_rank(widen(p[...]), a.ndim) for p in (self.A_log, self.dt_bias)
         )
-        log_decay, beta = -ops.exp(rate) * ops.softplus(_widen(a) + bias), ops.sigmoid(_widen(b))
+        log_decay, beta = -ops.exp(rate) * ops.softplus(widen(a) + bias), ops.sigmoid(widen(b))
 
         def recur(mixed: Array) -> tuple[Array, State]:
             kernel = self.conv1d.kernel[...][:, 0].astype(dtype)

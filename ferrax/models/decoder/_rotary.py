@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ferrax import ops
@@ -36,6 +37,9 @@ class Rotary:
     short_context: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("scaling", "long_scaling"):  # a list could not be a module's static field
+            if np.ndim(given := getattr(self, name)):
+                object.__setattr__(self, name, tuple(map(float, given)))
         require_between(0, math.inf, theta=self.theta)
         counts = {"features": self.features, "short_context": self.short_context}
         require_counts(**{name: n for name, n in counts.items() if n is not None})

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from ferrax.models.decoder import LlamaConfig
 from ferrax.models.pretrained.fields import Fields
 
+_WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
+
 
 class Field(NamedTuple):
     """How one argument of `LlamaConfig` is read from `config.json`, and written to it.
@@ -98,9 +100,12 @@ class Family:
             tasks += ["ForConditionalGeneration", "TextModel", "TextForSequenceClassification"]
         return [self.classes + task for task in tasks]
 
+    def is_unused(self, name: str) -> bool:
+        return _WRAPPERS.sub("", name).startswith(self.unused)
+
     def renamed(self, name: str) -> str | None:
         """A stored tensor's name as a text-only language model has it, or `None` to skip it."""
-        name = re.sub(r"^(model\.|language_model\.)*", "", name)
-        if name.startswith(self.unused) or name.endswith("rotary_emb.inv_freq"):  # in older files
+        if self.is_unused(name) or name.endswith("rotary_emb.inv_freq"):  # in older files
             return None
+        name = _WRAPPERS.sub("", name)
         return name if name.startswith(("lm_head.", "score.")) else f"model.{name}"

@@ -1,6 +1,7 @@
 """The families that `Llama` reads and writes, and finding the one for a configuration."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,10 +58,9 @@ def text_config(config: Mapping[str, Any], owner: str = "The model") -> dict[str
         text = fields.nested("text_config")
         text.choice("model_type", family.model_type, [family.model_type])
         shared = {name: config[name] for name in _OUTER if config.get(name) is not None}
-        if outer.tied is not None:
-            shared["tie_word_embeddings"] = config.get("tie_word_embeddings", outer.tied)
-        elif config.get("tie_word_embeddings") is True:
-            shared["tie_word_embeddings"] = True
+        tied = config.get("tie_word_embeddings")
+        if tied or outer.tied is not None:
+            shared["tie_word_embeddings"] = outer.tied if tied is None else tied
         config = {**text.values, **shared, "model_type": family.model_type}
         ignored += outer.ignored
     return {name: x for name, x in config.items() if name not in ignored}
@@ -132,9 +132,12 @@ def in_adapters(
 ) -> list[dict[str, Place]]:
     """The names that the modules have alone and within a multimodal model. Those of the model that
     PEFT builds from the loaded `config.json` come first."""
-    within = {x.replace("model.", "model.language_model.", 1): p for x, p in modules.items()}
+    within, older = (
+        {re.sub(r"^model\.", prefix, name): place for name, place in modules.items()}
+        for prefix in ("model.language_model.", "language_model.model.")
+    )
     outer = of(loaded).multimodal if loaded else None
     is_whole = (
         outer and loaded["model_type"] == outer.model_type and (outer.in_adapters or classifies)
     )
-    return [within, modules] if is_whole else [modules, within]
+    return [within, modules, older] if is_whole else [modules, within, older]

@@ -69,7 +69,9 @@ def save(model: Any, folder: PathLike) -> None:
             _on_host
         )
 
-    sizes = {name: (x.rank, round(x.scale * x.rank, 12)) for name, x in updates.items()}
+    targets = {name: expert_adapters.target(name) for name in updates}
+    parameters = [x for name, x in targets.items() if name in experts or x != name]
+    sizes = {targets[name]: (x.rank, round(x.scale * x.rank, 12)) for name, x in updates.items()}
     (rank, alpha), _ = collections.Counter(sizes.values()).most_common(1)[0]
     base = None if model._has_merged_adapters else model.origin
     if model.origin and not base:
@@ -88,8 +90,8 @@ def save(model: Any, folder: PathLike) -> None:
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "rank_pattern": {name: r for name, (r, _) in sizes.items() if r != rank},
         "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
-        "target_modules": _target_modules(model, [x for x in updates if x not in experts], places),
-        **({"target_parameters": experts} if experts else {}),
+        "target_modules": _target_modules(model, [x for x in sizes if x not in parameters], places),
+        **({"target_parameters": parameters} if parameters else {}),
         # PEFT always replaces the whole of "classifier", which in RoBERTa holds two layers.
         "modules_to_save": [*dict.fromkeys(re.sub(r"(?<=^classifier)\..*", "", x) for x in modules)]
         or None,
@@ -108,7 +110,7 @@ def save(model: Any, folder: PathLike) -> None:
 def _task(model: Any) -> dict[str, Any]:
     """The fields from which PEFT's Auto classes build the base model. It has no task for images."""
     if hasattr(model, "generate"):
-        return {"task_type": "CAUSAL_LM" if model.score is None else "SEQ_CLS"}
+        return {"task_type": "SEQ_CLS" if model._classifies else "CAUSAL_LM"}
     if not isinstance(model.config, vit.ViTConfig):
         return {"task_type": "FEATURE_EXTRACTION" if model.head is None else "SEQ_CLS"}
     (name,) = vit.to_json(model.config, model.head is not None)["architectures"]
@@ -222,6 +224,7 @@ def load(model: Any, folder: PathLike) -> None:
             "Save the adapter again with PEFT's save_pretrained."
         )
     stored = {name.removeprefix(_PREFIX): x for name, x in storage.read(path)[0].items()}
+    stored = {name: x for name, x in stored.items() if not model._is_left_out(name)}
     stored = expert_adapters.from_peft(stored, config, model, path)
     stored = {name.replace(".base_layer.", "."): x for name, x in stored.items()}
     places, layers = _places(model, stored), lora.adaptable_layers(model)
@@ -236,6 +239,11 @@ def load(model: Any, folder: PathLike) -> None:
         # PEFT unties a table that it trains, which this model cannot follow.
         if name in stored and not any(x.endswith(".embedding") for x in tensor.params)
     }
+    if lone := [name for name in whole if not name.endswith((".weight", ".bias"))]:
+        raise ValueError(
+            f"{path} has {lone[0]} in its modules_to_save, and Ferrax trains only whole layers "
+            "beside adapters. Merge it with PEFT's merge_and_unload, and load the merged model."
+        )
     wanted = {name: np.empty(tensor.shape, np.float32) for name, tensor in whole.items()}
     for name, place in adapted.items():
         *stack, inputs, outputs = lora.matrix_shape(layers[place.paths[0]])
@@ -255,7 +263,9 @@ def load(model: Any, folder: PathLike) -> None:
     by_path: dict[str, dict[int | None, _Update]] = collections.defaultdict(dict)
     for name, place in adapted.items():
         a, b = (found[f"{name}.lora_{part}.weight"].mT for part in "AB")
-        update = _Update(a, b, _scale(config, name, a.shape[-1], path.with_name(CONFIG)))
+        update = _Update(
+            a, b, _scale(config, expert_adapters.target(name), a.shape[-1], path.with_name(CONFIG))
+        )
         for layer, part in zip(place.paths, _split(update, len(place.paths)), strict=True):
             by_path[layer][place.layer] = part
 

@@ -9,7 +9,7 @@ from typing import Any
 from ferrax import nn
 from ferrax._util.arguments import require_counts, require_whole
 from ferrax._util.files import PathLike
-from ferrax.models.pretrained import adapters, identity, saving, tensors
+from ferrax.models.pretrained import adapters, hub, identity, saving, tensors
 from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.hub import Pretrained
 from ferrax.models.pretrained.tensors import Place
@@ -88,11 +88,13 @@ class PretrainedModel(nn.Module):
         `num_batches_tracked`, which transformers reports as missing.
 
         A model with adapters is refused until `nn.merge_lora` has folded them in, and so is one
-        with a parameter that transformers has no name for.
+        with a parameter that transformers has no name for. The text part of a multimodal model is
+        not saved over the whole.
         """
         require_whole(max_shard_bytes=max_shard_bytes)
         path, table = Path(folder).expanduser(), tensors.table(self, self.pretrained_names())
         saving.require_complete(self, table, path)
+        self._keep_other_parts(path)
         documents = self._documents()
         dtype = next(iter(table.values())).dtype.name
         documents["config.json"] |= {"dtype": dtype, "torch_dtype": dtype}  # for versions 5 and 4
@@ -132,6 +134,21 @@ class PretrainedModel(nn.Module):
         Adapters are written with the first of these.
         """
         return [self.pretrained_names()]
+
+    def _is_left_out(self, name: str) -> bool:
+        """Whether a stored tensor belongs to a part of the checkpoint that this model lacks."""
+        return False
+
+    def _keep_other_parts(self, folder: Path) -> None:
+        files = (Path(file.path) for file in self.origin.files) if self.origin else ()
+        replaced = (x for x in files if x.is_file() and x.parent.resolve() == folder.resolve())
+        if name := next(
+            (n for x in replaced for n in hub.contents(x) if self._is_left_out(n)), None
+        ):
+            raise FileExistsError(
+                f"{folder} holds parts of the model that were not loaded, such as {name!r}, and "
+                "saving there would delete them. Choose another folder."
+            )
 
     def _loaded_config(self) -> dict[str, Any]:
         """The fields of the `config.json` that was loaded, which a saved one keeps."""

@@ -18,7 +18,13 @@ from ferrax.nn.linear import GroupedLinear
 
 _INNER, _OUTER = "gate_up_proj", "down_proj"
 _STORED = re.compile(r"(.+\.experts)(\.base_layer)?\.lora_A\.weight")
+_UNFUSED_LAYER = re.compile(r"\.experts\.\d+\.|\.block_sparse_moe\.")
 _UNFUSED = {"gate_proj", "up_proj"}
+
+
+def target(name: str) -> str:
+    """What PEFT's patterns match for a layer. It adapts a router as a parameter."""
+    return f"{name}.weight" if name.endswith(".mlp.gate") else name
 
 
 def to_peft(arrays: Mapping[str, np.ndarray], names: Collection[str]) -> dict[str, np.ndarray]:
@@ -44,6 +50,11 @@ def from_peft(
         for own, layer in layers
         if isinstance(layer, GroupedLinear)
     }
+    if name := next(filter(_UNFUSED_LAYER.search, stored), None):
+        raise ValueError(
+            f"{path} names its experts and routers as transformers 4 did, such as {name!r}. Load "
+            "it with transformers 5 and PEFT, and save it again."
+        )
     arrays = dict(stored)
     for match in filter(None, map(_STORED.fullmatch, stored)):
         _require_layout(config, path)

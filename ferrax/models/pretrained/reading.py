@@ -67,10 +67,10 @@ def load(
             stacklevel=3,
         )
     plan = planned(found, Fields(found.config, found.name), num_classes)
-    types = {"dtype": dtype, "param_dtype": jnp.float32 if param_dtype is None else param_dtype}
-    model = nnx.eval_shape(
-        lambda: plan.kind(**plan.options, **types, remat=remat, rngs=nnx.Rngs(0))
-    )
+    # A user's subclass may set these itself, so it gets only those that the caller gave.
+    given = {"param_dtype": param_dtype, "remat": remat or None}
+    options = plan.options | {name: x for name, x in given.items() if x is not None}
+    model = nnx.eval_shape(lambda: plan.kind(**options, dtype=dtype, rngs=nnx.Rngs(0)))
     _fill(model, plan, found, place, nnx.Rngs(0) if rngs is None else rngs)
     plan.finish(model)
     for name, value in plan.attributes.items():
@@ -128,7 +128,7 @@ def drop_output_table(
     if not np.array_equal(files[table].read(), head.read()):
         raise ValueError(
             f"{found.name} ties lm_head.weight to {table}, but they differ. "
-            "Set tie_word_embeddings to false in its config.json."
+            "Set every tie_word_embeddings in its config.json to false."
         )
 
 

@@ -300,6 +300,7 @@ def test_adapters_that_peft_wrote(variant, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:The following .*_pattern keys")  # PEFT's, for "gate"
 @pytest.mark.parametrize("pattern", ["gate.weight", "gate"])
 def test_a_router_s_adapter_with_its_own_rank_and_alpha(pattern, tmp_path):
     base, ours = written("mixtral", tmp_path / "base"), fx.models.load(tmp_path / "base")

@@ -62,17 +62,13 @@ class _Projections(nn.Module):
         self.down_proj = GroupedLinear(spec.count, spec.features, features, **common)
 
 
-class _Jitter(nn.Module):
-    """Multiplicative noise, which `eval()` turns off as it does dropout."""
+class _Jitter(nnx.Dropout):
+    """Uniform multiplicative noise of the size `rate`, which is turned off as dropout is."""
 
-    def __init__(self, amount: float, rngs: nnx.Rngs) -> None:
-        self.amount, self.deterministic = amount, False
-        self.rngs = rngs["dropout"].fork()
-
-    def __call__(self, x: Array) -> Array:
-        if self.deterministic:
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+        if self.deterministic or self.rngs is None:
             return x
-        noise = jax.random.uniform(self.rngs(), x.shape, jnp.float32, -self.amount, self.amount)
+        noise = jax.random.uniform(self.rngs(), x.shape, jnp.float32, -self.rate, self.rate)
         return (x * (1 + noise)).astype(x.dtype)
 
 
@@ -95,7 +91,7 @@ class MixtureOfExperts(nn.Module):
         self.spec, self.activation = spec, activation
         self.gate = nn.Linear(features, spec.count, use_bias=False, **common)
         self.experts = _Projections(features, spec, **common)
-        self.jitter = _Jitter(spec.jitter, rngs) if spec.jitter else None
+        self.jitter = _Jitter(spec.jitter, rngs=rngs) if spec.jitter else None
 
     def __call__(self, x: Array, real: Array | None = None) -> tuple[Array, Array]:
         """The output, shaped as `x`, and the load on the experts.

@@ -17,6 +17,7 @@ from jax.extend.core import find_top_trace
 from ferrax._util.equinox import for_jit, from_jit, is_equinox
 from ferrax._util.nodes import by_name, is_node, is_variable, leaves, positional_names
 from ferrax.graph.jit._backends import devices_of, moved, use_persistent_cache
+from ferrax.graph.jit._heap import trim_after_compiling
 from ferrax.graph.jit._recompiles import Recompiles
 from ferrax.graph.jit._snapshot import Snapshot, Snapshots, Structure, snapshots_are_reliable
 from ferrax.graph.jit._stages import Calling, Lowered, Traced
@@ -237,6 +238,7 @@ class Compiled:
         return result, new if self._donate else list(map(if_changed, new, old))
 
     def _record_and_call(self, *args: Any, **kwargs: Any) -> Any:
+        trim_after_compiling()
         self._recompiles.record(by_name(self._fn, args, kwargs))
         args, kwargs = from_jit((args, kwargs))
         return for_jit(self._fn(*args, **kwargs))

@@ -20,34 +20,35 @@ from typing import Any
 import numpy as np
 from finetuning import resident
 
-LENGTH, RATE, WEIGHT_DECAY = 1024, 1e-4, 1e-4
-SHARED = {
-    "vocab_size": 4096,
-    "hidden_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-# Qwen3.5 0.8B at half its width: three recurrent layers to each of attention, with its real heads.
-QWEN3_5 = {
-    "intermediate_size": 1792,
-    "linear_num_key_heads": 8,
-    "linear_num_value_heads": 8,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
-FAMILIES = {"qwen3_5_text": SHARED | QWEN3_5, "qwen3_moe": SHARED | EXPERTS}
+LENGTH, VOCABULARY, RATE, WEIGHT_DECAY = 1024, 4096, 1e-4, 1e-4
+FAMILIES = ("qwen3_5_text", "qwen3_moe")
 
 
-def write_checkpoint(family: str, folder: str) -> None:
+def sizes(family: str, width: int, layers: int) -> dict[str, Any]:
+    shared = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": width // 4,
+        "tie_word_embeddings": True,
+    }
+    if family == "qwen3_moe":  # the proportions of Qwen3-30B-A3B, with half of its experts
+        experts = {"num_experts": 64, "num_experts_per_tok": 8}
+        return shared | experts | {"moe_intermediate_size": width * 3 // 8}
+    # Those of Qwen3.5 0.8B, with three recurrent layers to each of attention.
+    heads = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 8)
+    features = dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), width // 4)
+    return shared | heads | features | {"intermediate_size": width * 7 // 2}
+
+
+def write_checkpoint(family: str, width: int, layers: int, folder: str) -> None:
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **sizes(family, width, layers))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
@@ -106,7 +107,7 @@ def contend(
     for module in ours if library == "Ferrax" else theirs:
         __import__(module)
     before = resident("VmRSS")
-    ids = np.random.default_rng(0).integers(SHARED["vocab_size"], size=(batch, LENGTH))
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=(batch, LENGTH))
     step = ferrax(folder, ids) if library == "Ferrax" else pytorch(folder, ids, mode)
     losses, seconds, processor = [], [], []
     for _ in range(1 + rounds):
@@ -159,6 +160,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", nargs="?", choices=list(FAMILIES), help="by default, both")
     parser.add_argument("--batch", type=int, default=1, help="the number of sequences")
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--as", dest="contender", nargs=3, help=argparse.SUPPRESS)
@@ -169,12 +172,13 @@ def main() -> None:
         return
     from harness import hardware
 
-    print(f"{hardware()}\nA step on {args.batch} x {LENGTH} tokens\n")
+    print(hardware())
+    print(f"A step on {args.batch} x {LENGTH} tokens, {args.layers} layers of width {args.width}\n")
     for family in [args.family] if args.family else FAMILIES:
         modes = ["eager"] if args.no_compile else ["eager", "compiled"]
         names = [("Ferrax", "plain"), *(("transformers", mode) for mode in modes)]
         with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(family, folder)
+            write_checkpoint(family, args.width, args.layers, folder)
             compare(
                 family,
                 {name: measured(family, folder, *name, args.batch, args.rounds) for name in names},

@@ -229,7 +229,9 @@ class Passes:
         is_last = jax.lax.broadcast_to_rank((jnp.arange(size) == size - 1)[:, None], q.ndim)
         paths += jnp.where(is_last, _dot(dk_written, k).mT, 0)
         kept = chunk.whole * jnp.sum(dafter * state, (-2, -1), keepdims=True)
-        from_state = _dot(dq_read, q) + _dot(dk_read, k) + jnp.where(is_last, kept, 0)
+        from_state = jnp.sum(dq_read * q + dk_read * k, -1, keepdims=True) + jnp.where(
+            is_last, kept, 0
+        )
         earlier = jnp.tri(size, size, -1, dtype=q.dtype).T
         crossing = from_state + jnp.tensordot(paths, earlier, 1, precision=_EXACT)
         return Tokens(dq, dk, jnp.sum(_lower(crossing), -2)[..., None], dbeta)

@@ -156,3 +156,48 @@ def test_bad_sizes_are_named():
         Recurrence(2, 2, 4, 4, conv_size=0)
     with pytest.raises(ValueError, match="activation must be one of"):
         build(activation="relu")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("implementation", ["cpu", "portable"])
+def test_a_nan_reaches_only_the_rest_of_its_example(implementation):
+    _, run, params = build()
+    x, segments = normal(2, 9, FEATURES), np.tile([1, 1, 2, 2, 2, 3, 3, 3, 3], (2, 1))
+    examples = [slice(0, 2), slice(2, 5), slice(5, 9)]
+    is_lost = np.array([[0, 0, 0, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 0, 1]], bool)
+    g = np.where(is_lost[..., None], 0, normal(*x.shape, seed=1))
+
+    def apart(params, x):
+        one = jax.vmap(functools.partial(plain, SPEC, "silu", params))
+        y, pullback = jax.vjp(lambda x: jnp.concatenate([one(x[:, i]) for i in examples], 1), x)
+        return y, *pullback(g.astype(y.dtype))
+
+    def packed(params, x):
+        y, pullback, state = jax.vjp(lambda x: run(params, x, segments), x, has_aux=True)
+        return y, *pullback(g), state[1]
+
+    want_y, want_dx = in_float64(apart, params, x)
+    x[0, 3] = x[1, 8] = np.nan
+    with fx.implementation(implementation):
+        y, dx, state = map(np.asarray, quick_jit(packed)(params, x))
+    assert np.isnan(y[is_lost]).all()
+    assert_close(y[~is_lost], want_y[~is_lost], terms=TERMS)
+    is_apart = segments != np.array([[2], [3]])
+    assert_close(dx[is_apart], want_dx[is_apart], terms=TERMS)
+    assert np.isfinite(state[0]).all()
+    assert np.isnan(state[1]).all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("argument", ["attention_mask", "segment_ids"])
+def test_padding_that_overflows_float16_changes_no_real_token(argument):
+    config = fx.models.LlamaConfig(
+        9, features=8, mlp_features=8, num_heads=2, num_layers=2, recurrence=(SPEC, None)
+    )
+    model = fx.models.Llama(config, dtype=jnp.float16, rngs=nnx.Rngs(0))
+    ids = np.array([0, 0, 1, 2, 0, 3, 4, 0])
+    run = nnx.jit(lambda model: model.features(ids, **{argument: np.sign(ids)})[ids != 0])
+    want = run(model)
+    model.embed_tokens.embedding[...] = model.embed_tokens.embedding[...].at[0].set(1e5)
+    assert np.isfinite(want).all()
+    np.testing.assert_array_equal(run(model), want)

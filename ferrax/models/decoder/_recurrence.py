@@ -14,7 +14,9 @@ from jax.typing import DTypeLike
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
 from ferrax.kernels.cpu.memory import in_memory
+from ferrax.kernels.portable.delta_rule import FORGET
 from ferrax.models.decoder import _parts
+from ferrax.ops.attention import segment_positions
 from ferrax.ops.delta_rule import RESULTS_OF_LOOP
 from ferrax.ops.short_convolution import short_convolution
 from ferrax.rules.arrays import widen
@@ -71,6 +73,24 @@ def _heads(x: Array, count: int) -> Array:
 def _unit_length(x: Array) -> Array:
     features = x.shape[-1]
     return ops.rms_norm(x, epsilon=_LENGTH_EPSILON / features) * features**-0.5
+
+
+def _isolated(
+    recur: Callable[..., tuple[Array, Array]], segments: Array | None, *inputs: Array
+) -> tuple[Array, Array]:
+    """`recur(*inputs)`, where a NaN or an infinity reaches only the rest of its own segment.
+
+    The products within a chunk would spread it over the row, as 0 * NaN is NaN. In float16, one
+    overflow in the padding would be enough. So it goes in as 0, and what it reaches is set to NaN.
+    """
+    if segments is None:
+        return recur(*inputs)
+    is_bad = functools.reduce(jnp.logical_or, (~jnp.isfinite(x).all(-1) for x in inputs))
+    y, state = recur(*(jnp.where(jnp.isfinite(x), x, 0) for x in inputs))
+    index = jax.lax.broadcast_to_rank(jnp.arange(is_bad.shape[-1]), is_bad.ndim)
+    last_bad = jax.lax.cummax(jnp.where(is_bad, index, -1), is_bad.ndim - 1)
+    is_lost = (index - last_bad <= segment_positions(segments))[..., None, None]
+    return jnp.where(is_lost, jnp.nan, y), jnp.where(is_lost[..., -1:, :, :], jnp.nan, state)
 
 
 class GatedDeltaNet(nn.Module):
@@ -143,17 +163,20 @@ class GatedDeltaNet(nn.Module):
             jax.lax.broadcast_to_rank(widen(p[...]), a.ndim) for p in (self.A_log, self.dt_bias)
         )
         log_decay, beta = -ops.exp(rate) * ops.softplus(widen(a) + bias), ops.sigmoid(widen(b))
+        log_decay = jnp.maximum(log_decay, FORGET)  # -inf is a valid decay, and no overflow
+
+        def delta_rule(y: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
+            keys, _ = _widths(spec)
+            q, k, v = jnp.split(y, [keys, 2 * keys], -1)
+            q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))
+            v = _heads(v, spec.value_heads)
+            return ops.gated_delta_rule(q, k, v, log_decay, beta, matrices, segment_ids=segments)
 
         def recur(mixed: Array) -> tuple[Array, State]:
             kernel = self.conv1d.kernel[...][:, 0].astype(dtype)
             y, last = short_convolution(mixed, kernel, earlier, segments)
-            keys, _ = _widths(spec)
-            q, k, v = jnp.split(_ACTIVATIONS[self.activation](y), [keys, 2 * keys], -1)
-            q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))
-            v = _heads(v, spec.value_heads)
-            y, final = ops.gated_delta_rule(
-                q, k, v, log_decay, beta, matrices, segment_ids=segments
-            )
+            y = _ACTIVATIONS[self.activation](y)
+            y, final = _isolated(delta_rule, segments, y, log_decay, beta)
             return y.astype(dtype), (last if earlier is None else last.astype(earlier.dtype), final)
 
         def contract(y: Array, gate: Array) -> Array:

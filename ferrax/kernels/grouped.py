@@ -22,7 +22,7 @@ def backward(g: Array, saved: Any, precision: Any, form: ModuleType) -> dict[str
     x, kernels, sizes = saved
 
     def of_kernels(x: Array, g: Array, sizes: Array) -> Array:
-        groups = locate(sizes, len(x))
+        groups = locate(sizes, x.shape[0])
         if not x.size or not kernels.size:
             return filled(groups, kernels.shape, accumulator(x.dtype), x)
         return form.kernels_gradient(x, g, groups, precision=precision)
@@ -37,9 +37,9 @@ def _product(
     x: Array, kernels: Array, sizes: Array, transpose: bool, precision: Any, form: ModuleType
 ) -> Array:
     def run(x: Array, kernels: Array, sizes: Array) -> Array:
-        groups = locate(sizes, len(x))
+        groups = locate(sizes, x.shape[0])
         if not x.size or not kernels.size:
-            return filled(groups, (len(x), kernels.shape[1 if transpose else 2]), x.dtype, x)
+            return filled(groups, (x.shape[0], kernels.shape[1 if transpose else 2]), x.dtype, x)
         return form.product(x, kernels, groups, transpose=transpose, precision=precision)
 
     return _on_any_mesh(run, jax.typeof(x).sharding.spec[:1], x, kernels, sizes)

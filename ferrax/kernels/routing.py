@@ -44,7 +44,8 @@ def on_each_device(fn: Callable[[Any, Array], T], weights: Any, tokens: Array) -
     # What an automatic axis divides is not known while tracing, so it takes tokens if it can.
     axes = jax.tree.leaves(like.sharding.spec[0])
     for axis in mesh.auto_axes:
-        if mesh.shape[axis] > 1 and not len(tokens) % math.prod(map(mesh.shape.get, (*axes, axis))):
+        devices = math.prod(map(mesh.shape.get, (*axes, axis)))
+        if mesh.shape[axis] > 1 and tokens.shape[0] % devices == 0:
             axes.append(axis)
     if not axes and not mesh.explicit_axes:
         return fn(weights, tokens)
@@ -66,7 +67,7 @@ def route(chosen: Array, count: int) -> Route:
     """The route of tokens that chose the experts `chosen`, out of `count`."""
     flat = chosen.ravel()
     choices = jnp.argsort(flat).astype(jnp.int32)
-    index = jnp.arange(len(flat), dtype=jnp.int32)
+    index = jnp.arange(flat.size, dtype=jnp.int32)
     rows = jnp.zeros_like(choices).at[choices].set(index, unique_indices=True)
     sizes = jnp.sum(flat[:, None] == jnp.arange(count)[None], 0, dtype=jnp.int32)
     return Route(choices, rows.reshape(chosen.shape), sizes)

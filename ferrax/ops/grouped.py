@@ -86,9 +86,9 @@ def grouped_matmul(
     """
     x, kernels, sizes = jnp.asarray(x), jnp.asarray(kernels), jnp.asarray(group_sizes).astype(int)
     dtype = jnp.result_type(x, kernels)
-    ends, row = jnp.cumsum(sizes)[:, None, None], jnp.arange(len(x))[None, :, None]
+    ends, row = jnp.cumsum(sizes)[:, None, None], jnp.arange(x.shape[0])[None, :, None]
     is_member = (ends - sizes[:, None, None] <= row) & (row < ends)
     apart = jnp.where(is_member, x[None], 0)
     y = jnp.matmul(apart, kernels, precision=precision, preferred_element_type=accumulator(dtype))
-    is_valid = jnp.all(sizes >= 0) & jnp.all(ends <= len(x))
+    is_valid = jnp.all((sizes >= 0) & (ends >= 0) & (ends <= x.shape[0]))  # a sum may overflow
     return (jnp.where(is_member, y, 0).sum(0) * jnp.where(is_valid, 1, jnp.nan)).astype(dtype)

@@ -168,3 +168,19 @@ def test_jitter_is_bounded_new_at_each_call_and_off_in_evaluation():
 def test_a_bad_specification_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         dataclasses.replace(SPEC, **change)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["portable", "cpu"])
+def test_an_export_takes_any_batch(form):
+    def step(run, x):
+        y, pullback = jax.vjp(lambda params, x: run(params, x)[0], weights(), x)
+        return y, pullback(jnp.cos(y))
+
+    ours = functools.partial(step, functools.partial(sparse, built()))
+    with fx.implementation(form):
+        exported = fx.export(ours, normal(2, 3, WIDTH), symbolic_batch=True, platforms=["cpu"])
+    for batch in (1, 90):
+        x = normal(batch, 3, WIDTH)
+        want = in_float64(functools.partial(step, functools.partial(dense, SPEC)), x)
+        assert_close(exported.call(x), want, terms=max(TERMS, 3 * batch))

@@ -236,3 +236,8 @@ def test_second_derivative_through_tiles_and_remat(form):
         got = quick_jit(functools.partial(second, ours))(*arrays(*MANY)[1:])
     want = in_float64(functools.partial(second, by_rows), *arrays(*MANY)[1:])
     assert_close(got, want, terms=8)
+
+
+def test_the_plain_body_notices_a_sum_that_overflows():
+    run = quick_jit(ops.grouped_matmul.rule.body)
+    assert np.isnan(run(*arrays(3, 2)[1:], np.array([1, 2**31 - 1], np.int32))).all()

@@ -116,6 +116,9 @@ def _differentiable(fn: Callable[..., Array], plain: Callable[..., Array]) -> Ca
     """`fn`, with the derivative of `plain`, as JAX cannot reverse a loop of unknown length."""
 
     def run(a: Array, b: Array, groups: Groups, **options: Any) -> Array:
+        if jax.export.is_symbolic_dim(a.shape[0]):  # the sizes of the tiles follow from the rows
+            return plain(a, b, groups, **options)
+
         def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
             bilinear = functools.partial(plain, groups=primals[2], **options)
             return ruled(*primals), jax.jvp(bilinear, primals[:2], tangents[:2])[1]

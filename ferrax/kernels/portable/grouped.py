@@ -24,6 +24,8 @@ _ALIGNMENT = 8
 _FEW_ROWS = 256
 # The most elements of kernels that are copied at a time, unless two kernels are larger.
 _COPIED = 2**26
+# The rows of a tile in an export for any number of rows. A guess, between decoding and training.
+_SYMBOLIC_TILE = 64
 
 
 class Groups(NamedTuple):
@@ -75,6 +77,8 @@ def _after(groups: Groups, rows: Array | int) -> Groups:
 
 
 def _tile_size(rows: int, count: int) -> int:
+    if jax.export.is_symbolic_dim(rows):
+        return _SYMBOLIC_TILE
     if rows <= _FEW_ROWS:
         return rows
     size = max(int(_PADDING * rows / count), 1)
@@ -117,6 +121,9 @@ def _over_the_rest(
 
         return jax.lax.scan(body, total, jax.tree.map(lambda x: x.reshape(-1, batch), tiles))[0]
 
+    if jax.export.is_symbolic_dim(rows):
+        tiles, _ = cut(groups, -(-groups.sizes // size), size, (needed // most + 1) * most)
+        return run(total, tiles, size, most)
     if (pairs := (needed - count) // 2) >= most:
         batch = min(batches, key=lambda n: pairs % n)
         pairs -= pairs % batch
@@ -131,8 +138,8 @@ def _over_the_rest(
 
 def product(x: Array, kernels: Array, groups: Groups, transpose: bool, precision: Any) -> Array:
     """Each row of `x` times its group's kernel, or times the transpose of that."""
-    rows, count = len(x), len(kernels)
-    if rows < count and rows <= _FEW_ROWS:
+    rows, count = x.shape[0], len(kernels)
+    if not jax.export.is_symbolic_dim(rows) and rows < count and rows <= _FEW_ROWS:
         return _row_by_row(x, kernels, groups, transpose)
 
     def write(y: Array, kernels: Array, places: Array) -> Array:
@@ -166,7 +173,7 @@ def _row_by_row(x: Array, kernels: Array, groups: Groups, transpose: bool) -> Ar
 
 def kernels_gradient(x: Array, g: Array, groups: Groups, precision: Any) -> Array:
     """x.T @ g over each group's rows, in at least float32."""
-    rows, wide = len(x), accumulator(x.dtype)
+    rows, wide = x.shape[0], accumulator(x.dtype)
 
     def products(places: Array) -> Array:
         operands = _take(x, places), _take(g, places)

@@ -204,6 +204,8 @@ def gated_delta_rule(
     The state stays bounded if `log_decay <= 0` and `0 <= beta * |k|^2 <= 2`, so normalize k first.
     A `log_decay` of -inf forgets everything. Both passes take `chunk_size` tokens at a time, a
     power of two that is by default chosen for the device, and one state is saved for each chunk.
+    A positive `log_decay` that multiplies the state by more than 64 within a chunk gives NaN, as
+    rounding would grow with it. A smaller `chunk_size` avoids that.
 
     The state restarts at 0 wherever `segment_ids` changes, so packed examples are independent. The
     exception is a NaN or an infinity, which can reach the other tokens of its row and head.

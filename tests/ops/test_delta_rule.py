@@ -184,3 +184,24 @@ def test_bad_arguments_are_named(change, message):
     del xs["state"]
     with pytest.raises(ValueError, match=message):
         ops.gated_delta_rule(**{**xs, **change})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("implementation", ["portable", "cpu"])
+def test_growth_that_would_swamp_a_chunk_gives_nan(implementation):
+    """The corrections keep the true state small, however much the decay would let it grow."""
+    q, k, v = (normal(128, 1, 4, seed=seed) for seed in range(3))
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    log_decay, state, want = np.full((128, 1), 0.15, np.float32), np.zeros((4, 4)), []
+    for query, key, value in zip(q[:, 0], k[:, 0], v[:, 0], strict=True):
+        state = state * np.exp(float(log_decay[0, 0]))
+        state = state + np.outer(key, value - key @ state)
+        want.append(query[None] @ state / 2)
+
+    def run(chunk_size):
+        op = quick_jit(functools.partial(ops.gated_delta_rule, chunk_size=chunk_size))
+        with fx.implementation(implementation):
+            return op(q, k, v, log_decay, np.ones_like(log_decay))[0]
+
+    assert np.isnan(run(None)[-1]).all()
+    assert_close(run(4), np.array(want), terms=128)

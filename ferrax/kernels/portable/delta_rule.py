@@ -23,6 +23,9 @@ from ferrax.rules.arrays import vary_with, widen
 
 # Its exponential is 0 in every dtype, and unlike -inf it can be multiplied by the 0 of a mask.
 FORGET = -1e4
+# With a positive log_decay, terms that have grown by some factor must cancel, and rounding grows
+# with them. In float32, growth by 600 within a chunk gave errors of 1e-4, and by 4e5 of 4%.
+_MOST_GROWTH = 64
 _EXACT = jax.lax.Precision.HIGHEST
 
 
@@ -165,7 +168,8 @@ class Passes:
         # the digits of every weak decay that follows a strong one.
         so_far = _lower(jnp.broadcast_to(log_decay.mT, scores.shape))
         later = jnp.tri(size, size, -1, dtype=q.dtype)
-        between = _lower(exp(jnp.tensordot(so_far, later, 1, precision=_EXACT)))
+        between = exp(jnp.tensordot(so_far, later, 1, precision=_EXACT))
+        between = _lower(jnp.where(between > _MOST_GROWTH, jnp.nan, between))
         return Chunk(
             self.scale * q,
             k,

@@ -52,6 +52,8 @@ def on_each_device(fn: Callable[[Any, Array], T], weights: Any, tokens: Array) -
     if mesh.explicit_axes:
         weights = jax.sharding.reshard(weights, jax.NamedSharding(mesh, jax.P()))
         tokens = jax.sharding.reshard(tokens, jax.NamedSharding(mesh, jax.P(like.sharding.spec[0])))
+    if mesh.manual_axes:  # JAX cannot lower the gradient of this shard_map inside the caller's
+        return fn(weights, tokens)
     rows, manual = jax.P(tuple(axes) or None), {*axes, *mesh.explicit_axes}
     return jax.shard_map(
         fn, mesh=mesh, axis_names=manual, in_specs=(jax.P(), rows), out_specs=rows

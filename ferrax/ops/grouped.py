@@ -90,5 +90,5 @@ def grouped_matmul(
     is_member = (ends - sizes[:, None, None] <= row) & (row < ends)
     apart = jnp.where(is_member, x[None], 0)
     y = jnp.matmul(apart, kernels, precision=precision, preferred_element_type=accumulator(dtype))
-    is_valid = jnp.all((sizes >= 0) & (ends >= 0) & (ends <= x.shape[0]))  # a sum may overflow
+    is_valid = jnp.all((sizes >= 0) & (sizes <= x.shape[0])) & jnp.all(ends <= x.shape[0])
     return (jnp.where(is_member, y, 0).sum(0) * jnp.where(is_valid, 1, jnp.nan)).astype(dtype)

@@ -184,3 +184,21 @@ def test_an_export_takes_any_batch(form):
         x = normal(batch, 3, WIDTH)
         want = in_float64(functools.partial(step, functools.partial(dense, SPEC)), x)
         assert_close(exported.call(x), want, terms=max(TERMS, 3 * batch))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_inside_a_shard_map_over_some_of_the_axes(kind):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
+    inputs, rows = (weights(), normal(4, 3, WIDTH), normal(4, 3) < 1), jax.P("data")
+    specs, block = (jax.P(), rows, rows), built()
+
+    @jax.shard_map(mesh=mesh, axis_names={"data"}, in_specs=specs, out_specs=(rows, jax.P()))
+    def local(params, x, real):
+        y, load = sparse(block, params, x, real)
+        return y, jax.lax.psum(load, "data")
+
+    placed = jax.device_put(inputs, tuple(NamedSharding(mesh, spec) for spec in specs))
+    got = quick_jit(functools.partial(with_gradients, local))(*placed)
+    plain = functools.partial(with_gradients, functools.partial(dense, SPEC))
+    assert_close(got, in_float64(plain, *inputs), terms=TERMS)

@@ -165,7 +165,7 @@ class GatedDeltaNet(nn.Module):
         log_decay, beta = -ops.exp(rate) * ops.softplus(widen(a) + bias), ops.sigmoid(widen(b))
         log_decay = jnp.maximum(log_decay, FORGET)  # -inf is a valid decay, and no overflow
 
-        def delta_rule(y: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
+        def delta_rule(y: Array, log_decay: Array, beta: Array) -> Any:
             keys, _ = _widths(spec)
             q, k, v = jnp.split(y, [keys, 2 * keys], -1)
             q, k = (_unit_length(_heads(y, spec.key_heads)) for y in (q, k))

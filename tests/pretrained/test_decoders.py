@@ -157,7 +157,7 @@ def test_logits(variant, tmp_path):
     assert_same_logits(fx.models.load(tmp_path), theirs)
 
 
-@cases([*FAMILIES, "qwen3_moe, irregular"], in_ci=("gemma2", "mixtral", "qwen3_5_text"))
+@cases([*FAMILIES, "qwen3_moe, irregular"], in_ci=("gemma2", "mixtral"))
 def test_the_loss_and_each_parameter_s_gradient(variant, tmp_path):
     """The rows are padded on the right, and the loss includes that of a router."""
     theirs, ours = written(variant, tmp_path), fx.models.load(tmp_path, remat="," in variant)
@@ -200,7 +200,7 @@ def test_packed_and_padded_examples_get_the_logits_that_they_get_alone(variant, 
         assert_close(got[at], their_logits(theirs, IDS[at])[0], terms=HIDDEN)
 
 
-@cases(in_ci=("gemma3_text", "phi3", "qwen3_moe"))
+@cases(in_ci=("phi3",))
 def test_greedy_tokens_from_ragged_prompts(variant, tmp_path):
     """For phi3, two of the sequences outgrow the short positions, at different steps."""
     theirs, ours = written(variant, tmp_path), fx.models.load(tmp_path)

@@ -43,7 +43,7 @@ VARIANTS = {
     "vit alone": ("ViT", "Model", IMAGE),
 }
 # These compile the longest, and differ from another variant in little but a table of names.
-HEAVY = {"llama 3", "mistral", "gpt2", "distilbert", "bert alone", "vit alone"}
+HEAVY = {"llama 3", "mistral", "qwen2", "gpt2", "distilbert", "bert alone", "vit alone"}
 IDS = np.random.default_rng(0).integers(40, size=(2, 12))
 IDS[0, :3] = 3, 0, 1  # the padding tokens, whose embeddings get no gradient
 REAL = np.arange(12) < np.array([[12], [7]])

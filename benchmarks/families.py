@@ -9,16 +9,14 @@ imports. The first and the last loss show that all did the same work.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from finetuning import resident
+from finetuning import pytorch_step, resident, timed
 
 LENGTH, VOCABULARY, RATE, WEIGHT_DECAY = 1024, 4096, 1e-4, 1e-4
 FAMILIES = ("qwen3_5_text", "qwen3_moe")
@@ -87,15 +85,7 @@ def pytorch(folder: str, ids: np.ndarray, mode: str) -> Callable[[], float]:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=WEIGHT_DECAY, fused=True)
     model = torch.compile(model, dynamic=False) if mode == "compiled" else model
     tokens = torch.tensor(ids)
-
-    def step() -> float:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
+    return lambda: pytorch_step(model, optimizer, tokens)
 
 
 def contend(
@@ -109,18 +99,8 @@ def contend(
     before = resident("VmRSS")
     ids = np.random.default_rng(0).integers(VOCABULARY, size=(batch, LENGTH))
     step = ferrax(folder, ids) if library == "Ferrax" else pytorch(folder, ids, mode)
-    losses, seconds, processor = [], [], []
-    for _ in range(1 + rounds):
-        start = time.perf_counter(), time.process_time()
-        losses.append(step())
-        seconds.append(time.perf_counter() - start[0])
-        processor.append(time.process_time() - start[1])
-    return {
-        "losses": (losses[0], losses[-1]),
-        "first": (seconds[0], processor[0]),
-        "later": [statistics.median(x[1:]) for x in (seconds, processor)],
-        "bytes": resident("VmHWM") - before,
-    }
+    losses, times = timed(step, rounds)
+    return {"losses": (losses[0], losses[-1]), **times, "bytes": resident("VmHWM") - before}
 
 
 def measured(family: str, folder: str, library: str, mode: str, batch: int, rounds: int) -> Any:

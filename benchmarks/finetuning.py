@@ -30,6 +30,26 @@ def resident(field: str) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
+def timed(call: Callable[[], Any], rounds: int) -> tuple[list[Any], dict[str, Any]]:
+    """Each call's result, and the wall and CPU seconds of the first call and of the later ones."""
+    results, seconds, processor = [], [], []
+    for _ in range(1 + rounds):
+        start = time.perf_counter(), time.process_time()
+        results.append(call())
+        seconds.append(time.perf_counter() - start[0])
+        processor.append(time.process_time() - start[1])
+    later = [statistics.median(x[1:] or x) for x in (seconds, processor)]
+    return results, {"first": (seconds[0], processor[0]), "later": later}
+
+
+def pytorch_step(model: Any, optimizer: Any, tokens: Any) -> float:
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
 def lora_step(model: Any) -> tuple[Any, Any]:
     """Add adapters to a Ferrax model, and return its compiled step and its optimizer."""
     import optax
@@ -95,11 +115,7 @@ def pytorch(source: str, ids: np.ndarray, mode: str) -> Calls:
         model = torch.compile(model, dynamic=False) if mode == "compiled" else model
 
     def step() -> float:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
+        return pytorch_step(model, optimizer, tokens)
 
     @torch.inference_mode()
     def generate() -> list[int]:
@@ -122,18 +138,8 @@ def contend(source: str, library: str, mode: str, rounds: int) -> dict[str, Any]
     before = resident("VmRSS")
     ids = np.random.default_rng(0).integers(1000, size=(BATCH, LENGTH))
     calls = (ferrax if library == "Ferrax" else pytorch)(source, ids, mode)
-    results, seconds, processor = [], [], []
-    for _ in range(1 + rounds):
-        start = time.perf_counter(), time.process_time()
-        results.append(calls["generate" in mode]())
-        seconds.append(time.perf_counter() - start[0])
-        processor.append(time.process_time() - start[1])
-    return {
-        "result": results[0],
-        "first": (seconds[0], processor[0]),
-        "later": [statistics.median(x[1:] or x) for x in (seconds, processor)],
-        "bytes": resident("VmHWM") - before,
-    }
+    results, times = timed(calls["generate" in mode], rounds)
+    return {"result": results[0], **times, "bytes": resident("VmHWM") - before}
 
 
 def measured(source: str, library: str, mode: str, rounds: int) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from jax import Array
 
 from ferrax import nn
 from ferrax._util.nodes import dotted
+from ferrax.nn.lora import FIELDS
 
 Block = TypeVar("Block", bound=nnx.Module)
 Carry = TypeVar("Carry")
-_FIELDS = ("kernel", "bias", "scale")
 
 
 def dropout(rate: float, rngs: nnx.Rngs) -> nn.Dropout:
@@ -90,7 +90,7 @@ def layer_paths(block: nnx.Module) -> list[str]:
     """The paths of a block's layers that hold weights, and of the parameters that are in none."""
     paths = (path for path, x in nnx.iter_graph(block) if isinstance(x, nnx.Param))
     own = (path for path in paths if "lora" not in path)
-    return list(dict.fromkeys(dotted(p[:-1] if p[-1] in _FIELDS else p) for p in own))
+    return list(dict.fromkeys(dotted(p[:-1] if p[-1] in FIELDS else p) for p in own))
 
 
 def chain(blocks: Any, x: Array, remat: bool, **options: Any) -> Array:

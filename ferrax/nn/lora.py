@@ -30,7 +30,7 @@ from ferrax.nn.linear import (
 )
 from ferrax.rules.arrays import accumulator
 
-_FIELDS = ("kernel", "bias", "scale")  # the parameters of a layer that may be trained whole
+FIELDS = ("kernel", "bias", "scale")  # the parameters of a layer that may be trained whole
 
 
 def add_lora(
@@ -115,7 +115,7 @@ def merge_lora(model: nnx.Module) -> None:
     for _, layer in list(nnx.iter_modules(model)):
         if hasattr(layer, "_has_merged_adapters"):  # its weights are no longer its checkpoint's
             setattr(layer, "_has_merged_adapters", True)  # noqa: B010
-        for field in _FIELDS:
+        for field in FIELDS:
             if isinstance(getattr(layer, field, None), nnx.LoRAParam):
                 _retype(layer, field, nnx.Param)
 
@@ -124,7 +124,7 @@ def train_whole(model: nnx.Module, paths: Collection[str] = ()) -> None:
     """Make `nnx.LoRAParam`s of these parameters, and of the layers that are trained whole."""
     modules, heads = list(nnx.iter_modules(model)), _exceptions(model, "whole")
     for path, layer in modules:
-        for field in _FIELDS:
+        for field in FIELDS:
             chosen = path in heads or dotted((*path, field)) in paths
             if chosen and isinstance(getattr(layer, field, None), nnx.Param):
                 _retype(layer, field, nnx.LoRAParam)

@@ -75,12 +75,17 @@ def validate_segments(segment_ids: Any, q: Any, k: Any) -> None:
         raise ValueError(f"segment_ids must hold one integer a token, in the shape {q.shape[:-2]}.")
 
 
+def segment_starts(segment_ids: ArrayLike) -> Array:
+    """True where a token's id differs from the one before it, along the last axis."""
+    ids = jnp.asarray(segment_ids)
+    return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
+
+
 def segment_positions(segment_ids: ArrayLike) -> Array:
     """Each token's position in its run of equal ids, along the last axis."""
     ids = jnp.asarray(segment_ids)
     index = jax.lax.broadcast_to_rank(jnp.arange(ids.shape[-1]), ids.ndim)
-    starts = ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
-    return index - jax.lax.cummax(jnp.where(starts, index, 0), ids.ndim - 1)
+    return index - jax.lax.cummax(jnp.where(segment_starts(ids), index, 0), ids.ndim - 1)
 
 
 def _validate_dropout(rate: float, rng: Any) -> None:

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from ferrax._util.arguments import is_count
 from ferrax.kernels.cpu import delta_rule as cpu
 from ferrax.kernels.portable.delta_rule import FORGET, Passes, Tokens, join, repeated, split
+from ferrax.ops.attention import segment_starts, validate_segments
 from ferrax.rules import Implementation, rule
 from ferrax.rules.arrays import accumulator, is_sharded, vary_with, widen
 
@@ -53,11 +54,8 @@ def _validate(
             f"initial_state must have shape {_state_shape(k, v)}, "
             "which is (batch..., heads, key_features, value_features)."
         )
-    if segment_ids is not None and not (
-        jnp.issubdtype(jnp.result_type(segment_ids), jnp.integer)
-        and np.shape(segment_ids) == q.shape[:-2]
-    ):
-        raise ValueError(f"segment_ids must hold one integer a token, in the shape {q.shape[:-2]}.")
+    if segment_ids is not None:
+        validate_segments(segment_ids, q, k)
     if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
         raise ValueError("scale must be a finite Python number. To learn one, multiply q by it.")
     if chunk_size is not None and not (is_count(chunk_size) and int(chunk_size).bit_count() == 1):
@@ -66,11 +64,6 @@ def _validate(
 
 def _scale(scale: float | None, q: Array) -> float:
     return q.shape[-1] ** -0.5 if scale is None else float(scale)
-
-
-def _restarts(segment_ids: Any) -> Array:
-    ids = jnp.asarray(segment_ids)
-    return ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], -1)
 
 
 def _laid_out(
@@ -125,7 +118,7 @@ def _forward(
         size = min(size, 1 << max(length - 1, 0).bit_length())
     log_decay = jnp.maximum(widen(log_decay), FORGET)
     if segment_ids is not None:
-        log_decay = jnp.where(_restarts(segment_ids)[..., None], FORGET, log_decay)
+        log_decay = jnp.where(segment_starts(segment_ids)[..., None], FORGET, log_decay)
     arrays = _as_given(q, like["q"]), _as_given(k, like["k"]), log_decay[..., None], beta[..., None]
     tokens = Tokens(*(split(x, size) for x in arrays))
     y, state, saved = passes(_scale(scale, q), precision).forward(tokens, split(v, size), state)
@@ -236,7 +229,7 @@ def gated_delta_rule(
         return state, jnp.sum(state * q[..., None], -2)
 
     arrays = repeated(q, group, -2), repeated(k, group, -2), v, log_decay, beta
-    restarts = None if segment_ids is None else _restarts(segment_ids)
+    restarts = None if segment_ids is None else segment_starts(segment_ids)
     tokens = jax.tree.map(lambda x: jnp.moveaxis(widen(x), time, 0), (arrays, restarts))
     state, y = jax.lax.scan(step, state, tokens)
     y = _scale(scale, q) * jnp.moveaxis(y, 0, time)

@@ -15,7 +15,7 @@ from ferrax.rules import rule
 _Function = Callable[[Array], Array]
 
 # Each activation, with its slope.
-_ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
+ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
     "silu": (swish, lambda x: _swish_slope(jnp.clip(x, -_SATURATION, _SATURATION))),
     "gelu": (lambda x: gelu(x, False), functools.partial(_gelu_slope, approximate=False)),
     "gelu_tanh": (gelu, functools.partial(_gelu_slope, approximate=True)),
@@ -23,20 +23,20 @@ _ACTIVATIONS: dict[str, tuple[_Function, _Function]] = {
 
 
 def _validate(activation: str) -> None:
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, not {activation!r}.")
 
 
 @rule(
     grads={
-        "gate": lambda g, gate, x, activation: g * (x * _ACTIVATIONS[activation][1](gate)),
-        "x": lambda g, gate, activation: g * _ACTIVATIONS[activation][0](gate),
+        "gate": lambda g, gate, x, activation: g * (x * ACTIVATIONS[activation][1](gate)),
+        "x": lambda g, gate, activation: g * ACTIVATIONS[activation][0](gate),
     },
-    value=lambda gate, x, activation: _ACTIVATIONS[activation][0](gate) * x,
+    value=lambda gate, x, activation: ACTIVATIONS[activation][0](gate) * x,
     formula="gate: g * x * f'(gate); x: g * f(gate)",
     elementwise=True,
     validate=_validate,
-    samples=[{"gate": (8,), "x": (8,), "activation": name} for name in _ACTIVATIONS],
+    samples=[{"gate": (8,), "x": (8,), "activation": name} for name in ACTIVATIONS],
 )
 def gated_activation(
     gate: ArrayLike, x: ArrayLike, activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"

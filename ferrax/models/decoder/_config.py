@@ -8,9 +8,10 @@ from ferrax._util.arguments import require_between, require_counts
 from ferrax.models.decoder._experts import Experts
 from ferrax.models.decoder._recurrence import Recurrence
 from ferrax.models.decoder._rotary import Rotary
+from ferrax.ops.gating import ACTIVATIONS
 
 _CHOICES = {
-    "activation": ("silu", "gelu", "gelu_tanh"),
+    "activation": tuple(ACTIVATIONS),
     "norms": ("before", "after", "around"),
     "normalize_qk": (False, True, "joint"),
 }

@@ -18,16 +18,12 @@ from ferrax.kernels.portable.delta_rule import FORGET
 from ferrax.models.decoder import _parts
 from ferrax.ops.attention import segment_positions
 from ferrax.ops.delta_rule import RESULTS_OF_LOOP
+from ferrax.ops.gating import ACTIVATIONS
 from ferrax.ops.short_convolution import short_convolution
-from ferrax.rules.arrays import widen
+from ferrax.rules.arrays import accumulator, widen
 
 State = tuple[Array, ...]  # the last inputs of the convolution, and the recurrent state
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": ops.silu,
-    "gelu": functools.partial(ops.gelu, approximate=False),
-    "gelu_tanh": functools.partial(ops.gelu, approximate=True),
-}
 _LENGTH_EPSILON = 1e-6  # added to the squared length of each query and key
 
 
@@ -107,8 +103,8 @@ class GatedDeltaNet(nn.Module):
         param_dtype: DTypeLike,
         rngs: nnx.Rngs,
     ) -> None:
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, not {activation!r}.")
         self.spec, self.activation = spec, activation
         self.dtype = dtype  # without one, `precision=` would round A_log and dt_bias
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
@@ -141,7 +137,7 @@ class GatedDeltaNet(nn.Module):
         matrices = spec.value_heads, spec.key_features, spec.value_features
         return (
             jnp.zeros((*batch_shape, spec.conv_size - 1, 2 * keys + values), dtype),
-            jnp.zeros((*batch_shape, *matrices), jnp.promote_types(dtype, jnp.float32)),
+            jnp.zeros((*batch_shape, *matrices), accumulator(dtype)),
         )
 
     def __call__(
@@ -175,7 +171,7 @@ class GatedDeltaNet(nn.Module):
         def recur(mixed: Array) -> tuple[Array, State]:
             kernel = self.conv1d.kernel[...][:, 0].astype(dtype)
             y, last = short_convolution(mixed, kernel, earlier, segments)
-            y = _ACTIVATIONS[self.activation](y)
+            y = ACTIVATIONS[self.activation][0](y)
             y, final = _isolated(delta_rule, segments, y, log_decay, beta)
             return y.astype(dtype), (last if earlier is None else last.astype(earlier.dtype), final)
 

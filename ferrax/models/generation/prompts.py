@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ferrax.ops.attention import segment_starts
+
 
 def token_positions(real: Array | None, length: int, segments: Array | None = None) -> Array:
     """Each token's position in its segment, not counting the padding, at which `real` is false."""
@@ -15,7 +17,7 @@ def token_positions(real: Array | None, length: int, segments: Array | None = No
         return jnp.arange(length) if real is None else jnp.maximum(jnp.cumsum(real, -1) - 1, 0)
     counted = jnp.ones(segments.shape, int) if real is None else real.astype(int)
     total = jnp.cumsum(counted, -1)
-    earlier = jnp.where(_starts(segments), total - counted, 0)
+    earlier = jnp.where(segment_starts(segments), total - counted, 0)
     return jnp.maximum(total - 1 - jax.lax.cummax(earlier, earlier.ndim - 1), 0)
 
 
@@ -25,13 +27,9 @@ def example_lengths(ids: Array, real: Array | None, segments: Array | None) -> A
     if segments is None:
         return counted.sum(-1, keepdims=True)
     total, axis = jnp.cumsum(counted, -1), ids.ndim - 1
-    ends = _starts(segments[..., ::-1])[..., ::-1]
+    ends = segment_starts(segments[..., ::-1])[..., ::-1]
     last = jax.lax.cummin(jnp.where(ends, total, total[..., -1:]), axis, reverse=True)
-    return last - jax.lax.cummax(jnp.where(_starts(segments), total - counted, 0), axis)
-
-
-def _starts(segments: Array) -> Array:
-    return segments != jnp.concatenate([segments[..., :1], segments[..., :-1]], -1)
+    return last - jax.lax.cummax(jnp.where(segment_starts(segments), total - counted, 0), axis)
 
 
 def checked_segments(segment_ids: Any, ids: Array) -> Array | None:
@@ -44,7 +42,7 @@ def checked_segments(segment_ids: Any, ids: Array) -> Array | None:
             f"segment_ids must be integers in the shape of the token ids, {ids.shape}, not "
             f"{segments.dtype} {segments.shape}."
         )
-    return jnp.cumsum(_starts(segments), -1, jnp.int32)
+    return jnp.cumsum(segment_starts(segments), -1, jnp.int32)
 
 
 def checked_inputs(

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ferrax._util.arguments import require_counts
-from ferrax.models.pretrained.fields import ACTIVATIONS, Fields
+from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.tensors import Place
 
 # For each model_type: the start of its class names, and the variant that it is.
@@ -116,10 +116,10 @@ def options(config: Fields, new_head: bool) -> dict[str, Any]:
         for own, names in _FIELDS.items()
     }
     vocab_size = config.count("vocab_size", 50265 if roberta else 30522)
-    dropout = config.number(name["dropout"], 0.1, below=1)
+    dropout = config.rate(name["dropout"], 0.1)
     head_dropout = 0.2 if distilled else dropout
     if config.values.get(name["head_dropout"]) is not None:
-        head_dropout = config.number(name["head_dropout"], below=1)
+        head_dropout = config.rate(name["head_dropout"])
     sizes = BertConfig(
         vocab_size,
         variant=variant,
@@ -129,10 +129,10 @@ def options(config: Fields, new_head: bool) -> dict[str, Any]:
         num_heads=config.count(name["num_heads"], 12),
         num_layers=config.layers(name["num_layers"], 6 if distilled else 12),
         num_token_types=2 if distilled else config.count("type_vocab_size", 2),
-        activation=ACTIVATIONS[config.choice(name["activation"], "gelu", ACTIVATIONS)],
+        activation=config.activation(name["activation"], "gelu"),
         epsilon=1e-12 if distilled else config.number("layer_norm_eps", 1e-12),
         dropout=dropout,
-        attention_dropout=config.number(name["attention_dropout"], 0.1, below=1),
+        attention_dropout=config.rate(name["attention_dropout"], 0.1),
         head_dropout=head_dropout,
         pad_token_id=config.token("pad_token_id", int(roberta), vocab_size),
     )

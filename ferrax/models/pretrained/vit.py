@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ferrax._util.arguments import is_count, require_counts
-from ferrax.models.pretrained.fields import ACTIVATIONS, Fields
+from ferrax.models.pretrained.fields import Fields
 from ferrax.models.pretrained.tensors import Place
 
 _CLASSIFIER, _ENCODER = "ViTForImageClassification", "ViTModel"
@@ -96,10 +96,10 @@ def options(config: Fields) -> dict[str, Any]:
         mlp_features=config.count("intermediate_size", 3072),
         num_heads=heads,
         num_layers=config.layers("num_hidden_layers", 12),
-        activation=ACTIVATIONS[config.choice("hidden_act", "gelu", ACTIVATIONS)],
+        activation=config.activation("hidden_act", "gelu"),
         epsilon=config.number("layer_norm_eps", 1e-12),
-        dropout=config.number("hidden_dropout_prob", 0.0, below=1),
-        attention_dropout=config.number("attention_probs_dropout_prob", 0.0, below=1),
+        dropout=config.rate("hidden_dropout_prob", 0.0),
+        attention_dropout=config.rate("attention_probs_dropout_prob", 0.0),
         qkv_bias=config.flag("qkv_bias", True),
     )
     return {"config": sizes, "labels": config.labels() if classifies else None}

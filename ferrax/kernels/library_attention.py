@@ -16,12 +16,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from ferrax.kernels.portable.attention import on_auto_axes
+from ferrax.kernels.portable.packing import Tree
 from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.kernels.portable.tiles import Arrays
 from ferrax.rules.arrays import widen
 from ferrax.rules.implementations import REFUSED_BY_JAX
 
 LENGTHS = frozenset({"query_seq_lengths", "key_value_seq_lengths"})
+PACKING = frozenset({"segment_ids", "subtree_sizes"})
 # A kernel cannot give masked keys a weight. It takes a `mask_value` only so low that a query would
 # have to be out of all range to leave them one, and such a query gets NaN.
 _HIGHEST_FILL = {"bfloat16": -5e8, "float16": -3e4}
@@ -260,7 +262,10 @@ def visible(operands: Arrays, settings: Settings) -> Array:
         ids = operands["segment_ids"].reshape(-1, 1, queries)
         mask &= ids[..., None] == ids[..., None, :]
     distance = column - row - jnp.asarray(operands.get("query_offset", 0), jnp.int32)
-    if settings.behind is not None:
+    if "subtree_sizes" in operands:
+        tree = Tree.of(operands["subtree_sizes"].reshape(-1, 1, queries), settings.behind)
+        mask &= tree.mask(0, 0, queries)
+    elif settings.behind is not None:
         mask &= distance >= -settings.behind
     if settings.ahead is not None:
         mask &= distance <= settings.ahead

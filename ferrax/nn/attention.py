@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from ferrax._util.arguments import require_counts
+from ferrax.kernels.portable.packing import depths
 from ferrax.nn import cache
 from ferrax.nn.dropout import next_key
 from ferrax.nn.linear import _Projection
@@ -21,8 +22,8 @@ from ferrax.nn.positions import RoPE
 from ferrax.ops.attention import (
     dot_product_attention,
     segment_positions,
+    validate_packing,
     validate_scores,
-    validate_segments,
 )
 from ferrax.rules.arrays import is_float
 
@@ -107,6 +108,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
         qkv_sharding: Any = None,
         input_positions: Array | None = None,
         segment_ids: Array | None = None,
+        subtree_sizes: Array | None = None,
     ) -> Array:
         """Attend from `inputs_q` to `inputs_k` and `inputs_v`, which default to `inputs_q` and
         `inputs_k` in turn.
@@ -128,6 +130,8 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
                 from 0, or when decoding from the number of cached tokens.
             segment_ids: For examples packed into one row, integers `(batch..., length)`. A token
                 sees only those with its id, and the default positions restart at each new id.
+            subtree_sizes: For causal examples that share their prefixes, as in the op. The default
+                positions then follow the tree.
         """
         if inputs_k is None and inputs_v is not None:
             raise ValueError(
@@ -147,12 +151,15 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
 
         decode = self.decode if decode is None else decode
         offset = self._cached_tokens(q, k) if decode else None
-        if segment_ids is not None:
+        given = {"subtree_sizes": subtree_sizes, "segment_ids": segment_ids}
+        packing: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        for name, x in packing.items():
             if decode:
-                raise ValueError("A cache holds one example a row, so decode without segment_ids.")
-            validate_segments(segment_ids, q, k)
+                raise ValueError(f"A cache holds one example a row, so decode without {name}.")
+            validate_packing(name, x, q, k)
             if self.rope is not None and input_positions is None:
-                input_positions = segment_positions(segment_ids)
+                positions = depths if name == "subtree_sizes" else segment_positions
+                input_positions = positions(jnp.asarray(x))
         if self.rope is not None:
             start = offset if input_positions is None else None
             q, k = (self.rope._rotate_heads(x, input_positions, start) for x in (q, k))
@@ -172,7 +179,7 @@ class MultiHeadAttention(Module, nnx.MultiHeadAttention):
             # Tokens that fill the whole cache start at 0. Without an offset, the op can skip the
             # scores that causality masks.
             query_offset=None if length == keys else offset,
-            segment_ids=segment_ids,
+            **packing,
         )
 
         def attend(v: Array, **dropout: Any) -> Array:

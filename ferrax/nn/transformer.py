@@ -166,6 +166,7 @@ class TransformerEncoderBlock(_Block):
         decode: bool | None = None,
         input_positions: Array | None = None,
         segment_ids: Array | None = None,
+        subtree_sizes: Array | None = None,
         deterministic: bool | None = None,
     ) -> Array:
         """`x` is `(batch..., length, features)`. The rest is as in `MultiHeadAttention`."""
@@ -179,6 +180,7 @@ class TransformerEncoderBlock(_Block):
             decode=decode,
             input_positions=input_positions,
             segment_ids=segment_ids,
+            subtree_sizes=subtree_sizes,
         )
         return self._mlp(x, deterministic)
 

@@ -58,6 +58,7 @@ DISCRETE = (
     "query_seq_lengths",
     "key_value_seq_lengths",
     "segment_ids",
+    "subtree_sizes",
     "query_offset",
     "dropout_rng",
 )
@@ -94,6 +95,11 @@ def passes(forward: Callable[..., Any], backward: Callable[..., Any]) -> dict[st
     return {"forward": _on_operands(forward), "backward": back}
 
 
+def _two_branches(length: int, shared: int) -> np.ndarray:
+    index, middle = np.arange(length), (shared + length) // 2
+    return np.where((shared <= index) & (index < middle), middle, length) - index
+
+
 def _small_call(tile: int, operands: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """A call of about two tiles that takes a library down the same path, for its self-test.
 
@@ -119,6 +125,7 @@ def _small_call(tile: int, operands: dict[str, Any], settings: Settings) -> dict
         "query_seq_lengths": [queries, queries // 3],
         "key_value_seq_lengths": [keys // 2 + 1, keys],
         "segment_ids": np.arange(queries) // np.array([[queries // 3], [queries - 9]]),
+        "subtree_sizes": np.stack([_two_branches(queries, n) for n in (queries // 3, 9)]),
         "query_offset": 5,
     }
     if "mask" in operands:
@@ -149,6 +156,7 @@ def _small_cudnn_call(operands: dict[str, Any], settings: Settings) -> dict[str,
         "query_seq_lengths": [length - 9],
         "key_value_seq_lengths": [length - 5],
         "segment_ids": index // (length * 2 // 3),
+        "subtree_sizes": _two_branches(length, length // 3)[None],
         "mask": ((index < length // 2) | (index % 4 != 0))[None, None],
     }
     return sample | {name: mask for name, mask in masks.items() if name in operands}
@@ -164,6 +172,10 @@ _CUDNN = Implementation(
     samples=[
         {**dict.fromkeys("qkv", (1, 256, 2, 64)), "is_causal": True},
         {"q": (2, 200, 4, 64), "k": (2, 136, 2, 64), "v": (2, 136, 2, 64)},
+        {
+            **dict.fromkeys("qkv", (1, 96, 2, 64)),
+            **{"subtree_sizes": [_two_branches(96, 20)], "is_causal": True},
+        },
         {**dict.fromkeys("qkv", (1, 65, 2, 64)), "mask": np.tri(65, k=-1, dtype=bool)},
         {
             **dict.fromkeys("qkv", (1, 64, 2, 64)),

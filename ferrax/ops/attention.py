@@ -67,12 +67,12 @@ def _validate_lengths(name: str, lengths: Any, batch: tuple[int, ...], most: int
         raise ValueError(f"{name} holds {outside[0]}, but a length must be from 0 to {most}.")
 
 
-def validate_segments(segment_ids: Any, q: Any, k: Any) -> None:
+def validate_packing(name: str, x: Any, q: Any, k: Any) -> None:
+    """Check `segment_ids` or `subtree_sizes`."""
     if q.shape[-3] != k.shape[-3]:
-        raise ValueError("segment_ids needs one key a query. For cross-attention, pass a mask.")
-    integers = jnp.issubdtype(jnp.result_type(segment_ids), jnp.integer)
-    if not integers or np.shape(segment_ids) != q.shape[:-2]:
-        raise ValueError(f"segment_ids must hold one integer a token, in the shape {q.shape[:-2]}.")
+        raise ValueError(f"{name} needs one key a query. For cross-attention, pass a mask.")
+    if not jnp.issubdtype(jnp.result_type(x), jnp.integer) or np.shape(x) != q.shape[:-2]:
+        raise ValueError(f"{name} must hold one integer a token, in the shape {q.shape[:-2]}.")
 
 
 def segment_starts(segment_ids: ArrayLike) -> Array:
@@ -108,6 +108,8 @@ def _validate(
     query_seq_lengths: Any,
     key_value_seq_lengths: Any,
     segment_ids: Any,
+    subtree_sizes: Any,
+    is_causal: bool,
     local_window_size: Window,
     query_offset: Any,
     dropout_rate: float,
@@ -139,7 +141,11 @@ def _validate(
     if key_value_seq_lengths is not None:
         _validate_lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys)
     if segment_ids is not None:
-        validate_segments(segment_ids, q, k)
+        validate_packing("segment_ids", segment_ids, q, k)
+    if subtree_sizes is not None:
+        validate_packing("subtree_sizes", subtree_sizes, q, k)
+        if not is_causal or query_offset is not None:
+            raise ValueError("subtree_sizes needs is_causal=True, and no query_offset.")
     reach = sides(0 if local_window_size is None else local_window_size)
     if len(reach) != 2 or not all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in reach):
         raise ValueError("local_window_size must be a count of keys, or a pair (before, after).")
@@ -179,6 +185,10 @@ def _validate(
         },
         {**dict.fromkeys("qkv", (4, 1, 2)), "segment_ids": [1, 1, 2, 2], "is_causal": True},
         {
+            **{**dict.fromkeys("qkv", (5, 1, 2)), "subtree_sizes": [5, 1, 3, 2, 1]},
+            **{"is_causal": True, "local_window_size": 2},
+        },
+        {
             **{"q": (3, 2, 2), "k": (3, 1, 2), "v": (3, 1, 2), "bias": (3, 3)},
             **{"is_causal": True, "softcap": 1.5},
         },
@@ -197,6 +207,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    subtree_sizes: ArrayLike | None = None,
     local_window_size: Window = None,
     query_offset: ArrayLike | None = None,
     dropout_rate: float = 0.0,
@@ -239,6 +250,10 @@ def dot_product_attention(
         key_value_seq_lengths: For each example, how many keys are not padding.
         segment_ids: For examples packed into one row, integers `(batch..., length)`. A query sees
             only the keys with its own id.
+        subtree_sizes: For causal examples that share their prefixes, integers `(batch..., length)`.
+            The row lists trees of tokens depth first, and a key is seen by this many queries: its
+            own and its descendants'. So `[3, 1, 1]` is one token with two continuations. A window
+            is then measured along each example.
         local_window_size: Query i sees the keys from i - before to i + after, given
             `(before, after)` or one number for both.
         query_offset: For `is_causal` and the window, query i counts as i + query_offset.
@@ -254,10 +269,10 @@ def dot_product_attention(
             it, which in a step of decoding is much of the work.
 
     Any number of batch axes works. Lengths, `is_causal` and a window build no full mask. Nor do
-    `segment_ids`, and beyond 4,096 tokens most scores between examples are skipped, if the ids are
-    sorted. A float mask is refused. A `mask` or a `bias` that lacks an axis gets a warning if its
-    first axis could be the batch too. With all its axes, as in `mask[None, None]` for
-    `(queries, keys)`, it has one reading.
+    `subtree_sizes` and sorted `segment_ids`, with which most scores between examples are skipped.
+    A float mask is refused. A `mask` or a `bias` that lacks an axis gets a warning if its first
+    axis could be the batch too. With all its axes, as in `mask[None, None]` for `(queries, keys)`,
+    it has one reading.
 
     A query that sees nothing gets no gradient. In a call that masks anything, a query that sees a
     NaN or an infinity gives NaN in its whole output, and passes nothing back if the gradient of
@@ -294,9 +309,14 @@ def dot_product_attention(
     distance = columns - rows - (0 if query_offset is None else query_offset)
     if is_causal:
         seen &= distance <= 0
+    if subtree_sizes is not None:
+        is_ancestor = (distance < 0) & (-distance < jnp.asarray(subtree_sizes)[..., None, None, :])
+        seen &= is_ancestor | (distance == 0)
+        depth = is_ancestor.sum(-1)
+        distance = depth[..., None, :] - depth[..., None]
     if local_window_size is not None:
         before, after = sides(local_window_size)
-        seen &= (-before <= distance) & (distance <= after)
+        seen &= (-before <= distance) & ((distance <= after) | is_causal)
 
     if mask_value is not None:
         scores, seen = jnp.where(seen, scores, mask_value), jnp.ones_like(seen)

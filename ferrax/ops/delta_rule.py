@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from ferrax._util.arguments import is_count
 from ferrax.kernels.cpu import delta_rule as cpu
 from ferrax.kernels.portable.delta_rule import FORGET, Passes, Tokens, join, repeated, split
-from ferrax.ops.attention import segment_starts, validate_segments
+from ferrax.ops.attention import segment_starts, validate_packing
 from ferrax.rules import Implementation, rule
 from ferrax.rules.arrays import accumulator, is_sharded, vary_with, widen
 
@@ -55,7 +55,7 @@ def _validate(
             "which is (batch..., heads, key_features, value_features)."
         )
     if segment_ids is not None:
-        validate_segments(segment_ids, q, k)
+        validate_packing("segment_ids", segment_ids, q, k)
     if scale is not None and not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
         raise ValueError("scale must be a finite Python number. To learn one, multiply q by it.")
     if chunk_size is not None and not (is_count(chunk_size) and int(chunk_size).bit_count() == 1):

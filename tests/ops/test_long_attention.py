@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType
 from support import assert_close, both_passes, in_float64, normal, quick_jit, wide
+from trees import branches, paths, subtree_sizes
 
 import ferrax as fx
 from ferrax.kernels.cpu import attention as cpu
@@ -36,10 +37,10 @@ def with_passes(kernel, **sizes):
     return passes(*(functools.partial(f, **sizes) for f in (kernel.forward, kernel.backward)))
 
 
-def in_tiles(like):
+def in_tiles(like, **others):
     """Two queries and one key head at a time."""
     sizes = {"whole": 0, "tile": 8, "rows": 4, "most_rows": 2, "kept": 0, "long": 4, "long_tile": 8}
-    rule = with_passes(portable, budget=dataclasses.replace(like, bands=2, **sizes))
+    rule = with_passes(portable, budget=dataclasses.replace(like, bands=2, **sizes | others))
     return Op(dataclasses.replace(attention.rule, **rule, implementations=[]))
 
 
@@ -56,6 +57,12 @@ FORMS = {
     "portable": (in_tiles(portable.BUDGET), np.float32, LENGTH**0.5, contextlib.nullcontext),
     "cpu": (in_tiles(cpu.BUDGET), np.float32, LENGTH**0.5, contextlib.nullcontext),
     "cudnn": (in_blocks(), np.float16, 0.5, as_on_a_gpu),
+    "short": (
+        in_tiles(cpu.BUDGET, long=LENGTH, most_rows=5, rows=5),
+        np.float32,
+        LENGTH**0.5,
+        contextlib.nullcontext,
+    ),
 }
 
 
@@ -151,7 +158,18 @@ def test_very_low_scores_beside_a_block_in_which_a_query_sees_nothing():
 
 
 IDS = np.int32([INDEX // 20, INDEX // 27])
+TREES = np.int32(
+    [subtree_sizes([(0, 9), (6, 12), (2, 3), (0, 11)]), subtree_sizes([(0, 30), (3, 5)])]
+)
+TREE = {"subtree_sizes": TREES, "is_causal": True}
 CALLS = {
+    "tree": TREE,
+    "tree with a window": {**TREE, "local_window_size": (4, 0)},
+    "tree with a wide window": {**TREE, "local_window_size": (17, 0)},
+    "tree with all else": {**TREE, "segment_ids": IDS, "mask": INDEX != 2, "softcap": 1.5},
+    "tree with a bias": {**TREE, "bias": normal(1, 4, LENGTH, LENGTH)},
+    "tree with dropout": {**TREE, "dropout_rate": 0.3, "dropout_rng": np.uint32([3, 4])},
+    "tree with a mask value": {**TREE, "mask_value": -1.0, "local_window_size": (4, 0)},
     "left padding": {"mask": (np.array([[11], [18]]) <= INDEX)[:, None, None], "is_causal": True},
     "holes for each head": {"mask": (normal(1, 4, 1, LENGTH) > 0) | (INDEX < 16)},
     "not causal": {"segment_ids": IDS},
@@ -175,6 +193,40 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_each_way_of_masking(form, name):
     assert_matches(form, functools.partial(both_passes, **CALLS[name]), *draw(form))
+
+
+@functools.cache
+def tree_passes(form, window):
+    def run(sizes, *arrays):
+        options = {"subtree_sizes": sizes, "is_causal": True, "local_window_size": window}
+        return both_passes(FORMS[form][0], **options)(*arrays)
+
+    return quick_jit(run)
+
+
+@pytest.mark.parametrize(
+    ("form", "window"),
+    [
+        pytest.param(form, window, marks=slow if (form, window) == ("short", 3) else exhaustive)
+        for form in FORMS
+        for window in (None, 3)
+    ],
+)
+@settings(max_examples=15, deadline=None)
+@given(branches=branches(LENGTH))
+def test_a_tree_gives_each_token_what_its_own_path_would(form, window, branches):
+    (g, q, k, v), (_, dtype, terms, context) = draw(form, ()), FORMS[form]
+    rows = paths(branches)
+    index = np.array([np.resize(path, LENGTH) for path in rows])
+    is_own = np.array([(start <= INDEX) & (start + n > INDEX) for start, n in branches])
+
+    def one_by_one(q, k, v):
+        options = {"is_causal": True, "local_window_size": window}
+        return plain(q[index], k[index], v[index], **options)[is_own]
+
+    with context():
+        got = tree_passes(form, window)(subtree_sizes(branches), g, q, k, v)
+    assert_close(got, in_float64(both_passes(one_by_one), g, q, k, v), dtype=dtype, terms=terms)
 
 
 @exhaustive

@@ -13,7 +13,14 @@ from ferrax.kernels.portable.tiles import Arrays, Budget
 
 # 2^18 scores are 1 MiB. The sizes come from the attention rows of `benchmarks/layers.py`.
 BUDGET = Budget(
-    whole=2**18, tile=2**18, rows=128, most_rows=256, bands=4, splits_heads=True, kept=512
+    whole=2**18,
+    tile=2**18,
+    rows=128,
+    most_rows=256,
+    bands=4,
+    splits_heads=True,
+    kept=512,
+    packed_rows=64,  # on chats, 32 and 128 both took over a tenth longer
 )
 # A step of decoding does not loop over the heads, as each turn would copy its part of the cache.
 _DECODING = dataclasses.replace(portable.BUDGET, rows=BUDGET.rows, saves_statistics=False)

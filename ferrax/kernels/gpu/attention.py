@@ -17,7 +17,7 @@ from ferrax.kernels import library_attention as library
 from ferrax.kernels.gpu import attention_blocks
 from ferrax.kernels.gpu.attention_blocks import Blocks
 from ferrax.kernels.gpu.partitioning import by_examples_and_heads
-from ferrax.kernels.library_attention import LENGTHS, one_batch_axis, padded
+from ferrax.kernels.library_attention import LENGTHS, PACKING, one_batch_axis, padded
 from ferrax.kernels.portable.attention import on_auto_axes
 from ferrax.kernels.portable.tile_attention import Settings
 from ferrax.kernels.portable.tiles import Arrays
@@ -82,7 +82,7 @@ class _Cudnn(library.LibraryCall):
         by_position = settings.behind is None and settings.ahead is None
         by_position |= self._is_causal and (behind is None or has_enough_keys)
         self._behind = None
-        if "mask" in operands or "segment_ids" in operands or not by_position:
+        if "mask" in operands or bool(PACKING & operands.keys()) or not by_position:
             self._use_a_mask(operands)
         else:
             self._behind = behind
@@ -162,7 +162,7 @@ def runs_in_blocks(operands: dict[str, Any], settings: Settings, blocks: Blocks 
     if "mask" in operands and (1, 1, *operands["mask"].shape)[-2] != 1:
         return False
     is_two_sided = settings.ahead != 0 and (settings.behind, settings.ahead) != (None, None)
-    return "mask" in operands or "segment_ids" in operands or is_two_sided
+    return "mask" in operands or bool(PACKING & operands.keys()) or is_two_sided
 
 
 def forward(operands: Arrays, settings: Settings, blocks: Blocks = BLOCKS) -> tuple[Array, Arrays]:
@@ -200,8 +200,7 @@ def _for_blocks(operands: Arrays) -> Arrays:
     batch, length = arrays["q"].shape[:2]
     if LENGTHS & operands.keys():
         arrays["query_seq_lengths"], arrays["key_value_seq_lengths"] = library.lengths(operands)
-    if "segment_ids" in operands:
-        arrays["segment_ids"] = operands["segment_ids"].reshape(batch, length)
+    arrays |= {name: x.reshape(batch, length) for name, x in operands.items() if name in PACKING}
     if "mask" in operands:
         mask = library.given_mask(operands)
         arrays["mask"] = jnp.broadcast_to(mask, (*mask.shape[:3], length))

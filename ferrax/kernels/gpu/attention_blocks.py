@@ -58,12 +58,14 @@ class _Row:
 
     Attributes:
         masks: `segment_ids`, both kinds of lengths and a `mask` with one entry a key, where given.
+        tree: Of a call with `subtree_sizes`. It has the window, and `settings` then have none.
     """
 
     masks: Arrays
     settings: Settings
     length: int
     size: int
+    tree: packing.Tree | None
 
     @property
     def count(self) -> int:
@@ -100,6 +102,8 @@ class _Row:
         if "segment_ids" in self.masks:
             own, other = (self.cut(self.masks["segment_ids"], i) for i in (rows, columns))
             mask &= own[:, None, :, None] == other[:, None, None]
+        if self.tree:
+            mask &= self.tree.mask(self.start(rows), self.start(columns), self.size)[:, None]
         offset = self.start(rows) - self.start(columns)
         return library.visible({**block, "mask": mask, "query_offset": offset}, self.settings)
 
@@ -123,6 +127,9 @@ class _Row:
             own = self.cut(ids, rows)
             some &= packing.may_share(own, ids)
             every &= (ids == own[:, :1]) & jnp.all(own == own[:, :1], 1, keepdims=True)
+        if self.tree:
+            some &= self.tree.seen_by_some(first, self.size)
+            every &= self.tree.seen_by_all(first, self.size)
 
         def by_blocks(x: Array) -> Array:
             return library.padded(x, self.count * self.size, 0, False).reshape(self.count, -1)
@@ -168,8 +175,11 @@ def _over_keys(
 def _row(arrays: Arrays, settings: Settings, blocks: Blocks) -> _Row:
     names = ("mask", "segment_ids", *library.LENGTHS)
     masks = {name: arrays[name] for name in names if name in arrays}
-    length = arrays["q"].shape[1]
-    return _Row(masks, settings, length, blocks.size(length))
+    length, tree = arrays["q"].shape[1], None
+    if "subtree_sizes" in arrays:
+        tree = packing.Tree.of(arrays["subtree_sizes"], settings.behind)
+        settings = dataclasses.replace(settings, behind=None)
+    return _Row(masks, settings, length, blocks.size(length), tree)
 
 
 def _full(shape: tuple[int, ...], value: float, dtype: Any, like: Array) -> Array:

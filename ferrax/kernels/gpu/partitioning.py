@@ -23,7 +23,7 @@ _AXES = {
     **dict.fromkeys(("q", "y", "g"), "btnd"),
     **dict.fromkeys(("k", "v"), "bskd"),
     **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), "b"),
-    "segment_ids": "bt",
+    **dict.fromkeys(("segment_ids", "subtree_sizes"), "bt"),
     "mask": "bnts",  # its examples, heads and queries may have size 1
     "log_total": "bnt",
 }

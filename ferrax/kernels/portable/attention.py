@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.portable import tile_attention, tiles
+from ferrax.kernels.portable import packing, tile_attention, tiles
 from ferrax.kernels.portable.numerics import times
 from ferrax.kernels.portable.tile_attention import MASKS, STATISTICS, Settings, seeds
 from ferrax.kernels.portable.tiles import Arrays, Budget, Plan
@@ -80,7 +80,7 @@ def backward(g: Array, operands: Arrays, settings: Settings, budget: Budget = BU
         if plan.bands and "peak" in saved:  # or XLA keeps the forward pass's scores and masks
             late = {
                 name: arrays[name]
-                for name in ("q", "y", "row_seed", "row_segment")
+                for name in ("q", "y", "row_seed", "row_segment", "column_end")
                 if name in arrays
             }
             arrays |= jax.lax.optimization_barrier(late)
@@ -97,7 +97,7 @@ def backward(g: Array, operands: Arrays, settings: Settings, budget: Budget = BU
 def _in_tiles(run: Callable[[Arrays], Arrays], plan: Plan, arrays: Arrays) -> Arrays:
     """When it differentiates a scan or a checkpoint, JAX moves what all heads or all layers share
     out of their loop. That would be the masks of all tiles at once."""
-    return unsplit(run, arrays) if plan.is_long else run(arrays)
+    return unsplit(run, arrays) if plan.is_long or plan.widths else run(arrays)
 
 
 def on_auto_axes(
@@ -118,8 +118,9 @@ def _plan(arrays: Arrays, settings: Settings, operands: Arrays, budget: Budget) 
     reach = (None, None) if needs_all else (settings.behind, settings.ahead)
     mesh = jax.typeof(operands["q"]).sharding.mesh
     devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-    is_packed = "segment_ids" in operands and settings.mask_value is None
-    return tiles.plan(arrays["q"], arrays["k"], *reach, budget, devices, is_packed)
+    is_tree = "subtree_sizes" in operands
+    is_packed = (is_tree or "segment_ids" in operands) and settings.mask_value is None
+    return tiles.plan(arrays["q"], arrays["k"], *reach, budget, devices, is_packed, is_tree)
 
 
 def _arranged(operands: Arrays, settings: Settings) -> Arrays:
@@ -147,6 +148,11 @@ def _arranged(operands: Arrays, settings: Settings) -> Arrays:
         ids = operands["segment_ids"][..., None, :]
         scores |= {"row_segment": ids[..., None], "column_segment": ids[..., None, :]}
         scores["column"] = columns
+    if "subtree_sizes" in operands:
+        tree = packing.Tree.of(operands["subtree_sizes"][..., None, None, :], settings.behind)
+        scores["column_end"] = tree.ends
+        if tree.depths is not None:
+            scores |= {"row_depth": tree.depths.swapaxes(-1, -2), "column_depth": tree.depths}
     if settings.dropout_rate:
         shape = (length,) if settings.broadcast_dropout else (*batch, heads, length)
         scores["row_seed"], scores["column_seed"] = seeds(operands["dropout_rng"], shape, keys)

@@ -103,8 +103,11 @@ def _seen(settings: Settings, tile: Arrays) -> Array | bool:
         visible.append(tile["bias"] != -jnp.inf)
     if "row_segment" in tile:
         visible.append(tile["row_segment"] == tile["column_segment"])
+    if "column_end" in tile:
+        visible.append(tile["row"] < tile["column_end"])
     if settings.behind is not None:
-        visible.append(tile["column"] >= tile["row"] - settings.behind)
+        row, column = (tile.get(f"{name}_depth", tile[name]) for name in ("row", "column"))
+        visible.append(column >= row - settings.behind)
     if settings.ahead is not None:
         visible.append(tile["column"] <= tile["row"] + settings.ahead)
     return functools.reduce(jnp.logical_and, visible) if visible else True
@@ -268,10 +271,17 @@ def _weighted(
     return product(weights * scale, x) / scale
 
 
-def _first_key(plan: Plan, tile: Arrays) -> Array | int:
-    """What a saved `top` is counted from. Where a packed tile starts depends on the whole batch,
-    which `vmap` may divide otherwise for the backward pass."""
-    return tile["column"][..., :1].astype(jnp.int32) if plan.widths else 0
+def _in_row(plan: Plan, tile: Arrays, top: Array) -> Array:
+    """A column of the tile as one of the row, which is what a saved `top` is. The keys of a packed
+    tile depend on the whole batch, which `vmap` may divide otherwise for the backward pass."""
+    return tile["column"].ravel().astype(jnp.int32)[top] if plan.widths else top
+
+
+def _in_tile(plan: Plan, tile: Arrays, top: Array, keys: int) -> Array:
+    if not plan.widths:
+        return top
+    columns = tile["column"].ravel()
+    return jnp.zeros_like(columns, jnp.int32, keys).at[columns].set(_columns(columns))[top]
 
 
 def _finite(x: Array) -> Array:
@@ -337,7 +347,7 @@ def forward(settings: Settings, plan: Plan, arrays: Arrays, saves: Sequence[str]
         found = _softmax(settings, tile, skipped, "peak" in saves)
         y = _weighted(settings.over_keys, found["weights"], tile["v"], tile, settings, arrays)
         if "top" in saves:
-            found["top"] += _first_key(plan, tile)
+            found["top"] = _in_row(plan, tile, found["top"])
         if skipped:
             y += found["outside"] * their_value
         return {"y": y.astype(tile["q"].dtype), **{name: found[name] for name in saves}}
@@ -376,7 +386,7 @@ def backward(settings: Settings, plan: Plan, arrays: Arrays) -> Arrays:
         dp = dp if unit is None else dp * unit
         if "mean" in tile:
             mean = tile["mean"] if unit is None else tile["mean"] * unit
-            tile = {**tile, "mean": mean, "top": tile["top"] - _first_key(plan, tile)}
+            tile = {**tile, "mean": mean, "top": _in_tile(plan, tile, tile["top"], keys)}
             stays_wide = "bias" in tile or settings.softcap is not None  # to be rounded only once
             ds = _scores_gradient(settings, dp, p, tile, p.dtype if stays_wide else g.dtype)
             early, late = 1.0, settings.scale  # scaling ds would be one more pass over the tile

@@ -22,7 +22,8 @@ from ferrax.kernels.portable import packing
 Arrays = dict[str, Array]
 Stage = Callable[[Arrays], Arrays]
 Label = int | str  # a batch axis by number, or another by letter
-Window = Mapping[Label, tuple[Any, int]]  # the start and the size along each axis that is cut
+# The start and the size along each axis that is cut. Keys may have their indices as their start.
+Window = Mapping[Label, tuple[Any, int]]
 
 Layouts = Mapping[str, str]
 
@@ -30,6 +31,10 @@ _OUTSIDE = {"q": "tkgd", "y": "tkgd", "k": "skd", "v": "skd"}  # as callers have
 _INSIDE = {"q": "kgtd", "y": "kgtd", "k": "ksd", "v": "ksd"}  # as matrix products want them
 _INSIDE["value_mean"] = "ksd"
 _SCORES = "kgts"  # the layout of every other array, with size 1 where it is broadcast
+_DISTINCT: dict[str, Any] = {"unique_indices": True, "mode": "promise_in_bounds"}
+# The keys that a tile of a short packed row may have for each of its queries, and usually has. On
+# chats, a finer choice was no faster, and each width takes a third of a second to compile.
+_NARROW, _USUAL = (32, 16, 10, 6, 4, 2), 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +54,11 @@ class Budget:
         saves_statistics: Otherwise, save the output and three numbers a query. The backward pass
             then reads each tile once, which matters where tiles do not fit a cache.
         long: Beyond this many keys, memory decides whether a step fits. Tiles then have few key
-            heads, and skip the other examples of a packed row.
+            heads.
         long_tile: The scores that such a tile aims for, unless the budget `splits_heads` anyway.
             Its `rows` count all the query heads of a key head, as they are rows of one matrix.
+        packed_rows: A cap on the queries in a packed row that is not long. A tile takes the keys of
+            all its examples, so a small one wastes less.
     """
 
     whole: int
@@ -64,6 +71,7 @@ class Budget:
     saves_statistics: bool = False
     long: int = 4096
     long_tile: int = 2**25
+    packed_rows: int = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,11 +113,12 @@ def plan(
     budget: Budget,
     devices: int = 1,
     is_packed: bool = False,
+    is_tree: bool = False,
 ) -> Plan:
     """Tiles for queries that see at most `behind` keys before their own and `ahead` after it.
 
     XLA may divide the examples and the heads among `devices`. If the row `is_packed`, a tile may
-    leave out the keys of other segments.
+    leave out the keys of other examples. In a tree, a window's keys may lie anywhere before it.
     """
     *batch, length, heads, group, features = q.shape
     keys = k.shape[-3]
@@ -124,12 +133,13 @@ def plan(
     if not length or count * max(group * length, features) * keys <= budget.whole:
         return Plan()
     is_long = keys > budget.long and length > budget.rows
+    back = None if is_tree else behind
     if is_long and not budget.splits_heads:
-        found = _few_heads(q, keys, count // heads, behind, ahead, budget, devices)
+        found = _few_heads(q, keys, count // heads, back, ahead, budget, devices)
     else:
-        found = _fitting_a_tile(q, keys, outer, behind, ahead, budget)
-    found = dataclasses.replace(found, behind=behind, ahead=ahead, is_long=is_long)
-    return _for_packed_rows(found) if is_long and is_packed else found
+        found = _fitting_a_tile(q, keys, outer, back, ahead, budget, is_packed and not is_long)
+    found = dataclasses.replace(found, behind=back, ahead=ahead, is_long=is_long)
+    return dataclasses.replace(_for_packed_rows(found), behind=behind) if is_packed else found
 
 
 def _fitting_a_tile(
@@ -139,6 +149,7 @@ def _fitting_a_tile(
     behind: int | None,
     ahead: int | None,
     budget: Budget,
+    skips_examples: bool,
 ) -> Plan:
     """The steps and bands for tiles of `budget.tile` scores. `outer` has the axes to cut."""
     length, _, group, features = q.shape[-4:]
@@ -146,12 +157,15 @@ def _fitting_a_tile(
     rows = min(max(budget.tile // row, budget.rows), budget.most_rows)
     if behind is not None or ahead is not None:
         rows = min(rows, max(budget.rows, length // budget.bands))
-    rows = _step(length, rows)
+    rows = _step(length, min(rows, budget.packed_rows) if skips_examples else rows)
     bands = _bands(length, keys, rows, behind, ahead, budget.bands)
 
     steps = []
     if budget.splits_heads:
-        head = max(group * rows, features) * max(band.width for band in bands)
+        width = max(band.width for band in bands)
+        head = max(group * rows, features) * (
+            min(width, _USUAL * rows) if skips_examples else width
+        )
         room = max(budget.tile // head, 1)
         for label, size in reversed(outer.items()):
             if room < size:
@@ -188,10 +202,14 @@ def _few_heads(
 
 
 def _for_packed_rows(plan: Plan) -> Plan:
-    """One band, whose tiles choose among the widths of all bands and two for short examples."""
+    """One band, whose tiles choose among a few widths, each of which is compiled on its own."""
     *_, last = plan.bands
     widths = sorted({band.width for band in plan.bands}, reverse=True)
-    widths += [n * last.rows for n in (widths[-1] // (last.rows * n) for n in (4, 16)) if n > 1]
+    if plan.is_long:  # it often holds one example, which needs the width of each band
+        widths += [n * last.rows for n in (widths[-1] // (last.rows * n) for n in (4, 16)) if n > 1]
+    else:
+        narrow = (n * last.rows for n in _NARROW)
+        widths = [widths[0], *(n for n in narrow if 1.2 * n <= widths[0])]
     whole = Band(0, last.last, last.rows, widths[0])
     return dataclasses.replace(plan, bands=(whole,), widths=tuple(widths))
 
@@ -287,8 +305,8 @@ def over_queries(stage: Stage, plan: Plan, zeros: Stage) -> Stage:
             return stage(arrays)
 
         def visit(width: int, start: Any, size: int, totals: Arrays) -> Arrays:
-            if plan.widths and size == plan.bands[0].rows:  # a remainder is compiled only once
-                return _visit_segments(stage, plan, arrays, start, size, totals)
+            if plan.widths[1:] and size == plan.bands[0].rows:  # a remainder is compiled only once
+                return _visit_needed(stage, plan, arrays, start, size, totals)
             first_key: Any = 0
             if plan.behind is not None and width < keys:
                 first_key = jnp.clip(start - plan.behind, 0, keys - width)
@@ -304,23 +322,27 @@ def over_queries(stage: Stage, plan: Plan, zeros: Stage) -> Stage:
     return loop
 
 
-def _visit_segments(
+def _visit_needed(
     stage: Stage, plan: Plan, arrays: Arrays, start: Any, size: int, totals: Arrays
 ) -> Arrays:
     """Visit a tile of a packed row, with the fewest of `plan.widths` that hold all of its keys."""
-    ids = arrays["column_segment"]
-    keys = ids.shape[-1]
+    keys = arrays["k"].shape[-2]
     index = jnp.arange(keys, dtype=jnp.int32)
-    needed = packing.may_share(jax.lax.dynamic_slice_in_dim(ids, start, size, -1), ids)
-    needed = packing.in_any_example(needed)
-    needed &= packing.within_reach(index, start, start + size - 1, plan.behind, plan.ahead)
-    first, last = jnp.min(jnp.where(needed, index, keys)), jnp.max(jnp.where(needed, index, 0))
+    if "column_end" in arrays:
+        tree = packing.Tree(arrays["column_end"], arrays.get("column_depth"), plan.behind)
+        needed = packing.in_any_example(tree.seen_by_some(start, size))
+    else:
+        ids = arrays["column_segment"]
+        needed = packing.may_share(jax.lax.dynamic_slice_in_dim(ids, start, size, -1), ids)
+        needed = packing.in_any_example(needed)
+        needed &= packing.within_reach(index, start, start + size - 1, plan.behind, plan.ahead)
+    order = packing.needed_first(needed)
 
     def with_width(width: int, totals: Arrays) -> Arrays:
-        window: Window = {"t": (start, size), "s": (jnp.minimum(first, keys - width), width)}
+        window: Window = {"t": (start, size), "s": (order[:width] if width < keys else 0, width)}
         return _visit(stage, arrays, _INSIDE, window, totals)
 
-    narrowest = sum(jnp.int32(last - first < width) for width in plan.widths[1:])
+    narrowest = sum(jnp.int32(needed.sum() <= width) for width in plan.widths[1:])
     return jax.lax.switch(
         narrowest, [functools.partial(with_width, n) for n in plan.widths], totals
     )
@@ -342,29 +364,40 @@ def _axis(layout: str, label: Label) -> int:
     return label if isinstance(label, int) else layout.index(label) - len(layout)
 
 
-def _box(layout: str, x: Array, window: Window) -> tuple[list[Any], list[int], bool]:
-    """The starts and sizes of a window in one array, and whether other windows overlap it there."""
+def _box(layout: str, x: Array, window: Window) -> tuple[list[Any], list[int], Any, bool]:
+    """A window in one array: its starts and sizes, an index of the keys that it gathers from that
+    box or else `None`, and whether other windows overlap it there."""
     starts: list[Any] = [0] * x.ndim
-    sizes, shared = list(x.shape), False
+    sizes, keys, shared = list(x.shape), None, False
     for label, (start, size) in window.items():
-        if (isinstance(label, int) or label in layout) and x.shape[_axis(layout, label)] != 1:
+        if not (isinstance(label, int) or label in layout) or x.shape[_axis(layout, label)] == 1:
+            shared |= label != "s"  # the keys follow from the queries, and make no further windows
+        elif jnp.ndim(start):
+            keys = (*[slice(None)] * (_axis(layout, label) % x.ndim), start)
+        else:
             starts[_axis(layout, label)], sizes[_axis(layout, label)] = start, size
-        elif label != "s":  # the keys follow from the queries, and make no further windows
-            shared = True
-    return [jnp.asarray(start, jnp.int32) for start in starts], sizes, shared
+    return [jnp.asarray(start, jnp.int32) for start in starts], sizes, keys, shared
 
 
-def _cut(x: Array, layout: str, window: Window) -> Array:
-    starts, sizes, _ = _box(layout, x, window)
+def _sliced(x: Array, starts: list[Any], sizes: list[int]) -> Array:
     if tuple(sizes) == x.shape:
         return x
     return jax.lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
 
+def _cut(x: Array, layout: str, window: Window) -> Array:
+    starts, sizes, keys, _ = _box(layout, x, window)
+    x = _sliced(x, starts, sizes)
+    return x if keys is None else x.at[keys].get(**_DISTINCT)
+
+
 def _entered(part: Array, total: Array, layout: str, window: Window) -> Array:
     """`total`, with `part` written to the window, or added if other windows overlap it."""
-    starts, _, shared = _box(layout, total, window)
-    part = part + _cut(total, layout, window) if shared else part
+    starts, sizes, keys, shared = _box(layout, total, window)
+    if keys is not None:
+        part = _sliced(total, starts, sizes).at[keys].add(part.astype(total.dtype), **_DISTINCT)
+    elif shared:
+        part = part + _sliced(total, starts, sizes)
     return jax.lax.dynamic_update_slice(
         total, part.astype(total.dtype), starts, allow_negative_indices=False
     )

@@ -41,6 +41,8 @@ def why_unsupported(operands: dict[str, Any], settings: Settings) -> str | None:
         return "it takes no bias and no query_offset"
     if "mask" in operands and math.prod(operands["mask"].shape[-3:-1]) > 1:
         return "it takes a mask only with one entry a key, the same for all heads"
+    if "subtree_sizes" in operands:
+        return "its segment ids cannot describe a tree"
     if "segment_ids" in operands and operands["segment_ids"].dtype.itemsize > 4:
         return "it needs segment ids of at most 32 bits"
     if settings.behind is not None and q.shape[-3] > k.shape[-3]:

@@ -1,5 +1,6 @@
 """A language model with the architecture of GPT-2."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -11,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn, ops
 from ferrax._util.arguments import require_counts
-from ferrax.models import _blocks
+from ferrax.kernels.portable.packing import depths
+from ferrax.models import _blocks, _packed
 from ferrax.models._encodings import Tokens, unpacked
 from ferrax.models.generation.prompts import (
     checked_inputs,
@@ -125,17 +127,31 @@ class GPT(_blocks.Recomputing, LanguageModel):
         token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        subtree_sizes: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
         token_ids, attention_mask, segment_ids, _ = unpacked(
             token_ids, attention_mask=attention_mask, segment_ids=segment_ids
         )
-        ids, real = checked_inputs(token_ids, attention_mask, self.context_length)
+        # A packed row may be longer than its examples. One past the context fails in `_embed`.
+        is_packed = segment_ids is not None or subtree_sizes is not None
+        longest = math.inf if is_packed else self.context_length
+        ids, real = checked_inputs(token_ids, attention_mask, longest)
         segments = checked_segments(segment_ids, ids)
-        x = self.dropout(self._embed(ids, token_positions(real, ids.shape[-1], segments)))
+        if (sizes := _packed.checked_tree(subtree_sizes, ids, real, segments)) is None:
+            positions = token_positions(real, ids.shape[-1], segments)
+            packed = {} if segments is None else {"segment_ids": segments}
+        else:
+            positions, packed = depths(sizes), {"subtree_sizes": sizes}
+        x = self.dropout(self._embed(ids, positions))
         mask = None if real is None else real[..., None, None, :]
-        packed = {} if segments is None else {"segment_ids": segments}
         return self.norm(_blocks.chain(self.blocks, x, self.remat, mask=mask, **packed))
+
+    @property
+    def max_shared_length(self) -> float:
+        """For `data.pack`: examples may share prefixes, unless a subclass has its `features`."""
+        return math.inf if type(self).features is GPT.features else 0
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""

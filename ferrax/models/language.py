@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import losses, nn, ops
 from ferrax.kernels.decoding import vocabulary_logits
-from ferrax.models import _token_rows, generation
+from ferrax.models import _packed, _token_rows, generation
 from ferrax.models._encodings import Tokens, unpacked
 from ferrax.models._generation_defaults import GenerationDefaults
 from ferrax.models.generation.prompts import checked_inputs, distinct_tokens
@@ -46,6 +46,8 @@ class LanguageModel(GenerationDefaults):
         token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        subtree_sizes: ArrayLike | None = None,
     ) -> Array:
         """The logits `(..., length, vocab_size)`, at each position for the token after it.
 
@@ -56,20 +58,23 @@ class LanguageModel(GenerationDefaults):
                 and changes no real token's logits.
             segment_ids: For examples that are packed into one row: each run of equal integers is
                 an example, and gets the logits that it would get alone.
+            subtree_sizes: In place of both, for examples that share their prefixes. The row lists
+                trees of tokens depth first, and this counts each token with its descendants. A
+                token gets the logits that it would get after its ancestors alone.
 
         Padding may hold any id. Its logits mean nothing, so leave them out of the loss with
         `ignore_index`.
 
         A classifier gives `(..., classes)`, from the last token of each row that is neither masked
-        nor its `pad_token_id`. It takes no `segment_ids`.
+        nor its `pad_token_id`. It takes no packed rows.
         """
         if not self._classifies:
-            x = self.features(token_ids, attention_mask, segment_ids)
+            x = self._features(token_ids, attention_mask, segment_ids, subtree_sizes)
             return self._adjusted(self._output.attend(x))
         token_ids, attention_mask, segment_ids, _ = unpacked(
             token_ids, attention_mask=attention_mask, segment_ids=segment_ids
         )
-        if segment_ids is not None:
+        if segment_ids is not None or subtree_sizes is not None:
             raise ValueError(
                 "A classifier gives one result a row, so it cannot take packed rows. Pass "
                 "segment_ids to features, and apply score to each example's last token."
@@ -90,6 +95,8 @@ class LanguageModel(GenerationDefaults):
         token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        subtree_sizes: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
         raise NotImplementedError
@@ -100,6 +107,9 @@ class LanguageModel(GenerationDefaults):
         targets: ArrayLike,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        subtree_sizes: ArrayLike | None = None,
+        target_indices: ArrayLike | None = None,
         **options: Any,
     ) -> Array:
         """The cross entropy of the logits in at least float32, without holding all of them.
@@ -107,10 +117,20 @@ class LanguageModel(GenerationDefaults):
         Args:
             targets: At each position, the token that should come next, or -100 for no loss.
                 Unlike the `labels` of transformers, they are already shifted.
+            target_indices: For each row, the indices of all its targets, padded with its length.
+                Only those tokens get logits. If one is missing, the loss is NaN.
             options: For `losses.linear_cross_entropy`, such as `reduction` or `weights`.
         """
-        x = self.features(token_ids, attention_mask, segment_ids)
-        return self._cross_entropy(x, targets, **options)
+        x = self._features(token_ids, attention_mask, segment_ids, subtree_sizes)
+        return self._cross_entropy(x, targets, target_indices, **options)
+
+    @property
+    def max_shared_length(self) -> float:
+        """For `data.pack`: if no example has more tokens than this, they may share prefixes.
+
+        It is 0 for a subclass with its own `features`, which may mix the tokens in other ways.
+        """
+        return 0
 
     def train_tokens(self, token_ids: Iterable[int]) -> None:
         """Train these tokens' rows of the input and output tables beside the adapters, in place.
@@ -299,7 +319,12 @@ class LanguageModel(GenerationDefaults):
                 "a loss on its call, or load a language model without num_classes=."
             )
 
-    def _cross_entropy(self, x: Array, targets: ArrayLike, **options: Any) -> Array:
+    def _features(self, token_ids: Tokens, mask: Any, segment_ids: Any, sizes: Any) -> Array:
+        """A subclass's own `features` need not take `subtree_sizes`."""
+        tree = {} if sizes is None else {"subtree_sizes": sizes}
+        return self.features(token_ids, mask, segment_ids, **tree)
+
+    def _cross_entropy(self, x: Array, targets: Any, target_indices: Any, **options: Any) -> Array:
         self._require_logits()
 
         def as_kernel(rows: Array) -> Array:
@@ -311,8 +336,14 @@ class LanguageModel(GenerationDefaults):
         options.setdefault("ignore_index", -100)
         options.setdefault("dtype", jnp.promote_types(x.dtype, jnp.float32))
         options.setdefault("softcap", self._logit_softcap)
-        x = x if self._logit_divisor == 1 else x / self._logit_divisor
-        return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
+
+        def loss(x: Array, targets: Any, **options: Any) -> Array:
+            x = x if self._logit_divisor == 1 else x / self._logit_divisor
+            return losses.linear_cross_entropy(x, kernel, targets, tied=True, **options)
+
+        if target_indices is None:
+            return loss(x, targets, **options)
+        return _packed.loss_at(target_indices, loss, x, targets, **options)
 
     def _adjusted(self, logits: Array) -> Array:
         divisor, cap = self._logit_divisor, self._logit_softcap

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from ferrax import nn
-from ferrax.models import _blocks, decoder, families
+from ferrax.kernels.portable.packing import depths
+from ferrax.models import _blocks, _packed, decoder, families
 from ferrax.models._encodings import Tokens, unpacked
 from ferrax.models.decoder import Block, Context, LlamaConfig, float16, tiles
 from ferrax.models.generation import prompts
@@ -100,9 +101,11 @@ class Llama(_blocks.Recomputing, LanguageModel):
         token_ids: Tokens,
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
+        *,
+        subtree_sizes: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, `(..., length, features)`, for the arguments of a call."""
-        x = self._forward(*self._inputs(token_ids, attention_mask, segment_ids))[0]
+        x = self._forward(*self._inputs(token_ids, attention_mask, segment_ids), subtree_sizes)[0]
         return x.astype(jnp.float16) if self._is_float16 else x
 
     def loss(
@@ -112,6 +115,8 @@ class Llama(_blocks.Recomputing, LanguageModel):
         attention_mask: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         *,
+        subtree_sizes: ArrayLike | None = None,
+        target_indices: ArrayLike | None = None,
         router_loss_weight: float | None = None,
         **options: Any,
     ) -> Array:
@@ -120,6 +125,8 @@ class Llama(_blocks.Recomputing, LanguageModel):
         Args:
             targets: At each position, the token that should come next, or -100 for no loss.
                 Unlike the `labels` of transformers, they are already shifted.
+            target_indices: For each row, the indices of all its targets, padded with its length.
+                Only those tokens get logits. If one is missing, the loss is NaN.
             router_loss_weight: Add this multiple of `router_loss` to a mean. By default it is the
                 checkpoint's `router_aux_loss_coef` if that sets `output_router_logits`, or else 0.
             options: For `losses.linear_cross_entropy`, such as `reduction` or `weights`.
@@ -129,28 +136,33 @@ class Llama(_blocks.Recomputing, LanguageModel):
             router_loss_weight = self.config.router_loss_weight if is_mean else 0
         if self._is_float16:
             options.setdefault("operand_dtype", jnp.float16)
-        has_own_features = type(self).features is not Llama.features  # which give no loads
+        inputs = token_ids, attention_mask, segment_ids
         if isinstance(router_loss_weight, int | float) and not router_loss_weight:
-            if has_own_features:
-                return super().loss(token_ids, targets, attention_mask, segment_ids, **options)
-            x, _ = self._forward(*self._inputs(token_ids, attention_mask, segment_ids))
-            return self._cross_entropy(x, targets, **options)
+            if self._has_own_features:
+                x = self._features(*inputs, subtree_sizes)
+            else:
+                x, _ = self._forward(*self._inputs(*inputs), subtree_sizes)
+            return self._cross_entropy(x, targets, target_indices, **options)
+        if subtree_sizes is not None:
+            raise ValueError(
+                "The router's loss counts each token of each example, so they can share none. "
+                "Pack the rows without model=."
+            )
         if not is_mean:
             raise ValueError(
                 "router_loss_weight adds to a mean. For another reduction, call router_loss."
             )
-        ids, real, segments = self._inputs(token_ids, attention_mask, segment_ids)
+        ids, real, segments = self._inputs(*inputs)
         if segments is not None and jnp.shape(targets) == ids.shape:
             # To `pack`, padding is an example with no targets. It must not count in the load.
             learned = jnp.asarray(targets) != options.get("ignore_index", -100)
             used = prompts.example_lengths(ids, learned, segments) > 0
             real = used if real is None else real & used
         x, loads = self._forward(ids, real, segments)
-        if has_own_features:
-            x = self.features(token_ids, attention_mask, segment_ids)
-        return self._cross_entropy(x, targets, **options) + router_loss_weight * self._balance(
-            loads
-        )
+        if self._has_own_features:  # which give no loads
+            x = self.features(*inputs)
+        loss = self._cross_entropy(x, targets, target_indices, **options)
+        return loss + router_loss_weight * self._balance(loads)
 
     def router_loss(
         self,
@@ -192,6 +204,17 @@ class Llama(_blocks.Recomputing, LanguageModel):
         """The lengths past which a sequence's earlier tokens get other positions."""
         rotaries = (layer.rotary for layer in self.config.layers)
         return {x.short_context for x in rotaries if x and x.short_context}
+
+    @property
+    def max_shared_length(self) -> float:
+        """For `data.pack`: if no example has more tokens than this, they may share prefixes.
+
+        It is 0 with recurrent layers, a router's loss or a subclass's own `features`. Under
+        LongRoPE, a prefix has other positions in an example that outgrows the short context.
+        """
+        if self._recurs or self.config.router_loss_weight or self._has_own_features:
+            return 0
+        return min(self.short_contexts, default=math.inf)
 
     def pretrained_names(self) -> dict[str, Place]:
         """Maps the name of each layer in transformers' files to its place in this model."""
@@ -235,6 +258,14 @@ class Llama(_blocks.Recomputing, LanguageModel):
         return {f"layers.{name}": self.layers[name] for name in names}
 
     @property
+    def _recurs(self) -> bool:
+        return any(layer.recurrence for layer in self.config.layers)
+
+    @property
+    def _has_own_features(self) -> bool:
+        return type(self).features is not Llama.features
+
+    @property
     def _is_float16(self) -> bool:
         # A user may have put a module of their own around the table.
         tables = (x for _, x in nnx.iter_graph(self.embed_tokens) if isinstance(x, nnx.Embed))
@@ -256,25 +287,44 @@ class Llama(_blocks.Recomputing, LanguageModel):
         x = _blocks.embedded(self._running(self.embed_tokens), ids, self.config.pad_token_id)
         return x if self.config.embedding_scale == 1 else x * self.config.embedding_scale
 
-    def _inputs(self, token_ids: Tokens, attention_mask: Any, segment_ids: Any) -> tuple[Any, ...]:
+    def _inputs(
+        self, token_ids: Tokens, attention_mask: Any, segment_ids: Any
+    ) -> tuple[Array, Any, Any]:
         token_ids, attention_mask, segment_ids, _ = unpacked(
             token_ids, attention_mask=attention_mask, segment_ids=segment_ids
         )
         ids, real = prompts.checked_inputs(token_ids, attention_mask, math.inf)
         return ids, real, prompts.checked_segments(segment_ids, ids)
 
-    def _forward(self, ids: Array, real: Any, segments: Any) -> tuple[Array, list[Array]]:
+    def _context(self, ids: Array, real: Any, segments: Any, subtree_sizes: Any) -> Context:
+        sizes = _packed.checked_tree(subtree_sizes, ids, real, segments)
+        if sizes is None:
+            positions = prompts.token_positions(real, ids.shape[-1], segments)
+            return Context(positions, prompts.example_lengths(ids, real, segments), real, segments)
+        if self._recurs:
+            raise ValueError(
+                "A recurrent layer cannot follow a tree of shared prefixes. Pack the rows with "
+                "this model as model=, or with none."
+            )
+        positions = depths(sizes)
+        return Context(positions, positions + 1, subtree_sizes=sizes)
+
+    def _forward(
+        self, ids: Array, real: Any, segments: Any, subtree_sizes: Any = None
+    ) -> tuple[Array, list[Array]]:
         """The features, unrounded in float16, and the loads of each stack that has experts."""
         order = None
-        if real is not None and any(layer.recurrence for layer in self.config.layers):
+        if real is not None and self._recurs:
             # A recurrence cannot skip padding between two real tokens, so all of it moves left.
             order = jnp.argsort(real, stable=True)
             ids, real, segments = jax.tree.map(
                 lambda x: jnp.take_along_axis(x, order, -1), (ids, real, segments)
             )
-        positions = prompts.token_positions(real, ids.shape[-1], segments)
-        at = Context(positions, prompts.example_lengths(ids, real, segments), real, segments)
+        at = self._context(ids, real, segments, subtree_sizes)
         x, experts = self._embed(ids), self.config.mixture
+        if subtree_sizes is not None and self.short_contexts:  # see max_shared_length
+            is_short = at.lengths.max(-1)[..., None, None] <= min(self.short_contexts)
+            x = jnp.where(is_short, x, jnp.nan)
         hidden = experts.active * experts.features if experts else self.config.mlp_features
         count = tiles.count(x, hidden, self.remat)
         if count > 1 and not tiles.streams(self.layers):

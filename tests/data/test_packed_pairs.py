@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from preferences import answered, pair
 
 from ferrax.data import count_pairs, pack
-from ferrax.data.text.packing import is_trainable, size
+from ferrax.data.text.rows import is_trainable, size
 
 
 def test_the_layout_of_a_row():

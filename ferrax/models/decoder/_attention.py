@@ -29,6 +29,7 @@ class Context(NamedTuple):
         visible: In a step of decoding, which has one token for each beam, the slots that hold each
             beam's tokens, as `(batch, 1, beams, slots)`.
         given: False at the tokens that were added to round a long row's length, which need no mask.
+        subtree_sizes: In place of `real` and `segments`, for examples that share their prefixes.
     """
 
     positions: Array
@@ -38,6 +39,7 @@ class Context(NamedTuple):
     offset: Array | None = None
     visible: Array | None = None
     given: Array | None = None
+    subtree_sizes: Array | None = None
 
 
 def _distinct(values: Sequence[Any], layer: Array) -> tuple[list[Any], Array]:
@@ -118,6 +120,7 @@ class _Attention(nn.Module):
 
     def _among_tokens(self, q: Array, k: Array, v: Array, layer: Array, at: Context) -> Array:
         options: dict[str, Any] = self._scores | {"is_causal": True, "segment_ids": at.segments}
+        options["subtree_sizes"] = at.subtree_sizes
         if at.real is not None:
             options["mask"] = at.real[..., None, None, :]
         if self.dropout.rngs is not None and not self.dropout.deterministic:

@@ -69,6 +69,7 @@ def padded(x: Array, at: Context) -> tuple[Array, Context]:
         lengths=longer(at.lengths, "edge"),
         real=longer(at.real, "constant"),
         segments=longer(at.segments, "edge"),
+        subtree_sizes=longer(at.subtree_sizes, "constant", constant_values=1),
         given=jnp.arange(length + extra) < length,
     )
 

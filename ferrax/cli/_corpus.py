@@ -21,7 +21,7 @@ from ferrax._util import progress
 from ferrax._util.text import printable
 from ferrax.cli._output import BadInput, one_line
 from ferrax.data.files import DataError, shown
-from ferrax.data.text import packing, templates
+from ferrax.data.text import rows, templates
 from ferrax.data.text.records import Record, Unwanted, is_learned
 from ferrax.data.text.tokens import Encoder, Example
 
@@ -56,12 +56,12 @@ class Part:
     @property
     def sequences(self) -> list[Example]:
         """The examples, with both answers of a preference."""
-        return [side for x in self.examples for side in packing.sides(x)]
+        return [side for x in self.examples for side in rows.sides(x)]
 
     @functools.cached_property
     def sizes(self) -> list[int]:
         """The tokens that each example takes in a row, unless it is left out."""
-        return [packing.size(x) for x in self.examples if packing.is_trainable(x)]
+        return [rows.size(x) for x in self.examples if rows.is_trainable(x)]
 
     @functools.cached_property
     def token_ids(self) -> set[int]:
@@ -75,9 +75,6 @@ class Part:
         for x in self.sequences:
             checksum = zlib.crc32(x.token_ids.tobytes() + x.learned.tobytes(), checksum)
         return checksum
-
-    def rows(self, length: int, multiple_of: int) -> dict[str, np.ndarray] | None:
-        return data.pack(self.examples, length, multiple_of) if self.sizes else None
 
     def split(self, seed: int) -> tuple["Part", "Part"]:
         """The records to train on, and those to hold out. Copies of a record stay together."""
@@ -181,7 +178,7 @@ class Corpus:
                 self._unused.update(dict.fromkeys(record.unused))
                 part.keys.append(_key(record))
                 part.groups.append(examples)
-                tokens += sum(map(packing.size, examples))
+                tokens += sum(map(rows.size, examples))
                 progress.doing(f"{len(part.keys):,} records, {tokens:,} tokens")
         return part
 
@@ -197,11 +194,11 @@ class Corpus:
     def describe(self, say: Say, parts: list[Part], encoder: Encoder) -> dict[str, Any]:
         """Show what the first part teaches and what any leaves out. Returns the same for JSON."""
         max_length = encoder.max_length
-        used = [x for x in parts[0].examples if packing.is_trainable(x)]
+        used = [x for x in parts[0].examples if rows.is_trainable(x)]
         if not used:
             raise BadInput(f"No answer starts within {max_length} tokens. Raise --max-length.")
         tokens = sum(len(x.token_ids) for x in parts[0].sequences)
-        learned = sum(int(side.learned.sum()) for x in used for side in packing.sides(x))
+        learned = sum(int(side.learned.sum()) for x in used for side in rows.sides(x))
         say("tokens", f"{learned:,} learned and {tokens - learned:,} masked, as in:")
         _show_example(say, used[0], encoder.tokenizer)
         cuts = [x.cut for part in parts for x in part.sequences if x.cut]

@@ -2,19 +2,20 @@
 
 import argparse
 import json
-import math
 from typing import Any
 
 import numpy as np
 
 from ferrax import data, train
 from ferrax.cli import _language, planning
-from ferrax.cli._corpus import Corpus, Say
+from ferrax.cli._corpus import Corpus, Part, Say
 from ferrax.cli._output import BadInput
 from ferrax.cli._run_folder import date_of
 from ferrax.cli._tuned import Tuned
 from ferrax.cli.planning import Machine
 from ferrax.models.pretrained import identity
+
+_ROW = 2048  # tokens, which keep a device busy
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,19 +40,20 @@ def _run(args: argparse.Namespace, say: Say) -> dict[str, Any]:
     dtype = args.dtype or machine.dtype
     result = {"records": len(part.keys), "dtype": dtype} | corpus.describe(say, [part], encoder)
 
-    length = corpus.row_length([part], max_length)
-    batch_size = min(planning.most_rows(machine, length), math.ceil(sum(part.sizes) / length))
-    rows = data.pack(part.examples, length, batch_size)
+    length = max(corpus.row_length([part], max_length), _ROW)
+    rows: dict[str, np.ndarray] = {}
     if beta and tuned.run.get("full"):  # first, so that only one model is held at a time
-        rows = _with_reference(_untuned(tuned, dtype, args.quantize), tuned, rows, batch_size)
+        rows = _with_reference(_untuned(tuned, dtype, args.quantize), tuned, part, length)
     model = tuned.base_model(dtype, args.quantize)
     _language.require_vocabulary(model, tokenizer, part.token_ids)
-    if beta and "reference" not in rows:
-        rows = _with_reference(model, tuned, rows, batch_size)
+    if not beta:
+        rows = data.pack(part.examples, length, model=model)
+    elif not rows:
+        rows = _with_reference(model, tuned, part, length)
         if not tuned.adapter:
             return result | _without_reference(rows, say)
     model = tuned.adapt(model, dtype)
-    scores = train.evaluate(model, rows, **planning.scoring(beta), batch_size=batch_size)
+    scores = train.evaluate(model, rows, **planning.scoring(beta), batch_size=1)
     if not np.isfinite(loss := scores["loss"]):
         raise BadInput(f"The loss is {loss} in {dtype}. Check the weights, or try another --dtype.")
     if beta:
@@ -61,9 +63,9 @@ def _run(args: argparse.Namespace, say: Say) -> dict[str, Any]:
     return result | _token_loss(loss, "learned token", say)
 
 
-def _with_reference(model: Any, tuned: Tuned, rows: Any, batch_size: int) -> dict[str, Any]:
+def _with_reference(model: Any, tuned: Tuned, part: Part, length: int) -> dict[str, Any]:
     model.restart_tokens(tuned.run.get("token_rows", ()))  # as the run did before it scored them
-    return train.with_reference(model, rows, batch_size=batch_size)
+    return train.with_reference(model, data.pack(part.examples, length, model=model), batch_size=1)
 
 
 def _untuned(tuned: Tuned, dtype: str, quantize: str | None) -> Any:

@@ -12,16 +12,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ferrax import models, train
 from ferrax.cli import _language, planning
+from ferrax.cli._batches import Batches
 from ferrax.cli._corpus import Corpus, Part, Say
 from ferrax.cli._output import BadInput, one_line
 from ferrax.cli._run_folder import RunFolder, date_of
 from ferrax.cli._schedule import Schedule
 from ferrax.cli.planning import Job, Machine, Settings
+from ferrax.data.text.rows import Rows
 from ferrax.data.text.tokens import Encoder
 from ferrax.models import families
 from ferrax.models.pretrained import gpt2, hub, identity
-
-_Rows = dict[str, np.ndarray]
 
 
 class _Text(NamedTuple):
@@ -59,27 +59,32 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: Say) -> dict[str, Any
 
     tokens = sum(text.parts[0].sizes)
     wanted = args.batch_size or folder.stored.get("batch_size")  # the default follows the machine
-    rows, most = planning.rows_of_an_update(machine, text.length, wanted, tokens)
+    rows = planning.rows_of_an_update(machine, text.length, wanted, tokens)
     dtype = args.dtype or folder.stored.get("dtype") or machine.dtype
     job = Job.of(args, source.revision, dtype, text.length, rows, machine.devices, text.beta)
     settings = _settings(args, job, text, machine)
-    allowed = planning.allowed(args, source, machine, most, folder.stored)
+
+    def allowed(job: Job) -> list[Settings]:
+        return planning.allowed(args, source, machine, job.most_at_a_time(machine), folder.stored)
+
+    any_way = allowed(job)[0]
     folder.require_same(settings | ({"quantize": args.quantize} if args.quantize else {}))
 
-    choice = planning.choose(job, machine, allowed, exact=False)
-    chosen, batch_size = choice.settings, choice.settings.rows * machine.devices
+    packed = Batches(text.parts, job.abstract(any_way), args.seed, folder.stored)
+    ways = [(x, allowed(x)) for x in packed.jobs(job, machine)]
+    choice = planning.choose(ways, machine, exact=False)
+    job, chosen, batch_size = choice.job, choice.settings, choice.settings.rows * machine.devices
     used = set.union(*(part.token_ids for part in text.parts))
     _language.require_vocabulary(job.abstract(chosen), tokenizer, used)
-    training, held_out = (part.rows(text.length, batch_size) for part in text.parts)
-    assert training is not None
+    training, held_out = packed.rows(job.length, batch_size)
     if args.keep_best and held_out is None:
         raise BadInput("--keep-best needs held-out records. Name a file of them as --validation.")
     batches = [len(x["targets"]) // batch_size if x else 0 for x in (training, held_out)]
-    schedule = Schedule.of(args, batches[0], batches[1], rows // chosen.rows)
+    schedule = Schedule.of(args, batches[0], batches[1], job.rows // chosen.rows)
     say("model", one_line(f"{args.model} in {dtype}"))
     job.describe(say, job.abstract(chosen))
     choice.describe(say, machine)
-    rate, shape = settings["learning_rate"], f"{settings['batch_size']} x {text.length:,} tokens"
+    rate, shape = settings["learning_rate"], f"{job.rows * machine.devices} x {job.length:,} tokens"
     method = f", by DPO with beta {job.beta:g}" if job.beta else ""
     say("training", f"{schedule} of {shape}, at a peak rate of {rate:g}{method}")
 
@@ -92,9 +97,11 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: Say) -> dict[str, Any
         say("new tokens", one_line(f"{names}, whose rows in the tables are trained too"))
     settings |= {"quantize": chosen.quantize or "none", "rows": batch_size}
     settings |= {"weights": identity.of_weights(model.origin.files), "token_rows": token_rows}
+    settings |= {"row_length": job.length, "update_rows": job.rows * machine.devices}
     checkpoints = folder.claim(settings)
     result |= job.parameter_counts(model) | choice.as_json(machine) | {"model": source.source}
     result |= {"dtype": dtype, "learning_rate": rate, "resumed": folder.has_progress}
+    result |= {"row_length": job.length, "packed_tokens": training["token_ids"].size}
     if folder.has_progress:
         say("resuming", one_line(f"from {folder.checkpoints}"))
 
@@ -203,8 +210,8 @@ def _tokens_to_teach(model: Any, text: _Text) -> list[int]:
 
 
 def _with_reference(
-    model: Any, rows: _Rows, folder: RunFolder, name: str, options: dict[str, Any]
-) -> _Rows:
+    model: Any, rows: Rows, folder: RunFolder, name: str, options: dict[str, Any]
+) -> Rows:
     def compute() -> np.ndarray:
         return train.with_reference(model, rows, **options)["reference"]
 

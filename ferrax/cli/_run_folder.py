@@ -17,7 +17,7 @@ from ferrax.models.pretrained import adapters, hub, identity
 from ferrax.train.checkpoints import location
 from ferrax.weights import storage
 
-_VERSION = 4
+_VERSION = 5
 _SETTINGS, _CHECKPOINTS, _MERGED = "finetune.json", "checkpoints", "merged"
 _MODEL_FILES = (
     *(adapters.CONFIG, adapters.WEIGHTS, "config.json", _MERGED),

@@ -27,11 +27,11 @@ from ferrax.models.pretrained import hub, identity
 from ferrax.train import History
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-SETTINGS = json.loads((FIXTURES / "finetune-4.json").read_text())
+SETTINGS = json.loads((FIXTURES / "finetune-5.json").read_text())
 del SETTINGS["version"], SETTINGS["date"]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_stored_run_resumes_only_with_its_own_settings(tmp_path, version):
     (tmp_path / "checkpoints/step-1").mkdir(parents=True)
     (tmp_path / "checkpoints/step-1/run.json").touch()
@@ -57,7 +57,7 @@ def test_a_stored_run_resumes_only_with_its_own_settings(tmp_path, version):
             SETTINGS["revision"] if version > 1 else None
         )
     assert file.read_bytes() == stored.read_bytes()
-    file.write_text('{"version": 5}')
+    file.write_text('{"version": 6}')
     with pytest.raises(BadInput, match="Upgrade Ferrax"):
         RunFolder(str(tmp_path))
 

@@ -51,7 +51,7 @@ def allowed(machine, most=1, stored=(), config=LLAMA, **given):
 
 def chosen(machine, length, most=1, **given):
     job = Linear("m", None, "bfloat16", 8, 16.0, None, length, most)
-    return planning.choose(job, machine, allowed(machine, most, **given), exact=False)
+    return planning.choose([(job, allowed(machine, most, **given))], machine, exact=False)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,8 @@ def test_options_and_the_model_narrow_the_choice():
 
 @given(st.integers(2, 4096), st.integers(1, 10**7), st.none() | st.integers(1, 100))
 def test_an_update_is_whole_parts_of_a_bounded_size(length, tokens, batch_size):
-    rows, most = planning.rows_of_an_update(gpu(80, devices=4), length, batch_size, tokens)
+    rows = planning.rows_of_an_update(machine := gpu(80, devices=4), length, batch_size, tokens)
+    most = Job("m", None, "bfloat16", 8, 16.0, None, length, rows).most_at_a_time(machine)
     assert rows % most == 0
     assert most == 1 or most * length <= 2048
     if batch_size:

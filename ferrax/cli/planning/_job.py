@@ -16,6 +16,7 @@ from ferrax._util.nodes import count_bytes, count_weights
 from ferrax.cli._language import require_language_model
 from ferrax.cli._output import BadInput
 from ferrax.cli.planning._machine import Machine, mesh_of
+from ferrax.data.text.packer import Shape
 from ferrax.models import loading
 from ferrax.nn.linear import GroupedLinear, matrix_shape
 from ferrax.nn.lora import adaptable_layers
@@ -77,12 +78,11 @@ def most_rows(machine: Machine, length: int) -> int:
 
 def rows_of_an_update(
     machine: Machine, length: int, batch_size: int | None, tokens: float = math.inf
-) -> tuple[int, int]:
-    """The rows that a device gets in an update on a file of `tokens`, and the most at a time."""
+) -> int:
+    """The rows that a device gets in an update on a file of `tokens`."""
     wanted = batch_size or max(int(min(tokens / 32, _TOKENS_OF_AN_UPDATE)) // length, 1)
     each, most = math.ceil(wanted / machine.devices), most_rows(machine, length)
-    each -= 0 if batch_size or each < most else each % most
-    return each, next(n for n in range(min(each, most), 0, -1) if each % n == 0)
+    return each if batch_size or each < most else each - each % most
 
 
 def _objective(model: Any, batch: Any) -> jax.Array:
@@ -103,6 +103,7 @@ class Job:
     Attributes:
         rank: Of the adapters, or `None` to train every weight, in float32.
         beta: Of DPO, if the rows hold preferences.
+        shape: That of the epoch's rows, if it is known. Otherwise every token may be learned.
         shards: The number of devices over which the weights and the optimizer's state are split.
     """
 
@@ -116,6 +117,7 @@ class Job:
     rows: int
     beta: float | None = None
     shards: int = 1
+    shape: Shape | None = None
     _models: dict[str | None, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
@@ -140,6 +142,16 @@ class Job:
     @property
     def is_full(self) -> bool:
         return self.rank is None
+
+    @property
+    def work(self) -> float:
+        """That of an epoch, to compare with the same job in other rows."""
+        return self.shape.work if self.shape else 1
+
+    def most_at_a_time(self, machine: Machine) -> int:
+        """The most rows that are worth running at once, and that divide an update."""
+        most = min(self.rows, most_rows(machine, self.length))
+        return next(n for n in range(most, 0, -1) if self.rows % n == 0)
 
     @property
     def dtypes(self) -> dict[str, Any]:
@@ -200,7 +212,11 @@ class Job:
     def lower(self, settings: Settings, device: Any) -> jax.stages.Lowered:
         """The step for one device or, if the state is split, for all that JAX has."""
         rows = jax.ShapeDtypeStruct((settings.rows * self.shards, self.length), jnp.int32)
-        batch = dict.fromkeys(("token_ids", "targets", "segment_ids"), rows)
+        layout = "subtree_sizes" if self.shape and self.shape.is_tree else "segment_ids"
+        batch = dict.fromkeys(("token_ids", "targets", layout), rows)
+        if self.shape and self.shape.targets < self.shape.length:
+            width = min(self.shape.targets, self.length)
+            batch["target_indices"] = rows.update(shape=(len(rows), width))
         if self.beta is not None:
             batch |= {"pair_ids": rows, "reference": rows.update(dtype=jnp.float32)}
         options = self.training(settings) | {"device": device, "mesh": mesh_of(self.shards)}

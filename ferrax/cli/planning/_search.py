@@ -20,6 +20,7 @@ _LENGTHS = [n << power for power in range(20, 3, -1) for n in range(15, 7, -1)] 
 
 
 class Choice(NamedTuple):
+    job: Job
     settings: Settings
     need: Need
 
@@ -40,32 +41,40 @@ class Choice(NamedTuple):
         return {"device": machine.name, **self.settings._asdict(), **memory}
 
 
-def choose(job: Job, machine: Machine, allowed: Sequence[Settings], *, exact: bool) -> Choice:
-    """The fastest of the `allowed` settings that fit. If none does, this raises, with advice.
+def choose(
+    ways: Sequence[tuple[Job, Sequence[Settings]]], machine: Machine, *, exact: bool
+) -> Choice:
+    """The fastest way that fits. If none does, this raises, with advice.
 
-    Quantizing changes the model, so it comes after every other way to fit. With `exact`, the step
-    is compiled even if it is sure to fit.
+    Quantizing changes the model, so it comes after every other way to fit.
+
+    Args:
+        ways: One job in rows of several lengths, from the shortest, each with its allowed settings.
+        exact: Compile the step even if it is sure to fit.
     """
 
-    def cost(x: Settings) -> tuple[bool, float]:
-        return bool(x.quantize), _PASSES[x.remat] * (1 + _READING[x.quantize] / x.rows / job.length)
+    def cost(way: tuple[Job, Settings]) -> tuple[bool, float]:
+        job, x = way
+        each = _PASSES[x.remat] * (1 + _READING[x.quantize] / x.rows / job.length)
+        return bool(x.quantize), job.work * each
 
     tried: list[Choice] = []
-    for settings in sorted(allowed, key=cost):
+    for job, settings in sorted(((job, x) for job, allowed in ways for x in allowed), key=cost):
         need = job.estimate(settings)
         is_sure = not exact and _fits(_scaled(need, _DOUBT), machine)
         if not is_sure and _fits(_scaled(need, 1 / _DOUBT), machine):
-            if any(_rules_out(x, settings, machine) for x in tried):
+            if any(_rules_out(x, job, settings, machine) for x in tried):
                 continue
             need = _measured(job, settings, machine)
         if _fits(need, machine):
-            return Choice(settings, need)
-        tried.append(Choice(settings, need))
+            return Choice(job, settings, need)
+        tried.append(Choice(job, settings, need))
+    job, allowed = ways[0]
     leanest = _leanest(job, machine, allowed)
-    counted = (x for x in tried if x.settings == leanest and x.need.is_counted)
-    choice = next(counted, None) or Choice(leanest, _measured(job, leanest, machine))
+    counted = (x for x in tried if x[:2] == (job, leanest) and x.need.is_counted)
+    choice = next(counted, None) or Choice(job, leanest, _measured(job, leanest, machine))
     if not _fits(choice.need, machine):
-        raise BadInput(_refusal(job, machine, choice))
+        raise BadInput(_refusal(machine, choice))
     return choice
 
 
@@ -82,11 +91,12 @@ def _measured(job: Job, settings: Settings, machine: Machine) -> Need:
         return need
 
 
-def _rules_out(tried: Choice, settings: Settings, machine: Machine) -> bool:
-    """A share of the rows takes at least that share of the temporaries."""
+def _rules_out(tried: Choice, job: Job, settings: Settings, machine: Machine) -> bool:
+    """A share of the tokens takes at least that share of the temporaries."""
     if not tried.need.is_counted or tried.settings._replace(rows=settings.rows) != settings:
         return False
-    return not _fits(_scaled(tried.need, settings.rows / tried.settings.rows), machine)
+    share = settings.rows * job.length / (tried.settings.rows * tried.job.length)
+    return not _fits(_scaled(tried.need, min(share, 1)), machine)
 
 
 def _scaled(need: Need, factor: float) -> Need:
@@ -135,19 +145,19 @@ def _leanest(job: Job, machine: Machine, allowed: Sequence[Settings]) -> Setting
     return max(ways, key=lambda x: _longest({job.length: job.estimate(x)}, machine))
 
 
-def _refusal(job: Job, machine: Machine, best: Choice) -> str:
+def _refusal(machine: Machine, best: Choice) -> str:
     over = zip(_excess(best.need, machine), (machine.name, "the host"), strict=True)
     excess = " and ".join(f"{size(n)} more than {where} has free" for n, where in over if n > 0)
-    remedies = list(_remedies(job, machine, best)) or ["a smaller model"]
+    remedies = list(_remedies(machine, best)) or ["a smaller model"]
     return (
-        f"Rows of {job.length:,} tokens do not fit. With {best.settings}, a run takes "
+        f"Rows of {best.job.length:,} tokens do not fit. With {best.settings}, a run takes "
         f"{best.memory(machine)}. That is {excess}. What would fit: {'; or '.join(remedies)}."
     )
 
 
-def _remedies(job: Job, machine: Machine, best: Choice) -> Iterator[str]:
+def _remedies(machine: Machine, best: Choice) -> Iterator[str]:
     """Each is measured as the run itself would be."""
-    settings, needs = best.settings, {job.length: best.need}
+    job, settings, needs = best.job, best.settings, {best.job.length: best.need}
     while length := _longest(needs, machine):
         needs[length] = _measured(dataclasses.replace(job, length=length), settings, machine)
         if _fits(needs[length], machine):

@@ -65,6 +65,12 @@ def test_a_new_adapter_changes_no_output_and_keeps_half_precision():
 
 
 @pytest.mark.slow
+def test_a_seed_gives_the_numbers_of_one_draw_in_the_adapters_shape():
+    nn.add_lora(layer := nn.Linear(4, 3, rngs=nnx.Rngs(0)), rank=2, rngs=nnx.Rngs(1))
+    want = jax.random.uniform(nnx.Rngs(1).params(), (4, 2), jnp.float32, -0.5, 0.5)
+    np.testing.assert_array_equal(layer.lora.lora_a[...], want)
+
+
 def test_stacked_layers_get_stacked_adapters():
     stack = nnx.vmap(lambda key: nn.Linear(4, 4, rngs=nnx.Rngs(key)))(
         jax.random.split(jax.random.key(0), 3)

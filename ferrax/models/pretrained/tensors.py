@@ -20,6 +20,7 @@ from ferrax.weights.storage import fitted
 Placement = Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None]
 
 _COPIED_COLUMNS = 64  # a transposing copy is several times faster in strips that fit the cache
+_ALIGNMENT = 64  # bytes, as XLA needs on a CPU
 _CAST_AT_ONCE = 2**20  # numbers, as the check for an overflow makes several copies of them
 
 
@@ -160,7 +161,7 @@ def fill(
     for path, param in sorted(params.items(), key=lambda item: -math.prod(item[1].shape)):
         if isinstance(param, QuantizedKernel):
             continue
-        value = np.empty(param.shape, param.dtype)
+        value = _aligned(param.shape, param.dtype)
         for name in names[path]:
             tensor = tensors[name]
             target = value[(*tensor.index, ...)]
@@ -169,6 +170,14 @@ def fill(
             _copy(target.reshape(tensor.part), part)
             del x, part, target
         param.set_value(on_devices(value, placement(path, value.shape)))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that a CPU device takes as it is. It would copy one from `np.empty`."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def require_match(

@@ -22,6 +22,7 @@ from ferrax.data.text.rows import Rows
 from ferrax.data.text.tokens import Encoder
 from ferrax.models import families
 from ferrax.models.pretrained import gpt2, hub, identity
+from ferrax.train.held_out import HeldOut
 
 
 class _Text(NamedTuple):
@@ -110,14 +111,15 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: Say) -> dict[str, Any
         as_in_steps = shared | {"precision": job.precision}
         training = _with_reference(model, training, folder, "training", as_in_steps)
         held_out = held_out and _with_reference(model, held_out, folder, "held-out", shared)
-    before = held_out and train.evaluate(model, held_out, **planning.scoring(job.beta), **shared)
+    validation = held_out and HeldOut(model, held_out, **planning.scoring(job.beta), **shared)
+    before = validation and validation.scores()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Nothing was trained")  # a finished run only saves again
         history = train.fit(
             model,
             training,
             epochs=schedule.epochs,
-            validation=held_out,
+            validation=validation,
             metrics=["learning_rate", "grad_norm"] if logging else (),
             callbacks=[schedule, *logging],
             seed=args.seed,

@@ -25,6 +25,7 @@ from ferrax.train.adapters._detect import require_nnx_model
 from ferrax.train.checkpoints._checksums import local_digest
 from ferrax.train.checkpoints._resume import CheckpointSettings
 from ferrax.train.checkpoints._store import Store
+from ferrax.train.held_out import HeldOut
 from ferrax.train.loop._epochs import EpochLoop, Plan
 from ferrax.train.loop._frozen import trained_paths
 from ferrax.train.loop._metrics import Metrics
@@ -218,7 +219,11 @@ def fit(
     mesh = layout.mesh if layout else None
     placement = Placement.of(model, mesh)
     source = Source("data", data, batch_size, seed, steps_per_epoch, drop_last)
-    held_out = None if validation is None else Source("validation", validation, batch_size)
+    held_out, scorer = None, Scorer(score_fn, layout)
+    if isinstance(validation, HeldOut):
+        held_out, scorer = validation.source, validation.scorer
+    elif validation is not None:
+        held_out = Source("validation", validation, batch_size)
     for repeated in filter(None, [source, held_out] if epochs > 1 else []):
         repeated.require_repeatable()
     batch_order = {
@@ -234,7 +239,7 @@ def fit(
     plan = Plan(
         source=source,
         validation=held_out,
-        scorer=Scorer(score_fn, layout),
+        scorer=scorer,
         epochs=epochs,
         accumulate=accumulate,
         callbacks=as_callbacks(callbacks),

@@ -16,6 +16,12 @@ _NOT_WRITTEN = "Nothing was written: "
 _ERROR_NUMBER = re.compile(r"(?:\[os_error_code='|\(os error )(\d+)")
 
 
+def cache_folder() -> Path:
+    """Ferrax's part of the user's cache folder. It may not exist yet."""
+    root = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", ""))
+    return Path(root if os.path.isabs(root) else Path.home() / ".cache", "ferrax")
+
+
 def error_number(error: BaseException | None) -> int | None:
     """The `errno` behind an error, also if a library has wrapped it or turned it into text."""
     while error is not None:

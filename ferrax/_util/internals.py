@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -273,6 +274,28 @@ def is_named_axis_effect(effect: Any) -> bool:
 
 def is_sharding_error(error: Exception) -> bool:
     return type(error).__name__ == "ShardingTypeError"
+
+
+# JAX: where its persistent compilation cache is stored
+
+
+def keep_compiled_programs(store: Any, folder: os.PathLike[str]) -> None:
+    """Turn on the cache, with an object that has `get(key)` and `put(key, value)` as its store."""
+    if cache_store.holds():
+        from jax._src import compilation_cache
+
+        own: Any = types.SimpleNamespace(get=store.get, put=store.put, _path=folder)
+        compilation_cache.get_file_cache = lambda path: (own, path)
+        compilation_cache.set_cache_dir(os.fspath(folder))
+        compilation_cache.reset_cache()
+
+
+@guard("jax", "the command keeps no compiled programs")
+def cache_store() -> bool:
+    from jax._src import compilation_cache
+
+    is_asked = "get_file_cache" in compilation_cache._initialize_cache.__code__.co_names
+    return is_asked and compilation_cache.CacheInterface.__abstractmethods__ == {"get", "put"}
 
 
 # Flax: writing to a variable that belongs to another trace

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import ferrax
+from ferrax.cli import _process
 from ferrax.cli._output import BadInput, described, one_line
 
 __all__ = ["main"]
@@ -334,13 +335,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 0
+    if args.command in ("finetune", "evaluate", "generate"):
+        _process.prepare()
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a label
         sys.stdout.reconfigure(errors="backslashreplace")
-    if args.command in ("finetune", "plan"):
-        # XLA takes offloaded arrays for the device's, and logs errors about a step that fits.
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
-        status = importlib.import_module(f"ferrax.cli._{args.command}").run(args)
+        with _process.quiet_libraries(args.command):
+            status = importlib.import_module(f"ferrax.cli._{args.command}").run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

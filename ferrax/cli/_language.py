@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ferrax import models
+from ferrax.cli import _process, _programs
 from ferrax.cli._output import BadInput, console, described
 from ferrax.models.language import LanguageModel
 from ferrax.models.pretrained import bitsandbytes, hub
@@ -53,6 +54,10 @@ def quantization(source: hub.Pretrained, quantize: str | None) -> str | None:
 def load_model(
     source: str, param_dtype: str, revision: str | None, quantize: str | None, **options: Any
 ) -> Any:
+    # The cache starts after planning, which needs a fresh compilation's count of memory, and may
+    # compile for a GPU that could not load the result.
+    if _process.is_ours():
+        _programs.use_cache()
     if quantize == "none":
         quantization(hub.locate(source, revision=revision), quantize)  # which may refuse it
         quantize = None
@@ -80,8 +85,8 @@ def require_vocabulary(model: Any, tokenizer: Any, used: Iterable[int]) -> None:
         )
 
 
+@_process.without_pytorch()
 def load_tokenizer(source: str, revision: str | None = None) -> Any:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that PyTorch is missing
     try:
         from transformers import AutoTokenizer
     except ImportError:

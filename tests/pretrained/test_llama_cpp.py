@@ -1,6 +1,7 @@
 """Exported files in llama.cpp and Ollama, against the tokens and the answers of Ferrax."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -379,7 +380,8 @@ def smol(request, tmp_path_factory):
         command = ["finetune", SMOL, str(folder / "chats.jsonl"), "--out", str(source)]
         # In a process of its own, as this one's several devices would pad the batch.
         command = [sys.executable, "-m", "ferrax", *command, "--epochs", "16", "--max-length", "64"]
-        subprocess.run(command, check=True)
+        uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # to leave the home folder alone
+        subprocess.run(command, check=True, env=os.environ | uncached)
         model.load_adapter(source)
     answer = list(model.stream(prompt_of(tokenizer, QUESTION), max_new_tokens=30))
     assert answer[-1] == tokenizer.eos_token_id

@@ -17,6 +17,7 @@ def test_each_line_runs_and_the_tuned_model_knows_the_answer(tmp_path):
         (tmp_path / name).write_bytes((ROOT / name).read_bytes())
     # Neither this environment nor the settings of these tests.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "PYTEST_"))}
+    env["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # or it would write to the home folder
     own = str(Path(sys.executable).parent)
     env["PATH"] = os.pathsep.join(x for x in env["PATH"].split(os.pathsep) if x != own)
 

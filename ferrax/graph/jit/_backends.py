@@ -1,13 +1,13 @@
 """Choosing a back end, moving arguments to it, and caching compiled programs on disk."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
 
+from ferrax._util.files import cache_folder
 from ferrax._util.nodes import is_node
 
 _CUDA = 'With an NVIDIA GPU, run: pip install "jax[cuda13]" (or "jax[cuda12]" for older drivers).'
@@ -55,8 +55,7 @@ def moved(tree: Any, devices: list[Any]) -> Any:
 
 def use_persistent_cache(folder: str | os.PathLike[str] | None) -> None:
     current = jax.config.values["jax_compilation_cache_dir"]
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ferrax")
-    wanted = os.fspath(folder or current or default)
+    wanted = os.fspath(folder or current or cache_folder())
     if "://" not in wanted:
         wanted = os.path.abspath(os.path.expanduser(wanted))
         try:

@@ -20,7 +20,7 @@ BUDGET = Budget(
     bands=4,
     splits_heads=True,
     kept=512,
-    packed_rows=64,  # on chats, 32 and 128 both took over a tenth longer
+    packed_rows=64,  # on chats, 32 was no faster and 128 took a tenth longer
 )
 # A step of decoding does not loop over the heads, as each turn would copy its part of the cache.
 _DECODING = dataclasses.replace(portable.BUDGET, rows=BUDGET.rows, saves_statistics=False)

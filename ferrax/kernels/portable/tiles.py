@@ -33,8 +33,8 @@ _INSIDE["value_mean"] = "ksd"
 _SCORES = "kgts"  # the layout of every other array, with size 1 where it is broadcast
 _DISTINCT: dict[str, Any] = {"unique_indices": True, "mode": "promise_in_bounds"}
 # The keys that a tile of a short packed row may have for each of its queries, and usually has. On
-# chats, a finer choice was no faster, and each width takes a third of a second to compile.
-_NARROW, _USUAL = (32, 16, 10, 6, 4, 2), 6
+# chats, a finer choice saved 3% of attention, and a width takes half a second to compile.
+_NARROW, _USUAL = (48, 24, 16, 8, 6, 4, 3, 2), 6
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,24 +23,26 @@ _MAX_FILES = 1000  # as each write lists them all
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # The lines of /proc/cpuinfo that say which code a processor can run, on x86 and ARM.
 _CPU_LINES = re.compile(rb"^(?:model name|flags|CPU part|Features)\s*:.*", re.MULTILINE)
-_DEFAULTS = {
-    "jax_persistent_cache_min_compile_time_secs": 0,  # dozens of small programs add up to seconds
-    "jax_persistent_cache_enable_xla_caches": "none",  # XLA's own files have no bound or checksum
-}
 
 
 def use_cache() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX's variables say otherwise."""
     options = jax.config.values
+    # Dozens of small programs add up to seconds.
+    _set_default("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_COMPILATION_CACHE_DIR" in os.environ or not options["jax_enable_compilation_cache"]:
         return
     if (folder := _private_folder()) is None:
         return
-    for name, value in _DEFAULTS.items():
-        if name.upper() not in os.environ:
-            jax.config.update(name, value)
+    # XLA's own files would have no bound or checksum.
+    _set_default("jax_persistent_cache_enable_xla_caches", "none")
     limit = options["jax_compilation_cache_max_size"]
     keep_compiled_programs(Programs(folder, _machine(), _MAX_BYTES if limit < 0 else limit), folder)
+
+
+def _set_default(option: str, value: object) -> None:
+    if option.upper() not in os.environ:
+        jax.config.update(option, value)
 
 
 class Programs:

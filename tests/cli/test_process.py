@@ -71,7 +71,7 @@ def stores(home, monkeypatch):
     """The stores that `use_cache` gives to JAX, whose own settings stay those of the tests."""
     found = []
     monkeypatch.setattr(_programs, "keep_compiled_programs", lambda store, _: found.append(store))
-    monkeypatch.setattr(_programs, "_DEFAULTS", {})
+    monkeypatch.setattr(_programs, "_set_default", lambda *_: None)
     return found
 
 

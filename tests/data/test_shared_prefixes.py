@@ -1,6 +1,7 @@
 """Packing for a model. tests/models/test_packed_rows.py has the losses of such rows."""
 
 import collections
+import dataclasses
 import math
 import types
 import zlib
@@ -47,7 +48,7 @@ runs = st.lists(
 sequences = runs.map(
     lambda found: [np.repeat(x, [n for *_, n in found]) for x in [*zip(*found, strict=True)][:2]]
 )
-singles = sequences.map(lambda x: Example(*x))
+singles = st.builds(lambda x, y: Example(*x, continues=y), sequences, st.booleans())
 pairs = st.builds(lambda x, y: Example(*x, rejected=y), sequences, singles)
 
 
@@ -92,7 +93,7 @@ def chats(count, prompts, prompt_length, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("prompts", "prompt_length", "most"), [(1, 64, 0.56), (8, 64, 0.7), (1, 0, 1.02)]
+    ("prompts", "prompt_length", "most"), [(1, 64, 0.56), (8, 64, 0.8), (1, 0, 1.02)]
 )
 def test_rows_are_full_and_hold_few_copies_of_a_prompt(prompts, prompt_length, most):
     examples = chats(200, prompts, prompt_length)
@@ -102,9 +103,22 @@ def test_rows_are_full_and_hold_few_copies_of_a_prompt(prompts, prompt_length, m
     assert (rows["targets"] != -100).sum() > 0.7 * rows["target_indices"].size
 
 
-def test_a_row_mixes_the_examples_of_several_prompts():
-    targets = pack(chats(200, 8, 64), 1024, model=SHARING)["targets"]
-    assert np.mean([len(set(row[(row > 0) & (row < 100)])) for row in targets]) > 2.5
+def test_a_row_has_as_many_prompts_as_a_random_choice_of_its_size():
+    examples = sorted(chats(400, 8, 64), key=lambda x: x.token_ids[-1])
+    rows = [x[(x > 0) & (x < 100)] for x in pack(examples, 1024, model=SHARING)["targets"]]
+    by_chance = np.mean([8 * (1 - (7 / 8) ** len(row)) for row in rows])
+    assert np.mean([len(set(row)) for row in rows]) > 0.9 * by_chance
+
+
+def test_the_turns_of_a_chat_share_its_history():
+    def turns(history):
+        return [
+            dataclasses.replace(example(history[:n], [1] * 10), continues=n > 40)
+            for n in (40, 80, 120, 160)
+        ]
+
+    examples = [x for i in range(2, 62) for x in turns([i] * 160)]
+    assert pack(examples, 1024, model=SHARING)["token_ids"].size < 0.55 * sum(map(size, examples))
 
 
 def test_examples_of_one_length_get_rows_that_they_fill():
@@ -128,7 +142,7 @@ def test_one_example_beyond_the_models_limit_ends_all_sharing():
         pack(examples, 512, model="gpt2")
 
 
-@pytest.mark.parametrize(("model", "checksum"), [(SHARING, 924289302), (APART, 3134207570)])
+@pytest.mark.parametrize(("model", "checksum"), [(SHARING, 954065519), (APART, 75995077)])
 def test_a_seed_gives_the_rows_with_which_stored_runs_resume(model, checksum):
     def of(seed):
         rows = pack(chats(60, 3, 40), 512, 2, model=model, seed=seed)

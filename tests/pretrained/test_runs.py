@@ -25,6 +25,8 @@ from pretrained.test_finetuning import (  # noqa: F401
 )
 from support import assert_close
 
+from ferrax.cli import _finetune
+from ferrax.cli._batches import Batches
 from ferrax.train.loop._trainer import Trainer
 
 # ruff: noqa: F811
@@ -296,3 +298,27 @@ def test_merging_again_keeps_the_users_files(checkpoint, run, tmp_path):
     merged = transformers.AutoModelForCausalLM.from_pretrained(out / "merged")
     for pair in zip(merged.parameters(), want.parameters(), strict=True):
         assert_close(*(x.detach().numpy() for x in pair), terms=8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_stopped_run_keeps_its_rows(checkpoint, run, tmp_path, monkeypatch, version):
+    """Before version 5, rows were as long as the longest example, and shared nothing."""
+    chats = [chat("the same long start, and " + "q" * (i % 7), "yes" * (1 + i % 3)) for i in range(90)]
+    folder, out, file = checkpoint()[0], tmp_path / "out", write(tmp_path / "chats.jsonl", chats)
+    arguments = ["finetune", folder, file, "--out", out, "--epochs", 2, "--batch-size", 8]
+    with monkeypatch.context() as patch:
+        if version == 4:
+            patch.setattr(_finetune, "Batches", lambda *args: Batches(*args[:3], {"version": 4}))
+        first = run(*arguments)
+    assert (first["packed_tokens"] < 0.6 * first["tokens"]) == (version == 5)
+    if version == 4:
+        stored = json.loads((out / "finetune.json").read_text()) | {"version": 4}
+        del stored["row_length"], stored["update_rows"]
+        (out / "finetune.json").write_text(json.dumps(stored))
+    weights = (out / "adapter_model.safetensors").read_bytes()
+    shutil.rmtree(max(out.glob("checkpoints/step-*"), key=lambda path: float(path.name[5:])))
+    (out / "adapter_model.safetensors").unlink()
+    again = run(*arguments)
+    assert (again["resumed"], again["packed_tokens"]) == (True, first["packed_tokens"])
+    assert (out / "adapter_model.safetensors").read_bytes() == weights

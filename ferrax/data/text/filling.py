@@ -5,7 +5,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ferrax.data.text.prefixes import Leaves, Prefix, missing
+from ferrax.data.text.prefixes import WORTH_SHARING, Leaves, Prefix, common, missing
 
 _LOOKAHEAD = 256  # examples, among which those that finish a row are chosen
 _FULL = 1 / 256  # a row with this share left is not worth a longer search
@@ -13,19 +13,22 @@ _FULL = 1 / 256  # a row with this share left is not worth a longer search
 
 def in_order(examples: Sequence[Leaves], order: Iterable[int], length: int) -> Iterator[list[int]]:
     """The indices in each row. A row takes the next examples, and ends with some that fill it."""
-    waiting = collections.deque(order)
+    waiting, everywhere = collections.deque(order), common(examples)
     while waiting:
-        yield _next_row(examples, waiting, length)
+        yield _next_row(examples, waiting, length, everywhere)
 
 
 def _next_row(
-    examples: Sequence[Leaves], waiting: collections.deque[int], length: int
+    examples: Sequence[Leaves], waiting: collections.deque[int], length: int, everywhere: set[Prefix]
 ) -> list[int]:
     row: list[int] = []
     held: set[Prefix] = set()
 
-    def tokens(index: int) -> int:
-        return sum(missing(examples[index], held).values())
+    def tokens(index: int, besides: set[Prefix] = held) -> int:
+        return sum(missing(examples[index], besides).values())
+
+    def ending(candidates: Iterable[int]) -> list[int]:
+        return _fullest_subset(((i, tokens(i)) for i in candidates), room, int(length * _FULL))
 
     room, chosen = length, [waiting[0]]
     while chosen:
@@ -36,25 +39,27 @@ def _next_row(
             waiting.remove(index)
         if waiting and 2 * tokens(waiting[0]) <= room:
             chosen = [waiting[0]]
-        else:  # those may share tokens with each other, and leave room for more
-            sizes = map(tokens, itertools.islice(waiting, _LOOKAHEAD))
-            chosen = [waiting[i] for i in _fullest_subset(sizes, room, int(length * _FULL))]
+        else:
+            # Those that share a prefix with the row fit best, but would make its examples alike.
+            ahead = list(itertools.islice(waiting, _LOOKAHEAD))
+            unlike = (i for i in ahead if tokens(i, everywhere) - tokens(i) < WORTH_SHARING)
+            chosen = ending(unlike) or ending(ahead)
     return row
 
 
-def _fullest_subset(sizes: Iterable[int], room: int, slack: int) -> list[int]:
-    """The indices of the sizes that best fill `room`, or of the first to leave only `slack`."""
-    reachable, read = [1], []  # bit n is set if some of the sizes so far add up to n
-    for size in sizes:
-        if reachable[-1].bit_length() > room - slack:
+def _fullest_subset(sizes: Iterable[tuple[int, int]], room: int, slack: int) -> list[int]:
+    """Of keys with sizes, those that best fill `room`, or the first to leave only `slack`."""
+    sums, read = 1, []  # bit n is set if some of the sizes so far add up to n
+    for key, size in sizes:
+        read.append((key, size, sums))
+        sums = (sums | sums << size) & (2 << room) - 1
+        if sums.bit_length() > room - slack:
             break
-        reachable.append((reachable[-1] | reachable[-1] << size) & (2 << room) - 1)
-        read.append(size)
-    chosen, total = [], reachable[-1].bit_length() - 1
-    for index in reversed(range(len(read))):
-        if not reachable[index] >> total & 1:
-            chosen.append(index)
-            total -= read[index]
+    chosen, total = [], sums.bit_length() - 1
+    for key, size, earlier in reversed(read):
+        if not earlier >> total & 1:
+            chosen.append(key)
+            total -= size
     return chosen
 
 

@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,13 +62,15 @@ class Packer:
         sequences = [side for x in self._examples for side in sides(x)]
         self._is_tree = max(len(x.token_ids) for x in sequences) <= model.max_shared_length
         self._leaves = self._trie(sequences)
-        self._bundles = prefixes.shuffled(self._leaves, random.Random(seed))
         if self._is_tree and not self._shares_enough():
             self._is_tree = False
             self._leaves = self._trie(sequences)
         self._targets = [sum(int(s.learned[1:].sum()) for s in sides(x)) for x in self._examples]
         self.longest = max(self._tokens([i]) for i in range(len(self._examples)))
-        self._order = list(filling.evenly_mixed(self._bundles, self._surplus_of_targets()))
+        bundles = prefixes.bundled(self._leaves, (x.continues for x in self._examples))
+        rng = random.Random(seed)  # of whose methods only `random` is the same in every Python
+        bundles.sort(key=lambda _: rng.random())
+        self._order = list(filling.evenly_mixed(bundles, self._surplus_of_targets(bundles)))
         self.shape = functools.cache(self._shape)
 
     def best_length(self, most: int, multiple_of: int) -> int:
@@ -93,11 +95,15 @@ class Packer:
         fits = bisect.bisect_left(lengths, True, key=lambda n: self.shape(n).rows <= rows)
         return lengths[min(fits, len(lengths) - 1)]
 
+    def members(self, length: int) -> Iterator[list[int]]:
+        """The indices in each row, among the examples that have a token to learn."""
+        return filling.in_order(self._leaves, self._order, length)
+
     def rows(self, length: int, multiple_of: int) -> Rows:
         arranged = (
             self._as_tree if self._is_tree else lambda row: apart([self._examples[i] for i in row])
         )
-        rows = list(map(arranged, filling.in_order(self._leaves, self._order, length)))
+        rows = list(map(arranged, self.members(length)))
         packed = written(rows, length, multiple_of, self._is_tree)
         has_target = packed["targets"] != IGNORED
         counts = has_target.sum(1, keepdims=True)
@@ -110,7 +116,7 @@ class Packer:
     def _shape(self, length: int) -> Shape:
         """That of the rows of this length. For many examples it is an estimate."""
         rows, count = [], 0
-        for row in filling.in_order(self._leaves, self._order, length):
+        for row in self.members(length):
             rows.append(row)
             if (count := count + len(row)) >= _SAMPLE:
                 break
@@ -137,15 +143,15 @@ class Packer:
         total = sum(map(size, self._examples))
         return self._tokens(range(len(self._examples))) <= (1 - _LEAST_SHARED) * total
 
-    def _surplus_of_targets(self) -> list[float]:
+    def _surplus_of_targets(self, bundles: list[list[int]]) -> list[float]:
         """How many more than the average a bundle has. The row with the most sizes the logits."""
         common = prefixes.common(self._leaves)
         tokens = [
             sum(prefixes.missing((x for i in bundle for x in self._leaves[i]), common).values())
-            for bundle in self._bundles
+            for bundle in bundles
         ]
         share = sum(self._targets) / max(sum(tokens), 1)
-        targets = (sum(self._targets[i] for i in bundle) for bundle in self._bundles)
+        targets = (sum(self._targets[i] for i in bundle) for bundle in bundles)
         return [n - share * of for n, of in zip(targets, tokens, strict=True)]
 
     def _as_tree(self, row: list[int]) -> list[Piece]:

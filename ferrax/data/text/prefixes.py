@@ -1,16 +1,12 @@
-"""The prefixes that examples share, and a random order that keeps those of a long one together."""
+"""The prefixes that examples share."""
 
 import dataclasses
-import random
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-# Examples that share fewer tokens than this with each other than with the rest, such as their
-# first words, are not kept together.
-_WORTH_SHARING = 16
-# They are kept together until their prefix is a fifth of their tokens. More would save little, and
-# make an update's examples more alike.
+WORTH_SHARING = 16  # tokens, which is more than the first words that examples share by chance
+# A chat's turns stay together until what they share is a fifth of their tokens. More saves little.
 _MOST_TOGETHER = 5
 
 
@@ -68,33 +64,21 @@ def common(examples: Sequence[Leaves]) -> set[Prefix]:
     return missing([first], set()).keys() & missing([last], set()).keys()
 
 
-def shuffled(examples: Sequence[Leaves], rng: random.Random) -> list[list[int]]:
-    """Their indices in a random order, in bundles that gain from sharing a row."""
-    families: dict[Prefix, tuple[int, tuple[float, ...]]] = {}
+def bundled(examples: Sequence[Leaves], continues: Iterable[bool]) -> list[list[int]]:
+    """Their indices, in runs that come from one record and gain from sharing a row.
 
-    def place(leaf: Prefix) -> tuple[float, ...]:
-        """A random number for each of its prefixes that is worth sharing. The last is its own."""
-        length, numbers = 0, tuple[float, ...]()
-        for node in reversed(list(missing([leaf], set()))[1:]):
-            if node not in families:
-                is_family = node.length >= length + _WORTH_SHARING
-                families[node] = (
-                    (node.length, (*numbers, rng.random())) if is_family else (length, numbers)
-                )
-            length, numbers = families[node]
-        return (*numbers, rng.random())
-
-    order = sorted(range(len(examples)), key=lambda i: place(examples[i][0]))
+    Separate records stay apart, whatever they share. Updates with few system prompts each learn
+    less in an epoch, as `benchmarks/shuffling.py` shows.
+    """
     everywhere = common(examples)
     bundles: list[list[int]] = []
     held, tokens = everywhere, 0
-    for index in order:
-        alone, added = missing(examples[index], everywhere), missing(examples[index], held)
-        saved = sum(alone.values()) - sum(added.values())
-        if saved < _WORTH_SHARING or tokens + sum(added.values()) > _MOST_TOGETHER * saved:
+    for index, (leaves, may_join) in enumerate(zip(examples, continues, strict=True)):
+        alone, added = missing(leaves, everywhere), missing(leaves, held)
+        saved, tokens = sum(alone.values()) - sum(added.values()), tokens + sum(added.values())
+        if not (may_join and saved >= WORTH_SHARING and tokens <= _MOST_TOGETHER * saved):
             bundles.append([])
-            held, tokens, added = set(everywhere), 0, alone
+            held, tokens, added = set(everywhere), sum(alone.values()), alone
         bundles[-1].append(index)
         held.update(added)
-        tokens += sum(added.values())
-    return sorted(bundles, key=lambda _: rng.random())
+    return bundles

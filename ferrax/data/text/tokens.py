@@ -30,12 +30,15 @@ class Example:
         learned: True at each token that the loss counts. Nothing predicts the first.
         cut: How many more tokens it had before it was cut to `max_length`.
         rejected: For a preference, the worse answer to the same prompt.
+        continues: It is from the same record as the example before it, so `pack` may keep the two
+            together.
     """
 
     token_ids: np.ndarray
     learned: np.ndarray
     cut: int = 0
     rejected: "Example | None" = None
+    continues: bool = False
 
 
 def tokenize(
@@ -121,7 +124,7 @@ class Encoder:
         for note in dict.fromkeys(notes):
             count, first = self.notes.get(f"{note}.", (0, record.place))
             self.notes[f"{note}."] = count + 1, first
-        return examples
+        return [*examples[:1], *(dataclasses.replace(x, continues=True) for x in examples[1:])]
 
     @functools.cached_property
     def _chats(self) -> Chats:

@@ -93,9 +93,10 @@ def chats(count, prompts, prompt_length, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("prompts", "prompt_length", "most"), [(1, 64, 0.56), (8, 64, 0.8), (1, 0, 1.02)]
+    ("prompts", "prompt_length", "most"), [(1, 64, 0.56), (8, 64, 0.85), (1, 0, 1.02)]
 )
 def test_rows_are_full_and_hold_few_copies_of_a_prompt(prompts, prompt_length, most):
+    """A prompt is half of a chat. By chance, a row's 9 or 10 chats have about 6 of 8 prompts."""
     examples = chats(200, prompts, prompt_length)
     rows = pack(examples, 1024, model=SHARING)
     assert (rows["token_ids"] != 0).mean() > 0.95

@@ -36,6 +36,7 @@ def encoded(record, source=CHATML, max_length=2048, **options):
     """The masked and the learned text of each example, and the encoder."""
     encoder = Encoder(tokenizer(source, **options), max_length)
     examples, decode = encoder(checked(record, "here")), encoder.tokenizer.decode
+    assert [x.continues for x in examples] == [i > 0 for i in range(len(examples))]
     return [
         (decode(x.token_ids[~x.learned]), decode(x.token_ids[x.learned])) for x in examples
     ], encoder

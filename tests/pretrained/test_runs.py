@@ -304,7 +304,9 @@ def test_merging_again_keeps_the_users_files(checkpoint, run, tmp_path):
 @pytest.mark.parametrize("version", [4, 5])
 def test_a_stopped_run_keeps_its_rows(checkpoint, run, tmp_path, monkeypatch, version):
     """Before version 5, rows were as long as the longest example, and shared nothing."""
-    chats = [chat("the same long start, and " + "q" * (i % 7), "yes" * (1 + i % 3)) for i in range(90)]
+    chats = [
+        chat("the same long start, and " + "q" * (i % 7), "yes" * (1 + i % 3)) for i in range(90)
+    ]
     folder, out, file = checkpoint()[0], tmp_path / "out", write(tmp_path / "chats.jsonl", chats)
     arguments = ["finetune", folder, file, "--out", out, "--epochs", 2, "--batch-size", 8]
     with monkeypatch.context() as patch:

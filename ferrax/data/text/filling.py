@@ -19,7 +19,10 @@ def in_order(examples: Sequence[Leaves], order: Iterable[int], length: int) -> I
 
 
 def _next_row(
-    examples: Sequence[Leaves], waiting: collections.deque[int], length: int, everywhere: set[Prefix]
+    examples: Sequence[Leaves],
+    waiting: collections.deque[int],
+    length: int,
+    everywhere: set[Prefix],
 ) -> list[int]:
     row: list[int] = []
     held: set[Prefix] = set()

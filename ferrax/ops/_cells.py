@@ -8,6 +8,7 @@ h @ hidden_kernel. The `Cell` protocol in `ferrax.kernels.portable.cells` descri
 import dataclasses
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -69,6 +70,55 @@ class LSTMCell:
             dh * tanh(c) * _sigmoid_slope(o),
         ]
         return (dc * sigmoid(f), jnp.zeros_like(dh)), (features.join(dz),)
+
+
+class GateSavingLSTMCell:
+    """An LSTM that saves its three gates, and so takes fewer exponentials on the way back.
+
+    It saves `sigmoid(z)` for z <= 0, and `sigmoid(z) - 1` for z > 0, which is `-sigmoid(-z)`. That
+    keeps the digits of both tails, and its sign tells them apart, even when it is 0.
+    """
+
+    from_input: ClassVar[tuple[int, ...]] = (0, 1, 2, 3)
+    from_hidden: ClassVar[tuple[int, ...]] = (0, 1, 2, 3)
+
+    def forward(
+        self, of_input: Array, of_hidden: Array, state: Arrays, features: Features
+    ) -> tuple[Arrays, Arrays]:
+        i, f, n, o = features.split(of_input + of_hidden, 4)
+        # n stays a sum, as a tanh made from a sigmoid would cancel near 0.
+        gates = jax.lax.optimization_barrier(features.join([_gate(i), _gate(f), n, _gate(o)]))
+        i, f, n, o = features.split(gates, 4)
+        c = _open(f) * state[0] + _open(i) * tanh(n)
+        return (c, _open(o) * tanh(c)), (gates,)
+
+    def backward(
+        self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, features: Features
+    ) -> tuple[Arrays, Arrays]:
+        (i, f, n, o), (c, h), dh = sums, after, g[1]
+        dc = jax.lax.optimization_barrier(g[0] + dh * _open(o) * _tanh_slope(c))
+        dz = (
+            dc * tanh(n) * (_open(i) * _shut(i)),
+            dc * before[0] * (_open(f) * _shut(f)),
+            dc * _open(i) * _tanh_slope(n),
+            dh * h * _shut(o),
+        )
+        return (dc * _open(f), jnp.zeros_like(dh)), dz
+
+
+def _gate(z: Array) -> Array:
+    sign = jnp.where(z > 0, -1, 1).astype(z.dtype)
+    return sign * sigmoid(sign * z)
+
+
+def _open(gate: Array) -> Array:
+    """sigmoid(z), from a saved gate."""
+    return jnp.where(jnp.signbit(gate), 1 + gate, gate)
+
+
+def _shut(gate: Array) -> Array:
+    """1 - sigmoid(z), from a saved gate."""
+    return jnp.where(jnp.signbit(gate), -gate, 1 - gate)
 
 
 class GRUCell:

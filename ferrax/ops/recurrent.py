@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from ferrax.kernels.cpu import recurrent as cpu
 from ferrax.kernels.portable.cells import Arrays, choose
 from ferrax.kernels.portable.recurrent import Loops, Saved, initial, time_first
-from ferrax.ops._cells import GRUCell, LSTMCell, SimpleCell
+from ferrax.ops._cells import GateSavingLSTMCell, GRUCell, LSTMCell, SimpleCell
 from ferrax.rules import Implementation, rule
 
 
@@ -37,7 +37,13 @@ def _with_cpu_loops(forward: Callable[..., Any], backward: Callable[..., Any]) -
         why_slower=cpu.FeaturesFirstLoops.why_slower,
         plain_jax=True,
     )
-    features_last = Implementation("cpu", platform="cpu", **passes(cpu.Loops), plain_jax=True)
+    features_last = Implementation(
+        "cpu",
+        platform="cpu",
+        **passes(cpu.Loops),
+        why_unsupported=cpu.Loops.why_unsupported,
+        plain_jax=True,
+    )
     return {**passes(Loops), "implementations": [features_first, features_last]}
 
 
@@ -202,6 +208,10 @@ def _lstm_validate(
     _validate(4, x, input_kernel, hidden_kernel, seq_lengths, bias=bias, c=c, h=h)
 
 
+def _lstm_loops(loops: type[Loops], reverse: bool) -> Loops:
+    return loops(GateSavingLSTMCell() if loops.saves_gates else LSTMCell(), reverse)
+
+
 def _lstm_forward(
     x: Array,
     input_kernel: Array,
@@ -213,7 +223,7 @@ def _lstm_forward(
     reverse: bool,
     loops: type[Loops],
 ) -> Any:
-    outputs, state, saved = loops(LSTMCell(), reverse).forward(
+    outputs, state, saved = _lstm_loops(loops, reverse).forward(
         x, input_kernel, hidden_kernel, bias, [c, h], seq_lengths
     )
     return (outputs, state), saved
@@ -221,7 +231,7 @@ def _lstm_forward(
 
 def _lstm_backward(g: Any, saved: Saved, reverse: bool, loops: type[Loops]) -> Any:
     g_outputs, (dc, dh) = g
-    return loops(LSTMCell(), reverse).backward(g_outputs, {"c": dc, "h": dh}, saved)
+    return _lstm_loops(loops, reverse).backward(g_outputs, {"c": dc, "h": dh}, saved)
 
 
 @rule(

@@ -77,21 +77,29 @@ def test_twin(kind, cell_options, options, lengths):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("op", "gates", "states", "reverse"),
-    [(lstm, 4, 2, True), (gru, 3, 1, False), pytest.param(simple_rnn, 1, 1, True, marks=slow)],
+    ("op", "gates", "states", "reverse", "batch", "steps", "hidden"),
+    [
+        (lstm, 4, 2, True, (4, 32), 7, 256),  # blocks of 5 steps, with the features first
+        (gru, 3, 1, False, (4, 32), 7, 256),
+        (simple_rnn, 1, 1, True, (4, 32), 7, 256),
+        (lstm, 4, 2, False, (129,), 7, 5),  # with the features last
+        (gru, 3, 1, True, (63,), 13, 5),  # and the inputs projected first
+    ],
 )
-def test_a_wide_batch_in_blocks_of_steps_and_a_rest(op, gates, states, reverse):
-    batch, steps, hidden = (4, 32), 7, 256  # blocks of 5 steps
+def test_a_wide_batch_in_blocks_of_steps_and_a_rest(
+    op, gates, states, reverse, batch, steps, hidden
+):
     kernels = normal(3, gates * hidden), normal(hidden, gates * hidden) / 16, normal(gates * hidden)
     args = (
         normal(*batch, steps, 3),
         *kernels,
         *(normal(*batch, hidden, seed=i) for i in range(states)),
     )
-    options = {"seq_lengths": np.arange(128).reshape(batch) % 8, "reverse": reverse}
+    lengths = np.arange(np.prod(batch)).reshape(batch) % (steps + 1)
+    options = {"seq_lengths": lengths, "reverse": reverse}
     got = quick_jit(with_gradients(lambda *a: op(*a, **options)))(*args)
     want = in_float64(with_gradients(lambda *a: op.rule.body(*a, **options)), *args)
-    assert_close(got, want, terms=30)  # the root of a gradient's 896 terms
+    assert_close(got, want, terms=30)  # the root of a gradient's 900 terms
 
 
 @quick_jit
@@ -152,7 +160,14 @@ def exact_step(op, *z):
 
 
 @pytest.mark.parametrize(
-    ("op", "z"), [(lstm, [20, 21, 10, 22]), (gru, [0, 20, 10]), (simple_rnn, [10])]
+    ("op", "z"),
+    [
+        (lstm, [20, 21, 10, 22]),
+        (lstm, [-20, -21, 1e-6, -22]),
+        (lstm, [0, 200, -10, 0]),  # a saved gate that is 0, and one that is halfway
+        (gru, [0, 20, 10]),
+        (simple_rnn, [10]),
+    ],
 )
 def test_saturated_gates_keep_their_slopes(op, z):
     zeros, state = np.zeros((1, len(z)), "f4"), np.float32([9])  # c for the LSTM, and otherwise h

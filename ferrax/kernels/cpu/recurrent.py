@@ -1,4 +1,11 @@
-"""The loops over time on a CPU."""
+"""The loops over time on a CPU.
+
+Inside them the batch is one axis of `sequences`, and the steps are in the order that they run.
+
+XLA divides a loop of much arithmetic among threads from about 1,000 elements on, and for one step
+the handover takes longer than the work. It leaves an update of a buffer to one thread, so a step
+writes its gates and their gradients as updates. The thresholds were timed on 2 cores of an EPYC.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,70 +15,38 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.cpu.memory import OLD_XLA, chunk_size
+from ferrax.kernels.cpu.memory import chunk_size
 from ferrax.kernels.portable import recurrent as portable
-from ferrax.kernels.portable.cells import Arrays, Cell, Features, choose, product
-from ferrax.rules.arrays import accumulator, widen
+from ferrax.kernels.portable.cells import Arrays, Features, choose, product
+from ferrax.rules.arrays import widen
+from ferrax.rules.selection import PORTABLE, selecting_for
 
 _LANES = 8  # with the batch on the last axis, it should fill whole vector registers
 _FEWEST_WEIGHTS = 2**16  # a smaller kernel costs little to repack
 _BLOCK = 640  # the rows that one product adds to a kernel's gradient
-_FEWEST_ROWS = 256  # in a block of a kernel's gradient, where the features come last
+# Projecting all inputs first saved 24% of a step at 5 sequences and 4% at 50, and cost 3% at 64.
+_MANY_SEQUENCES = 64
+
+
+class _Buffer(Features):
+    """Joins gates by writing them into an array that the loop carries."""
+
+    def __init__(self, array: Array, axis: int, first_sequence: Any = 0) -> None:
+        self.array, self.axis, self.first_sequence = array, axis, first_sequence
+
+    def join(self, parts: Sequence[Array]) -> Array:
+        for i, part in enumerate(parts):
+            corner = _corner(self.first_sequence, i * part.shape[self.axis], self.axis)
+            self.array = _update(self.array, part, *corner)
+        size, other = parts[0].shape[1 - self.axis], 1 - self.axis
+        return _slice(self.array, self.first_sequence, size, other)
 
 
 class Loops(portable.Loops):
-    projects_all_steps_first = False  # writing that to memory costs more than it saves
-    unroll = 1
+    """The loops on arrays of `(sequences, features)`."""
 
-    def stored(self, x: Array, dtype: Any) -> Array:
-        return x
-
-    def back_through_time(
-        self, g_outputs: Array, g_final: Arrays, saved: Any
-    ) -> tuple[Arrays, Arrays]:
-        """Gradients overwrite the sums that they came from, which saves memory and so time."""
-        steps, transposed = saved.x.shape[0], saved.hidden_kernel.T
-        if steps == 0:
-            return g_final, saved.sums
-
-        def read(buffers: Arrays, t: Any) -> Arrays:
-            t = jnp.clip(t, 0, steps - 1)
-            return tuple(jax.lax.dynamic_index_in_dim(b, t, keepdims=False) for b in buffers)
-
-        def step(carry: Any, xs: Any) -> Any:
-            (g, after, sums, buffers), (t, inputs) = carry, xs
-            g, dsums = self.step_back(g, after, sums, inputs, transposed)
-            # Reading the next step's sums after this write, and not before it, is what lets XLA
-            # write without a copy.
-            buffers = tuple(
-                jax.lax.dynamic_update_index_in_dim(buffer, d, t, 0)
-                for buffer, d in zip(buffers, dsums, strict=True)
-            )
-            return (g, inputs[0], read(buffers, t + 1 if self.reverse else t - 1), buffers), None
-
-        carry = g_final, saved.final, read(saved.sums, 0 if self.reverse else steps - 1), saved.sums
-        xs = jnp.arange(steps), (saved.states, g_outputs, saved.valid)
-        (g_initial, _, _, dsums), _ = jax.lax.scan(step, carry, xs, reverse=not self.reverse)
-        return g_initial, dsums
-
-    def kernel_gradient(self, a: Array, g: Array, like: Any) -> Array:
-        """In blocks of rows, as one product with so long an inner axis falls out of the cache."""
-        rows = math.prod(a.shape[:-1])
-        # Joining time to a batch that is spread over devices would gather it.
-        if not isinstance(rows, int) or not rows or not jax.typeof(a).sharding.mesh.empty:
-            return super().kernel_gradient(a, g, like)
-        sizes = range(_FEWEST_ROWS, min(4 * _FEWEST_ROWS, rows))
-        size = next((size for size in sizes if rows % size == 0), rows)
-        u, v = (w.reshape(rows // size, size, w.shape[-1]) for w in (a, g))
-        return jnp.einsum("brm,brn->bmn", u, v, preferred_element_type=accumulator(a.dtype)).sum(0)
-
-
-class FeaturesFirstLoops(portable.Loops):
-    """For a wide batch, on arrays of `(time, features, batch)`.
-
-    A CPU's matrix product copies its right operand into a layout of its own. In `h @ kernel` that
-    is the kernel, at every step. In `kernel.T @ h.T` it is only the state.
-    """
+    saves_gates = True
+    axis = 1  # of the features
 
     @staticmethod
     def why_unsupported(x: Any, hidden_kernel: Any) -> str | None:
@@ -81,148 +56,196 @@ class FeaturesFirstLoops(portable.Loops):
             return "joining time to a batch that is on a mesh would gather it"
         return None
 
+    def turned(self, a: Array) -> Array:
+        """From `(..., sequences, features)` to the layout of a step, or back."""
+        return a
+
+    def times(self, a: Array, turned_kernel: Array) -> Array:
+        """a @ kernel, where a and the result are in the layout of a step."""
+        return product(a, turned_kernel, turned_kernel.dtype)
+
+    def projects_first(self, sequences: int) -> bool:
+        """Whether the inputs of all steps go through their kernel in one product."""
+        return sequences < _MANY_SEQUENCES
+
+    def scan(
+        self,
+        x: Array,
+        input_kernel: Array,
+        hidden_kernel: Array,
+        bias: Array | None,
+        start: Arrays,
+        valid: Array | None,
+    ) -> tuple[Arrays, tuple[Array, Arrays, Arrays]]:
+        """The sums and the states stay in the layout of a step, and the states include the last."""
+        cell, batch, dtype = self.cell, x.shape[1:-1], hidden_kernel.dtype
+        x, valid = _with_ones(self._in_order(x)), self._in_order(valid)
+        bias = jnp.zeros_like(input_kernel[0]) if bias is None else bias
+        for_input = jnp.vstack([input_kernel, bias])
+        if projected := self.projects_first(math.prod(batch)):
+            x = product(x, for_input, dtype)
+        kernels = for_input, hidden_kernel, jnp.vstack([for_input, hidden_kernel])
+        for_input, for_hidden, for_both = map(self.turned, kernels)
+
+        def step(carry: Any, inputs: Any) -> Any:
+            (state, states, gates), (t, x, valid) = carry, inputs
+            of_hidden: Any = 0
+            if projected or cell.from_input != cell.from_hidden:
+                of_input = x if projected else self.times(x, for_input)
+                of_hidden = self.times(state[-1], for_hidden)
+            else:
+                of_input = self.times(jnp.concatenate([widen(x), state[-1]], self.axis), for_both)
+            gates = _Buffer(gates, self.axis)
+            new, sums = _with_xla_exp(cell.forward)(of_input, of_hidden, state, gates)
+            new = tuple(choose(valid, *pair) for pair in zip(new, state, strict=True))
+            states = jax.tree.map(lambda a, part: _update(a, part[None], t, 0, 0), states, new)
+            return (new, states, gates.array), sums
+
+        start = self._into_loop(start)
+        states = tuple(jnp.broadcast_to(part, (len(x) + 1, *part.shape)) for part in start)
+        gates = self.turned(jnp.zeros((math.prod(batch), len(bias)), start[0].dtype))
+        inputs = jnp.arange(1, len(x) + 1), *jax.tree.map(self.turned, (x, valid))
+        (final, states, _), sums = jax.lax.scan(step, (start, states, gates), inputs)
+        outputs = choose(valid, self.turned(states[-1][1:]), 0).astype(dtype)
+        return self._out_of_loop(final, batch), (self._time_first(outputs, batch), sums, states)
+
+    def gradients(
+        self, g_outputs: Array, g_final: Arrays, saved: portable.Saved
+    ) -> tuple[Arrays, Arrays]:
+        """In blocks of steps, whose part of the kernels' gradients is added while in the cache."""
+        cell, (x, input_kernel, hidden_kernel) = self.cell, saved[:3]
+        steps, batch, dtype = len(x), x.shape[1:-1], hidden_kernel.dtype
+        sequences, (features, width) = math.prod(batch), input_kernel.shape
+        x, transposed = jax.lax.collapse(self._in_order(x), 0, 2), self.turned(hidden_kernel.T)
+        valid = jax.tree.map(self.turned, self._in_order(saved.valid))
+        # As the caller has it, since any other order would be a copy of all steps.
+        g_outputs = jnp.moveaxis(g_outputs, 0, -2).reshape(sequences, steps, -1)
+        # The gates in the gradient of each product. It is one for both if the cell only adds them.
+        products = list(dict.fromkeys([cell.from_input, cell.from_hidden]))
+
+        def block(carry: Any, first: Any, size: int) -> Any:
+            def step(carry: Any, i: Array) -> Any:
+                (g, arrays), t, shape = carry, first + i, carry[0][0].shape
+                sums = tuple(gate for a in saved.sums for gate in self._gates(a, t, shape))
+                before, real = jax.tree.map(lambda a: _at(a, t), (saved.states, valid))
+                after = tuple(_at(a, t + 1) for a in saved.states)
+                g_new = (*g[:-1], g[-1] + _slice(g_block, i * shape[0], shape[0], 0))
+                buffers = [_Buffer(array, self.axis, i * sequences) for array in arrays]
+                backward = _with_xla_exp(cell.backward)
+                direct, dsums = backward(sums, before, after, g_new, buffers[0])
+                *_, of_hidden = (
+                    buffer.join([choose(real, dsums[j], 0) for j in gates])
+                    for buffer, gates in zip(buffers, products, strict=True)
+                )
+                new = (*direct[:-1], direct[-1] + self.times(of_hidden, transposed))
+                g = tuple(choose(real, *pair) for pair in zip(new, g, strict=True))
+                return (g, [buffer.array for buffer in buffers]), None
+
+            g, arrays, totals = carry
+            g_block = _slice(g_outputs, steps - first - size if self.reverse else first, size, 1)
+            g_block = self.turned(self._in_order(widen(g_block).swapaxes(0, 1)))
+            g_block = jax.lax.collapse(g_block, 0, 2)
+            (g, arrays), _ = jax.lax.scan(step, (g, arrays), jnp.arange(size), reverse=True)
+            rows = size * sequences
+            xs = widen(_with_ones(_slice(x, first * sequences, rows, 0)))
+            hs = self.turned(_slice(saved.states[-1], first, size, 0)).reshape(rows, -1)
+            operands = [xs, hs] if len(arrays) == 2 else [jnp.hstack([xs, hs])]
+            ds = [self.turned(array)[:rows] for array in arrays]
+            parts = [product(_transposed(a), d, dtype) for a, d in zip(operands, ds, strict=True)]
+            dx = product(ds[0], input_kernel.T, dtype).reshape(size, sequences, features)
+            return (g, arrays, totals + jnp.vstack(parts)), dx
+
+        size = chunk_size(steps, max(_BLOCK // sequences, 1))
+        whole, rest = divmod(steps, size)
+        array = self.turned(jnp.zeros((size * sequences, width), g_final[0].dtype))
+        totals = jnp.zeros((features + 1 + len(hidden_kernel), width), array.dtype)
+        carry = self._into_loop(g_final), [array] * len(products), totals
+        firsts = rest + size * jnp.arange(whole)
+        carry, dx = jax.lax.scan(lambda c, at: block(c, at, size), carry, firsts, reverse=True)
+        dx = jax.lax.collapse(dx, 0, 2)
+        if rest:
+            carry, dx_rest = block(carry, 0, rest)
+            dx = jnp.concatenate([dx_rest, dx])
+        of_input, of_bias, of_hidden = jnp.split(carry[-1], [features, features + 1])
+        weights = of_input, of_hidden, of_bias[0]
+        return self._out_of_loop(carry[0], batch), (self._time_first(dx, batch), *weights)
+
+    def _gates(self, sums: Array, t: Array, shape: tuple[int, ...]) -> list[Array]:
+        """Step t in parts of a shape. XLA would not vectorize a loop over two parts of a slice."""
+        starts = range(0, sums.shape[1 + self.axis], shape[self.axis])
+        corners = [(t, *_corner(0, start, self.axis)) for start in starts]
+        return [
+            jax.lax.dynamic_slice(sums, corner, (1, *shape), allow_negative_indices=False)[0]
+            for corner in corners
+        ]
+
+    def _in_order(self, a: Any) -> Any:
+        """From `(time, *batch, features)` to `(steps, sequences, features)`."""
+        if a is None:
+            return None
+        return (a[::-1] if self.reverse else a).reshape(len(a), -1, a.shape[-1])
+
+    def _time_first(self, a: Array, batch: tuple[int, ...]) -> Array:
+        return (a[::-1] if self.reverse else a).reshape(len(a), *batch, a.shape[-1])
+
+    def _into_loop(self, state: Arrays) -> Arrays:
+        return tuple(self.turned(part.reshape(-1, part.shape[-1])) for part in state)
+
+    def _out_of_loop(self, state: Arrays, batch: tuple[int, ...]) -> Arrays:
+        return tuple(self.turned(part).reshape(*batch, -1) for part in state)
+
+
+class FeaturesFirstLoops(Loops):
+    """For a large kernel, on arrays of `(features, sequences)`.
+
+    A CPU's matrix product copies its right operand into a layout of its own. In `h @ kernel` that
+    is the kernel, at every step. In `kernel.T @ h.T` it is only the state.
+    """
+
+    axis = 0
+
     @staticmethod
     def why_slower(x: Any, hidden_kernel: Any) -> str | None:
         if math.prod(x.shape[:-2]) % _LANES:
             return f"the batch is not a multiple of {_LANES}"
         return "the hidden kernel is small" if hidden_kernel.size < _FEWEST_WEIGHTS else None
 
-    def scan(self, *arguments: Any) -> Any:
-        return _scan(self.cell, self.reverse, *arguments)
+    def turned(self, a: Array) -> Array:
+        return a.mT
 
-    def gradients(self, g_outputs: Array, g_final: Arrays, saved: Any) -> tuple[Arrays, Arrays]:
-        return _gradients(self.cell, g_outputs, g_final, saved, self.reverse)
+    def times(self, a: Array, turned_kernel: Array) -> Array:
+        return product(turned_kernel, a, turned_kernel.dtype)
 
-
-class _FirstAxis(Features):
-    axis = 0
-
-    def join(self, parts: Sequence[Array]) -> Array:
-        if not OLD_XLA:
-            return super().join(parts)
-        # JAX 0.10 does not vectorize the arithmetic that it fuses into a concatenation.
-        which = jax.lax.broadcasted_iota(jnp.int32, (len(parts), *parts[0].shape), 0)
-        chosen = jax.lax.select_n(which, *(jnp.broadcast_to(part, which.shape) for part in parts))
-        return jax.lax.collapse(chosen, 0, 2)
+    def projects_first(self, sequences: int) -> bool:
+        return False  # a step does not repack the input's kernel either
 
 
-def _turned(a: Array) -> Array:
-    """From `(*batch, features)` to `(features, sequences)`."""
-    return a.reshape(-1, a.shape[-1]).T
+def _with_xla_exp(fn: Any) -> Any:
+    """XLA counts its own exponential as one operation, so it leaves such a loop to one thread."""
+    return selecting_for(fn, name=PORTABLE, platform=None)
 
 
-def _in_order(a: Any, reverse: bool) -> Any:
-    """A time-first array, with each step turned and the steps in the order that they run."""
-    return None if a is None else jax.vmap(_turned)(a[::-1] if reverse else a)
-
-
-def _time_first(a: Array, batch: tuple[int, ...], reverse: bool) -> Array:
-    return (a[::-1] if reverse else a).swapaxes(1, 2).reshape(len(a), *batch, -1)
+def _transposed(a: Array) -> Array:
+    """a.T in memory. A product that transposes its left operand itself took 40% longer."""
+    return jax.lax.optimization_barrier(a.T.ravel()).reshape(a.shape[::-1])
 
 
 def _with_ones(x: Array) -> Array:
     """One more feature, whose weights are the bias."""
-    return jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)
+    return jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1)
 
 
-def _scan(
-    cell: Cell,
-    reverse: bool,
-    x: Array,
-    input_kernel: Array,
-    hidden_kernel: Array,
-    bias: Array | None,
-    start: Arrays,
-    valid: Array | None,
-) -> tuple[Arrays, tuple[Array, Arrays, Arrays]]:
-    """The final state, the outputs, the sums and the states before each step. The last two have
-    time-first shapes, like the portable ones, but only `_gradients` can read them."""
-    batch, dtype = x.shape[1:-1], hidden_kernel.dtype
-    bias = jnp.zeros_like(input_kernel[0]) if bias is None else bias
-    for_input, for_hidden = jnp.vstack([input_kernel, bias]).T, hidden_kernel.T
-    for_both = jnp.hstack([for_input, for_hidden])
-
-    def step(state: Arrays, inputs: Any) -> Any:
-        x, valid = inputs
-        of_hidden: Any = 0
-        if cell.from_input == cell.from_hidden:
-            of_input = product(for_both, jnp.vstack([widen(x), state[-1]]), dtype)
-        else:
-            of_input = product(for_input, x, dtype)
-            of_hidden = product(for_hidden, state[-1], dtype)
-        new, sums = cell.forward(of_input, of_hidden, state, _FirstAxis())
-        return tuple(choose(valid, *pair) for pair in zip(new, state, strict=True)), (sums, state)
-
-    valid = _in_order(valid, reverse)
-    inputs = _with_ones(_in_order(x, reverse)), valid
-    final, (sums, states) = jax.lax.scan(step, tuple(map(_turned, start)), inputs)
-    outputs = choose(valid, jnp.concatenate([states[-1][1:], final[-1][None]]), 0).astype(dtype)
-    sums, states = jax.tree.map(lambda a: a.reshape(len(x), *batch, -1), (sums, states))
-    final = tuple(part.T.reshape(*batch, -1) for part in final)
-    return final, (_time_first(outputs, batch, reverse), sums, states)
+def _corner(sequence: Any, feature: int, axis: int) -> tuple[Any, Any]:
+    return (sequence, feature) if axis else (feature, sequence)
 
 
-def _gradients(
-    cell: Cell, g_outputs: Array, g_final: Arrays, saved: Any, reverse: bool
-) -> tuple[Arrays, Arrays]:
-    """The gradients of the initial state, and of x, the two kernels and the bias."""
-    x, input_kernel, hidden_kernel = saved[:3]
-    steps, batch, dtype = len(x), x.shape[1:-1], hidden_kernel.dtype
-    sequences = math.prod(batch)
-    sums, states = jax.tree.map(
-        lambda a: a.reshape(steps, -1, sequences), (saved.sums, saved.states)
-    )
-    x, g_outputs, valid = (_in_order(a, reverse) for a in (x, g_outputs, saved.valid))
+def _slice(a: Array, start: Any, size: int, axis: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
 
-    def step(carry: Any, t: Array) -> Any:
-        g, after = carry
-        own, before, g_output, real = jax.tree.map(
-            lambda a: jax.lax.dynamic_index_in_dim(a, t, 0, False, allow_negative_indices=False),
-            (sums, states, g_outputs, valid),
-        )
-        direct, dsums = cell.backward(
-            own, before, after, (*g[:-1], g[-1] + widen(g_output)), _FirstAxis()
-        )
-        dsums = jax.lax.optimization_barrier([choose(real, d, 0) for d in dsums])
-        dh = direct[-1] + product(
-            hidden_kernel, jnp.vstack([dsums[i] for i in cell.from_hidden]), dtype
-        )
-        g = tuple(choose(real, *pair) for pair in zip((*direct[:-1], dh), g, strict=True))
-        return (g, before), dsums
 
-    def block(carry: Any, first: Any, size: int) -> Any:
-        """Some steps, whose part of the kernels' gradients is added while they are in the cache."""
+def _at(a: Array, step: Array) -> Array:
+    return _slice(a, step, 1, 0)[0]
 
-        def joined(a: Array) -> Array:
-            return a.swapaxes(0, 1).reshape(-1, size * sequences)
 
-        state, totals = carry
-        state, dsums = jax.lax.scan(step, state, first + jnp.arange(size), reverse=True)
-        xs, hs = (jax.lax.dynamic_slice_in_dim(a, first, size) for a in (x, states[-1]))
-        xs, hs = joined(_with_ones(xs)), joined(hs)
-        of_input, of_hidden = (
-            jnp.vstack([joined(dsums[i]) for i in rows])
-            for rows in (cell.from_input, cell.from_hidden)
-        )
-        if cell.from_input == cell.from_hidden:
-            part = product(of_input, jnp.vstack([widen(xs), hs]).T, dtype)
-        else:
-            part = jnp.hstack([product(of_input, xs.T, dtype), product(of_hidden, hs.T, dtype)])
-        dx = product(input_kernel, of_input, dtype).reshape(-1, size, sequences).swapaxes(0, 1)
-        return (state, totals + part), dx
-
-    size = chunk_size(steps, max(_BLOCK // sequences, 1))
-    whole, rest = divmod(steps, size)
-    features, width = input_kernel.shape
-    totals = jnp.zeros((width, features + 1 + len(hidden_kernel)), g_final[0].dtype)
-    carry = (tuple(map(_turned, g_final)), tuple(map(_turned, saved.final))), totals
-    firsts = rest + size * jnp.arange(whole)
-    carry, dx = jax.lax.scan(lambda c, first: block(c, first, size), carry, firsts, reverse=True)
-    dx = jax.lax.collapse(dx, 0, 2)
-    if rest:
-        carry, early = block(carry, 0, rest)
-        dx = jnp.concatenate([early, dx])
-    (g_initial, _), totals = carry
-    of_input, of_bias, of_hidden = jnp.split(totals.T, [features, features + 1])
-    g_initial = tuple(part.T.reshape(*batch, -1) for part in g_initial)
-    return g_initial, (_time_first(dx, batch, reverse), of_input, of_hidden, of_bias[0])
+def _update(a: Array, part: Array, *corner: Any) -> Array:
+    return jax.lax.dynamic_update_slice(a, part, corner, allow_negative_indices=False)

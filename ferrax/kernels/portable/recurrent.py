@@ -50,12 +50,15 @@ def _product(a: Array, kernel: Array) -> Array:
     return product(a, kernel, kernel.dtype)
 
 
+def _unroll(x: Array) -> int:
+    """Compiled for an H100, four steps a turn need half the kernel launches of one."""
+    return 4 if isinstance(x.shape[0], int) else 1  # JAX cannot unroll a symbolic length
+
+
 class Loops:
     """The passes of one cell over whole sequences. Subclasses change how the loops are written."""
 
-    projects_all_steps_first = True
-    # Compiled for an H100, four steps a turn need half the kernel launches of one.
-    unroll = 4
+    saves_gates = False  # whether an LSTM saves its gates, or the sums that go into them
 
     def __init__(self, cell: Cell, reverse: bool) -> None:
         self.cell, self.reverse = cell, reverse
@@ -87,10 +90,6 @@ class Loops:
         names = "x", "input_kernel", "hidden_kernel", "bias", *g_final
         return dict(zip(names, (jnp.moveaxis(dx, 0, -2), *weights, *g_state), strict=True))
 
-    def stored(self, x: Array, dtype: Any) -> Array:
-        """The result of a product, or its operand, as it is kept for all steps."""
-        return x.astype(dtype)
-
     def scan(
         self,
         x: Array,
@@ -101,22 +100,22 @@ class Loops:
         valid: Array | None,
     ) -> tuple[Arrays, tuple[Array, Arrays, Arrays]]:
         """The final state, and for each step its output, its sums and the state before it."""
-        early, dtype = self.projects_all_steps_first, hidden_kernel.dtype
+        dtype = hidden_kernel.dtype
 
         def step(state: Arrays, inputs: Any) -> Any:
             x, valid = inputs
-            of_input = widen(x) if early else _product(x, input_kernel)
+            of_input = widen(x)
             if bias is not None:
                 of_input += jax.lax.broadcast_to_rank(widen(bias), x.ndim)
             of_hidden = _product(state[-1], hidden_kernel)
             new, sums = self.cell.forward(of_input, of_hidden, state, _LAST)
             new = tuple(choose(valid, *pair) for pair in zip(new, state, strict=True))
-            sums = tuple(self.stored(each, dtype) for each in sums)
-            before = (*state[:-1], self.stored(state[-1], dtype))
+            sums = tuple(each.astype(dtype) for each in sums)
+            before = (*state[:-1], state[-1].astype(dtype))
             return new, (choose(valid, new[-1], 0).astype(dtype), sums, before)
 
-        inputs = matmul(x, input_kernel, None, None, None) if early else x
-        return jax.lax.scan(step, start, (inputs, valid), reverse=self.reverse, unroll=self.unroll)
+        inputs = matmul(x, input_kernel, None, None, None)
+        return jax.lax.scan(step, start, (inputs, valid), reverse=self.reverse, unroll=_unroll(x))
 
     def gradients(self, g_outputs: Array, g_final: Arrays, saved: Saved) -> tuple[Arrays, Arrays]:
         """The gradients of the initial state, and of x, the two kernels and the bias.
@@ -131,7 +130,7 @@ class Loops:
         def of_kernel(a: Array, gs: Sequence[Array], kernel: Array) -> Array:
             like = jax.typeof(kernel).update(shape=(a.shape[-1], gs[0].shape[-1]))
             a = a.astype(like.dtype)
-            return _LAST.join([self.kernel_gradient(a, g.astype(like.dtype), like) for g in gs])
+            return _LAST.join([right_gradient(g.astype(like.dtype), a, like, None) for g in gs])
 
         first, *others = map(_product, of_input, jnp.split(input_kernel.T, len(of_input)))
         return g_state, (
@@ -140,10 +139,6 @@ class Loops:
             of_kernel(saved.states[-1], of_hidden, hidden_kernel),
             _LAST.join([widen(d).sum(tuple(range(d.ndim - 1))) for d in of_input]),
         )
-
-    def kernel_gradient(self, a: Array, g: Array, like: Any) -> Array:
-        """a^T @ g over all steps and sequences."""
-        return right_gradient(g, a, like, None)
 
     def step_back(
         self, g: Arrays, after: Arrays, sums: Arrays, inputs: Any, transposed: Array
@@ -168,10 +163,10 @@ class Loops:
             (g, after), (sums, inputs) = carry, xs
             g, dsums = self.step_back(g, after, sums, inputs, transposed)
             before = tuple(map(widen, inputs[0]))
-            return (g, before), tuple(self.stored(d, transposed.dtype) for d in dsums)
+            return (g, before), tuple(d.astype(transposed.dtype) for d in dsums)
 
         xs = saved.sums, (saved.states, g_outputs, saved.valid)
         (g_initial, _), dsums = jax.lax.scan(
-            step, (g_final, saved.final), xs, reverse=not self.reverse, unroll=self.unroll
+            step, (g_final, saved.final), xs, reverse=not self.reverse, unroll=_unroll(saved.x)
         )
         return g_initial, dsums

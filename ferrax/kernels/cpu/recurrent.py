@@ -22,8 +22,9 @@ from ferrax.rules.arrays import widen
 from ferrax.rules.selection import PORTABLE, selecting_for
 
 _LANES = 8  # with the batch on the last axis, it should fill whole vector registers
-_FEWEST_WEIGHTS = 2**16  # a smaller kernel costs little to repack
-_BLOCK = 640  # the rows that one product adds to a kernel's gradient
+# With the features first, an LSTM of 128 hidden features was 7% slower, and one of 256 9% faster.
+_FEWEST_WEIGHTS = 2**17
+_BLOCK = 640  # the rows that one product adds to a kernel's gradient; 320 to 1,600 are level
 # Projecting all inputs first saved 24% of a step at 5 sequences and 4% at 50, and cost 3% at 64.
 _MANY_SEQUENCES = 64
 

@@ -254,7 +254,7 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time the steps for this machine, CPU or GPU, or run one script, as in `-- accuracy`."""
     name, *arguments = session.posargs or [""]
-    peers = {name: [TORCH] for name in ("", "steps", "accuracy")}
+    peers = {name: [TORCH] for name in ("", "steps", "accuracy", "recurrent")}
     has_gpu = bool(shutil.which("nvidia-smi"))
     peers["gpu_steps"] = [TORCH, *[".[cuda]"] * has_gpu]
     name = name or "gpu_steps" * has_gpu

@@ -192,8 +192,8 @@ class LSTM(_Recurrent):
 
     With `dtype=jnp.bfloat16`, the outputs and the returned state are bfloat16, but the state stays
     in float32 between steps. On an accelerator the products and the saved inputs of the gates are
-    bfloat16 too. The backward pass saves each step's state and the inputs of its gates, so a
-    saturated gate keeps its small gradient. On a CPU, a wide layer is fastest with a batch that is
+    bfloat16 too. The backward pass saves each step's state, and its gates in a form in which a
+    saturated one keeps its small gradient. On a CPU, a wide layer is fastest with a batch that is
     a multiple of 8.
 
     A layer with one cell has that cell's state, and the same initial values from the same seed. So

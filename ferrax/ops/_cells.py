@@ -1,7 +1,7 @@
 """One step of each recurrent cell, forward and backward, without its matrix products.
 
-A step saves the inputs of its gates, not their outputs, because y * (1 - y) computed from a rounded
-output y would cancel in the tails. `of_input` is x @ input_kernel + bias, and `of_hidden` is
+No step saves the plain outputs of its gates, because y * (1 - y) computed from a rounded output y
+would cancel in the tails. `of_input` is x @ input_kernel + bias, and `of_hidden` is
 h @ hidden_kernel. The `Cell` protocol in `ferrax.kernels.portable.cells` describes the methods.
 """
 
@@ -76,7 +76,8 @@ class GateSavingLSTMCell:
     """An LSTM that saves its three gates, and so takes fewer exponentials on the way back.
 
     It saves `sigmoid(z)` for z <= 0, and `sigmoid(z) - 1` for z > 0, which is `-sigmoid(-z)`. That
-    keeps the digits of both tails, and its sign tells them apart, even when it is 0.
+    keeps the digits of both tails, and its sign tells them apart, even when it is 0. The gates are
+    saved side by side, and the CPU's loops hand them to `backward` one by one.
     """
 
     from_input: ClassVar[tuple[int, ...]] = (0, 1, 2, 3)

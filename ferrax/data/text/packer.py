@@ -30,7 +30,7 @@ _LEAST_SHARED, _LEAST_MASKED = 1 / 50, 1 / 16
 
 
 class Shape(NamedTuple):
-    """How many rows there are, and how many of each one's tokens there are and get logits."""
+    """The number of rows, the tokens of each, and how many of those get logits."""
 
     rows: int
     length: int
@@ -77,11 +77,9 @@ class Packer:
         """The longest of the lengths up to `most` that take nearly the least work."""
         require_room(self._examples, self.longest, most)
         total = sum(map(size, self._examples))
-        most = min(most, rounded_up(max(total // multiple_of, self.longest)))
-        lengths = [
-            *_round_lengths(max(min(most, total // multiple_of) // 2, self.longest), most),
-            most,
-        ]
+        each = total // multiple_of  # in the fewest rows that there can be
+        most = min(most, rounded_up(max(each, self.longest)))
+        lengths = [*_round_lengths(max(min(most, each) // 2, self.longest), most), most]
         shapes = [self.shape(length) for length in lengths]
         work = [x._replace(rows=x.rows + -x.rows % multiple_of).work for x in shapes]
         return max(n for n, x in zip(lengths, work, strict=True) if x <= 1.01 * min(work))
@@ -89,9 +87,8 @@ class Packer:
     def shortest_length(self, rows: int, least: int) -> int:
         """A round length from `least` on, at which the examples just fit in this many rows."""
         least = max(least, self.longest)
-        lengths = _round_lengths(
-            least, rounded_up(least + 2 * sum(map(size, self._examples)) // rows)
-        )
+        ample = least + 2 * sum(map(size, self._examples)) // rows
+        lengths = _round_lengths(least, rounded_up(ample))
         fits = bisect.bisect_left(lengths, True, key=lambda n: self.shape(n).rows <= rows)
         return lengths[min(fits, len(lengths) - 1)]
 
@@ -100,17 +97,14 @@ class Packer:
         return filling.in_order(self._leaves, self._order, length)
 
     def rows(self, length: int, multiple_of: int) -> Rows:
-        arranged = (
-            self._as_tree if self._is_tree else lambda row: apart([self._examples[i] for i in row])
-        )
-        rows = list(map(arranged, self.members(length)))
+        rows = list(map(self._pieces, self.members(length)))
         packed = written(rows, length, multiple_of, self._is_tree)
-        has_target = packed["targets"] != IGNORED
-        counts = has_target.sum(1, keepdims=True)
-        if (most := _with_logits(counts.max(), length)) < length:
-            indices = np.full((len(counts), most), length, np.int32)
-            indices[np.arange(most) < counts] = np.flatnonzero(has_target) % length
-            packed["target_indices"] = indices
+        most = max(np.count_nonzero(row != IGNORED) for row in packed["targets"])
+        if (width := _with_logits(most, length)) < length:
+            packed["target_indices"] = np.full((len(packed["targets"]), width), length, np.int32)
+            for row, indices in zip(packed["targets"], packed["target_indices"], strict=True):
+                found = np.flatnonzero(row != IGNORED)
+                indices[: len(found)] = found
         return packed
 
     def _shape(self, length: int) -> Shape:
@@ -154,7 +148,7 @@ class Packer:
         targets = (sum(self._targets[i] for i in bundle) for bundle in bundles)
         return [n - share * of for n, of in zip(targets, tokens, strict=True)]
 
-    def _as_tree(self, row: list[int]) -> list[Piece]:
+    def _pieces(self, row: list[int]) -> list[Piece]:
         leaves = [leaf for i in row for leaf in self._leaves[i]]
         whole = zip(leaves, apart([self._examples[i] for i in row]), strict=True)
         pieces, held = [], set[prefixes.Prefix]()

@@ -90,12 +90,14 @@ class Race:
     def run(self, contender: Contender, files: Files) -> Result:
         cold = contender._replace(is_warm=False)
         name = next(name for name, x in CONTENDERS.items() if x == cold)
-        cache = self.folder / f"{name}-cache"
+        # A peer compiles for any shape, so any few chats warm its cache. Ferrax needs the same run.
+        is_ours = contender.library == "ferrax"
+        cache = self.folder / f"{name}-{self.kind if is_ours else 'any'}-cache"
         if not contender.is_warm:
             shutil.rmtree(cache, ignore_errors=True)
-        elif not cache.exists():  # a peer compiles for any shape, so a few chats will do
-            self.run(cold, files if contender.library == "ferrax" else self.sample)
-        cache.mkdir(exist_ok=True)
+        elif not cache.exists():
+            self.run(cold, files if is_ours else self.sample)
+        cache.mkdir(0o700, exist_ok=True)
         with tempfile.TemporaryDirectory() as out:
             return measure(self._command(contender, files, out), environment(contender, cache))
 
@@ -116,8 +118,9 @@ class Race:
 def environment(contender: Contender, cache: Path) -> dict[str, str]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    caches = ("JAX_COMPILATION_CACHE_DIR", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
-    variables = {name: x for name, x in os.environ.items() if name != "GLIBC_TUNABLES"}
+    caches = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+    unset = ("GLIBC_TUNABLES", "JAX_COMPILATION_CACHE_DIR")  # the command has a cache of its own
+    variables = {name: x for name, x in os.environ.items() if name not in unset}
     variables |= dict.fromkeys(caches, str(cache))
     variables |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1", "JAX_PLATFORMS": "cpu"}
     return variables | ({"GLIBC_TUNABLES": TUNABLES} if contender.keeps_memory else {})

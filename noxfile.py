@@ -153,6 +153,14 @@ def qlora(session: nox.Session) -> None:
     session.run("python", "benchmarks/qlora.py", *session.posargs, env={"JAX_PLATFORMS": "cpu"})
 
 
+@nox.session(python=NEWER_PYTHON)
+def epochs_on_gpu(session: nox.Session) -> None:
+    """Compile the epochs of `bench -- epochs` for an H100 and a T4, and model their time."""
+    session.install(".[target,text]")
+    script = "benchmarks/epochs_on_gpu.py"
+    session.run("python", script, *session.posargs, env={"JAX_PLATFORMS": "cpu"})
+
+
 @nox.session
 def fashion_mnist(session: nox.Session) -> None:
     """Train the CNN to 90% on Debian's dataset-fashion-mnist, or on the folder given."""
@@ -264,6 +272,7 @@ def bench(session: nox.Session) -> None:
     peers["quantized_loss"] = [".[text]"]
     peers["families"] = peers["generation"]
     peers["finetuning"] = [*peers["generation"], "peft"]
+    peers["epochs"] = [TORCH, ".[text]", "datasets", "peft", "trl"]
     session.install(".[plots,test]", "psutil", *peers.get(name, []))
     if name not in ("", "steps"):
         session.run("python", f"benchmarks/{name}.py", *arguments)

@@ -69,6 +69,10 @@ class Loops(portable.Loops):
         """Whether the inputs of all steps go through their kernel in one product."""
         return sequences < _MANY_SEQUENCES
 
+    def with_exp(self, fn: Any) -> Any:
+        """`fn` with XLA's own `exp`. That counts as one operation, so loops stay on one thread."""
+        return selecting_for(fn, name=PORTABLE, platform=None)
+
     def scan(
         self,
         x: Array,
@@ -97,7 +101,7 @@ class Loops(portable.Loops):
             else:
                 of_input = self.times(jnp.concatenate([widen(x), state[-1]], self.axis), for_both)
             gates = _Buffer(gates, self.axis)
-            new, sums = _with_xla_exp(cell.forward)(of_input, of_hidden, state, gates)
+            new, sums = self.with_exp(cell.forward)(of_input, of_hidden, state, gates)
             new = tuple(choose(valid, *pair) for pair in zip(new, state, strict=True))
             states = jax.tree.map(lambda a, part: _update(a, part[None], t, 0, 0), states, new)
             return (new, states, gates.array), sums
@@ -132,7 +136,7 @@ class Loops(portable.Loops):
                 after = tuple(_at(a, t + 1) for a in saved.states)
                 g_new = (*g[:-1], g[-1] + _slice(g_block, i * shape[0], shape[0], 0))
                 buffers = [_Buffer(array, self.axis, i * sequences) for array in arrays]
-                backward = _with_xla_exp(cell.backward)
+                backward = self.with_exp(cell.backward)
                 direct, dsums = backward(sums, before, after, g_new, buffers[0])
                 *_, of_hidden = (
                     buffer.join([choose(real, dsums[j], 0) for j in gates])
@@ -220,10 +224,8 @@ class FeaturesFirstLoops(Loops):
     def projects_first(self, sequences: int) -> bool:
         return False  # a step does not repack the input's kernel either
 
-
-def _with_xla_exp(fn: Any) -> Any:
-    """XLA counts its own exponential as one operation, so it leaves such a loop to one thread."""
-    return selecting_for(fn, name=PORTABLE, platform=None)
+    def with_exp(self, fn: Any) -> Any:
+        return fn  # a GRU of 32 sequences and 256 hidden features took 9% longer with XLA's
 
 
 def _transposed(a: Array) -> Array:

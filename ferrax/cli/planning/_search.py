@@ -92,10 +92,11 @@ def _measured(job: Job, settings: Settings, machine: Machine) -> Need:
 
 
 def _rules_out(tried: Choice, job: Job, settings: Settings, machine: Machine) -> bool:
-    """A share of the tokens takes at least that share of the temporaries."""
+    """Temporaries grow at most as the rows do, and as the square of their length."""
     if not tried.need.is_counted or tried.settings._replace(rows=settings.rows) != settings:
         return False
-    share = settings.rows * job.length / (tried.settings.rows * tried.job.length)
+    shorter = job.length / tried.job.length
+    share = settings.rows / tried.settings.rows * shorter * min(shorter, 1)
     return not _fits(_scaled(tried.need, min(share, 1)), machine)
 
 

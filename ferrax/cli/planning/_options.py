@@ -56,10 +56,11 @@ def allowed(
     rows = [n for n in range(1, most_rows + 1) if most_rows % n == 0]
     if stored:  # before version 3, a run took the most
         total = stored.get("rows", most_rows * machine.devices)
-        if total % machine.devices:
-            raise BadInput(
-                f"The run was started with batches of {total}, which {machine.devices} devices "
-                "cannot share. Resume it on as many devices as it had, or use another --out."
-            )
+        for count in (total, stored.get("batch_size", total)):
+            if count % machine.devices:
+                raise BadInput(
+                    f"The run was started with batches of {count}, which {machine.devices} devices "
+                    "cannot share. Resume it on as many devices as it had, or use another --out."
+                )
         rows = [total // machine.devices]
     return list(itertools.starmap(Settings, itertools.product(storage, remat, rows)))

@@ -12,6 +12,8 @@ from ferrax.data.text import filling
 from ferrax.data.text.packer import Packer, rounded_up
 from ferrax.data.text.rows import Rows
 
+_FEWEST_UPDATES = 3 / 4  # of those that the examples would make if they shared nothing
+
 
 class Batches:
     """The rows of the examples to train on, and of those that are held out.
@@ -41,9 +43,9 @@ class Batches:
 
         if self._stored:
             return [in_rows(self._stored["row_length"], self._stored["update_rows"] // devices)]
-        unshared = len(filling.best_fit(self._parts[0].sizes, job.length))
-        shares = devices * math.ceil(unshared / (job.rows * devices))  # of all devices in an epoch
-        least = rounded_up(max(x.longest for x in self._packers))
+        shares = devices * math.ceil(self._unshared_rows(job) / (job.rows * devices))  # in an epoch
+        # Rounding up must not ask for more memory than `ferrax plan` has found for --max-length.
+        least = min(rounded_up(max(x.longest for x in self._packers)), job.length)
         jobs = [in_rows(least, max(round(packer.shape(least).rows / shares), 1))]
         for power in reversed(range(jobs[0].rows.bit_length())):
             longer = in_rows(packer.shortest_length(shares << power, least), 1 << power)
@@ -53,10 +55,21 @@ class Batches:
             jobs += [longer] * (longer != jobs[0])
         return jobs
 
-    def rows(self, length: int, batch_size: int) -> tuple[Rows, Rows | None]:
+    def fewest_rows(self, given: Job, chosen: Job) -> int:
+        """Those that keep the number of updates, for one of the `jobs` of the `given` one.
+
+        No row is shorter than the longest example. If the others share most of their tokens, one
+        full row would hold many updates' examples, and an epoch would teach far less.
+        """
+        return int(_FEWEST_UPDATES * self._unshared_rows(given) * chosen.rows / given.rows)
+
+    def _unshared_rows(self, job: Job) -> int:
+        return len(filling.best_fit(self._parts[0].sizes, job.length))
+
+    def rows(self, length: int, batch_size: int, fewest: int = 1) -> tuple[Rows, Rows | None]:
         if self._packers:
             training, *held_out = self._packers
-            found = [training.rows(length, batch_size)]
+            found = [training.rows(length, batch_size, fewest)]
             found += [x.rows(x.best_length(length, batch_size), batch_size) for x in held_out]
         else:
             found = [data.pack(x.examples, length, batch_size) for x in self._parts if x.sizes]

@@ -74,10 +74,11 @@ def _run(args: argparse.Namespace, folder: RunFolder, say: Say) -> dict[str, Any
     packed = Batches(text.parts, job.abstract(any_way), args.seed, folder.stored)
     ways = [(x, allowed(x)) for x in packed.jobs(job, machine)]
     choice = planning.choose(ways, machine, exact=False)
+    fewest_rows = packed.fewest_rows(job, choice.job)
     job, chosen, batch_size = choice.job, choice.settings, choice.settings.rows * machine.devices
     used = set.union(*(part.token_ids for part in text.parts))
     _language.require_vocabulary(job.abstract(chosen), tokenizer, used)
-    training, held_out = packed.rows(job.length, batch_size)
+    training, held_out = packed.rows(job.length, batch_size, fewest_rows)
     if args.keep_best and held_out is None:
         raise BadInput("--keep-best needs held-out records. Name a file of them as --validation.")
     batches = [len(x["targets"]) // batch_size if x else 0 for x in (training, held_out)]

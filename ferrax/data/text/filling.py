@@ -66,6 +66,16 @@ def _fullest_subset(sizes: Iterable[tuple[int, int]], room: int, slack: int) -> 
     return chosen
 
 
+def divided(rows: Sequence[list[int]], count: int) -> Iterator[list[int]]:
+    """The same indices in about `count` rows, each of which is a part of one of the fewer given."""
+    total, seen, made = sum(map(len, rows)), 0, 0
+    for row in rows:
+        seen += len(row)
+        parts = min(max(seen * count // total - made, 1), len(row))
+        made += parts
+        yield from (row[len(row) * i // parts : len(row) * (i + 1) // parts] for i in range(parts))
+
+
 def evenly_mixed(bundles: Sequence[list[int]], surplus: Sequence[float]) -> Iterator[int]:
     """The bundles' members, in an order that keeps the running sum of their `surplus` near 0."""
     queues: dict[bool, collections.deque[int]] = {x: collections.deque() for x in (False, True)}

@@ -96,9 +96,12 @@ class Packer:
         """The indices in each row, among the examples that have a token to learn."""
         return filling.in_order(self._leaves, self._order, length)
 
-    def rows(self, length: int, multiple_of: int) -> Rows:
-        rows = list(map(self._pieces, self.members(length)))
-        packed = written(rows, length, multiple_of, self._is_tree)
+    def rows(self, length: int, multiple_of: int, fewest: int = 1) -> Rows:
+        """The arguments of the model's loss. Full rows are divided if there are under `fewest`."""
+        members = list(self.members(length))
+        if len(members) < fewest:
+            members = list(filling.divided(members, fewest))
+        packed = written(list(map(self._pieces, members)), length, multiple_of, self._is_tree)
         most = max(np.count_nonzero(row != IGNORED) for row in packed["targets"])
         if (width := _with_logits(most, length)) < length:
             packed["target_indices"] = np.full((len(packed["targets"]), width), length, np.int32)

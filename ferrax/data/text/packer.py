@@ -102,7 +102,7 @@ class Packer:
         if len(members) < fewest:
             members = list(filling.divided(members, fewest))
         packed = written(list(map(self._pieces, members)), length, multiple_of, self._is_tree)
-        most = max(np.count_nonzero(row != IGNORED) for row in packed["targets"])
+        most = max(int(np.count_nonzero(row != IGNORED)) for row in packed["targets"])
         if (width := _with_logits(most, length)) < length:
             packed["target_indices"] = np.full((len(packed["targets"]), width), length, np.int32)
             for row, indices in zip(packed["targets"], packed["target_indices"], strict=True):

@@ -8,11 +8,10 @@ h @ hidden_kernel. The `Cell` protocol in `ferrax.kernels.portable.cells` descri
 import dataclasses
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ferrax.kernels.portable.cells import Arrays, Features
+from ferrax.kernels.portable.cells import Arrays, Features, computed_once
 from ferrax.ops.activations import _sigmoid_slope, sigmoid, tanh
 from ferrax.ops.rectifiers import relu
 
@@ -88,7 +87,7 @@ class GateSavingLSTMCell:
     ) -> tuple[Arrays, Arrays]:
         i, f, n, o = features.split(of_input + of_hidden, 4)
         # n stays a sum, as a tanh made from a sigmoid would cancel near 0.
-        gates = jax.lax.optimization_barrier(features.join([_gate(i), _gate(f), n, _gate(o)]))
+        gates = computed_once(features.join([_gate(i), _gate(f), n, _gate(o)]))
         i, f, n, o = features.split(gates, 4)
         c = _open(f) * state[0] + _open(i) * tanh(n)
         return (c, _open(o) * tanh(c)), (gates,)
@@ -97,7 +96,7 @@ class GateSavingLSTMCell:
         self, sums: Arrays, before: Arrays, after: Arrays, g: Arrays, features: Features
     ) -> tuple[Arrays, Arrays]:
         (i, f, n, o), (c, h), dh = sums, after, g[1]
-        dc = jax.lax.optimization_barrier(g[0] + dh * _open(o) * _tanh_slope(c))
+        dc = computed_once(g[0] + dh * _open(o) * _tanh_slope(c))
         dz = (
             dc * tanh(n) * (_open(i) * _shut(i)),
             dc * before[0] * (_open(f) * _shut(f)),

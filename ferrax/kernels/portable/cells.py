@@ -51,5 +51,10 @@ def product(a: Array, b: Array, dtype: Any) -> Array:
     return jnp.dot(a.astype(dtype), b.astype(dtype), preferred_element_type=accumulator(dtype))
 
 
+def computed_once(x: Array) -> Array:
+    """XLA would otherwise repeat the arithmetic of x in each loop that reads it."""
+    return jax.lax.optimization_barrier(x)
+
+
 def choose(valid: Array | None, new: Array, old: Any) -> Array:
     return new if valid is None else jnp.where(spread(valid, jax.typeof(new)), new, old)

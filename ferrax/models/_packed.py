@@ -6,6 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.ops.ambiguity import warn_if_per_example
+
+
+def is_overridden(model: Any, base: Any) -> bool:
+    """Whether a subclass's own code gets the rows. It may drop `subtree_sizes` with no error."""
+    return type(model).features is not base.features or type(model).loss is not base.loss
+
 
 def checked_tree(subtree_sizes: Any, ids: Array, real: Any, segments: Any) -> Array | None:
     if subtree_sizes is None:
@@ -53,8 +60,9 @@ def loss_at(
 
         return jnp.vectorize(add, signature="(t),(t)->(n)")(indices, a)
 
-    if options.get("weights") is not None:
-        options["weights"] = picked(jnp.broadcast_to(options["weights"], targets.shape), 0)
+    if (weights := options.get("weights")) is not None:
+        options["weights"] = picked(jnp.broadcast_to(jnp.asarray(weights), targets.shape), 0)
+        warn_if_per_example("weights", weights, targets.shape)  # the loss no longer sees that shape
     result = loss(picked(x, 0), picked(targets, ignored), **options)
     result = in_rows(result) if result.ndim else result
     is_listed_once = (in_rows(jnp.ones_like(indices, int)) == 1) | (targets == ignored)

@@ -130,11 +130,13 @@ class GPT(_blocks.Recomputing, LanguageModel):
         *,
         subtree_sizes: ArrayLike | None = None,
     ) -> Array:
-        """The last hidden states, `(..., length, features)`, for the arguments of a call."""
+        """The last hidden states, `(..., length, features)`, for the arguments of a call.
+
+        A packed row may be longer than the context. Where an example is, its states are NaN.
+        """
         token_ids, attention_mask, segment_ids, _ = unpacked(
             token_ids, attention_mask=attention_mask, segment_ids=segment_ids
         )
-        # A packed row may be longer than its examples. One past the context fails in `_embed`.
         is_packed = segment_ids is not None or subtree_sizes is not None
         longest = math.inf if is_packed else self.context_length
         ids, real = checked_inputs(token_ids, attention_mask, longest)
@@ -144,14 +146,20 @@ class GPT(_blocks.Recomputing, LanguageModel):
             packed = {} if segments is None else {"segment_ids": segments}
         else:
             positions, packed = depths(sizes), {"subtree_sizes": sizes}
-        x = self.dropout(self._embed(ids, positions))
+        # A packed row's padding is an example too, and may outgrow the context. So the NaN is added
+        # after the blocks, where it reaches the gradients only through a token that has a target.
+        within = jnp.minimum(positions, self.context_length - 1) if is_packed else positions
+        x = self.dropout(self._embed(ids, within))
         mask = None if real is None else real[..., None, None, :]
-        return self.norm(_blocks.chain(self.blocks, x, self.remat, mask=mask, **packed))
+        x = self.norm(_blocks.chain(self.blocks, x, self.remat, mask=mask, **packed))
+        if is_packed:
+            x += jnp.where(positions == within, 0, jnp.nan).astype(x.dtype)[..., None]
+        return x
 
     @property
     def max_shared_length(self) -> float:
-        """For `data.pack`: examples may share prefixes, unless a subclass has its `features`."""
-        return math.inf if type(self).features is GPT.features else 0
+        """For `data.pack`: examples may share prefixes, unless `features` or `loss` is replaced."""
+        return 0 if _packed.is_overridden(self, GPT) else math.inf
 
     def prefill(self, ids: Array, positions: Array, key_mask: Array) -> Array:
         """For `generate`: cache prompts that are padded on the left, and give their last logits."""

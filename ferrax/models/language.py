@@ -128,7 +128,7 @@ class LanguageModel(GenerationDefaults):
     def max_shared_length(self) -> float:
         """For `data.pack`: if no example has more tokens than this, they may share prefixes.
 
-        It is 0 for a subclass with its own `features`, which may mix the tokens in other ways.
+        It is 0 for a subclass with its own `features` or `loss`, which may not follow a tree.
         """
         return 0
 

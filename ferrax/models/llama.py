@@ -209,10 +209,10 @@ class Llama(_blocks.Recomputing, LanguageModel):
     def max_shared_length(self) -> float:
         """For `data.pack`: if no example has more tokens than this, they may share prefixes.
 
-        It is 0 with recurrent layers, a router's loss or a subclass's own `features`. Under
-        LongRoPE, a prefix has other positions in an example that outgrows the short context.
+        It is 0 with recurrent layers, a router's loss or a subclass's own `features` or `loss`.
+        Under LongRoPE, a prefix has other positions in an example that outgrows the short context.
         """
-        if self._recurs or self.config.router_loss_weight or self._has_own_features:
+        if self._recurs or self.config.router_loss_weight or _packed.is_overridden(self, Llama):
             return 0
         return min(self.short_contexts, default=math.inf)
 

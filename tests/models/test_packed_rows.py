@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 from support import assert_close, in_float64, normal, quick_jit
 
 import ferrax as fx
@@ -187,12 +188,17 @@ def test_what_cannot_follow_a_tree_is_refused():
         def features(self, token_ids, attention_mask=None, segment_ids=None):
             return super().features(token_ids, attention_mask, segment_ids)
 
+    class OwnLoss(fx.models.Llama):
+        def loss(self, token_ids, targets, segment_ids=None, **_):
+            return super().loss(token_ids, targets, segment_ids=segment_ids)
+
     recurrent = nnx.eval_shape(lambda: llama(recurrence=Recurrence(1, 1, 2, 2)))
+    own_loss = nnx.eval_shape(lambda: OwnLoss(llama().config, rngs=nnx.Rngs(0)))
     balanced = nnx.eval_shape(lambda: llama(experts=Experts(4, 2, 8), router_loss_weight=0.5))
     own = nnx.eval_shape(
         lambda: Own(32, context_length=8, features=4, num_heads=1, num_layers=1, rngs=nnx.Rngs(0))
     )
-    assert [x.max_shared_length for x in (recurrent, balanced, own)] == [0, 0, 0]
+    assert [x.max_shared_length for x in (recurrent, balanced, own, own_loss)] == [0, 0, 0, 0]
     for model, given, message in [
         (recurrent, {}, "cannot follow a tree"),
         (balanced, {}, "can share none"),
@@ -210,3 +216,26 @@ def test_an_example_that_outgrows_its_positions_gives_nan():
     ids = np.ones(LONGEST + 1, int)
     for layout in ({"segment_ids": ids}, {"subtree_sizes": np.arange(len(ids), 0, -1)}):
         assert np.isnan(quick_jit(lambda model, x: model(ids, **x))(gpt(), layout)[-1]).all()
+
+
+@exhaustive
+def test_padding_that_outgrows_the_positions_leaves_the_gradients_alone():
+    rows = fx.data.pack(chats(), 448, 4)
+    assert (rows["segment_ids"] == 0).sum(-1).max() > LONGEST
+    graph, state = nnx.split(gpt())
+
+    def of_every_weight(loss):
+        return jax.value_and_grad(lambda state: loss(nnx.merge(graph, state)))
+
+    got = quick_jit(of_every_weight(lambda model: model.loss(**rows)))(state)
+    want = in_float64(of_every_weight(one_by_one), state)
+    # Side by side, as the gradient of the keys' bias is only rounding.
+    assert_close(*((x, ravel_pytree(grads)[0]) for x, grads in (got, want)), terms=TERMS)
+
+
+@exhaustive
+def test_weights_that_may_be_one_a_row_get_a_warning():
+    model, ids = llama(num_layers=1), np.ones((3, 3), int)
+    loss = functools.partial(model.loss, ids, ids, target_indices=np.int32([[0, 1, 2, 3]] * 3))
+    with pytest.warns(UserWarning, match="weights"):
+        jax.eval_shape(lambda: loss(weights=np.arange(3.0)))

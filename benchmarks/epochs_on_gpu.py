@@ -44,9 +44,9 @@ def plan(
         return [Settings(None, False, job.most_at_a_time(machine))]
 
     ways = [(x, allowed(x)) for x in batches.jobs(job, machine)]
-    job, settings, _ = planning.choose(ways, machine, exact=False)
-    training, _ = batches.rows(job.length, settings.rows)
-    return job, settings, len(training["targets"]) // settings.rows
+    chosen, settings, _ = planning.choose(ways, machine, exact=False)
+    training, _ = batches.rows(chosen.length, settings.rows, batches.fewest_rows(job, chosen))
+    return chosen, settings, len(training["targets"]) // settings.rows
 
 
 def step_costs(job: Job, settings: Settings, gpu: str) -> list[tuple[int, float]]:

@@ -143,7 +143,7 @@ def test_one_example_beyond_the_models_limit_ends_all_sharing():
         pack(examples, 512, model="gpt2")
 
 
-@pytest.mark.parametrize(("model", "checksum"), [(SHARING, 954065519), (APART, 2483173059)])
+@pytest.mark.parametrize(("model", "checksum"), [(SHARING, 3484791891), (APART, 2483173059)])
 def test_a_seed_gives_the_rows_with_which_stored_runs_resume(model, checksum):
     def of(seed):
         rows = pack(chats(60, 3, 40), 512, 2, model=model, seed=seed)

@@ -40,7 +40,9 @@ def _next_row(
             held.update(missing(examples[index], held))
             row.append(index)
             waiting.remove(index)
-        if waiting and 2 * tokens(waiting[0]) <= room:
+        # Leave room for an example that shares nothing, unless the next continues the last's chat.
+        is_turn = waiting and waiting[0] == row[-1] + 1
+        if waiting and 2 * tokens(waiting[0], held if is_turn else everywhere) <= room:
             chosen = [waiting[0]]
         else:
             # Those that share a prefix with the row fit best, but would make its examples alike.

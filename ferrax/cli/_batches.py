@@ -1,6 +1,7 @@
 """How `ferrax finetune` puts its examples in rows, and those in updates."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +25,7 @@ class Batches:
 
     def __init__(self, parts: list[Part], model: Any, seed: int, stored: Mapping[str, Any]) -> None:
         self._parts, self._stored = parts, stored
+        self._unshared_rows = functools.cache(lambda n: len(filling.best_fit(parts[0].sizes, n)))
         self._packers = []
         if not stored or "row_length" in stored:  # before version 5, rows shared nothing
             self._packers = [Packer(x.examples, model, seed) for x in parts if x.sizes]
@@ -43,7 +45,8 @@ class Batches:
 
         if self._stored:
             return [in_rows(self._stored["row_length"], self._stored["update_rows"] // devices)]
-        shares = devices * math.ceil(self._unshared_rows(job) / (job.rows * devices))  # in an epoch
+        unshared = self._unshared_rows(job.length)
+        shares = devices * math.ceil(unshared / (job.rows * devices))  # in an epoch
         # Rounding up must not ask for more memory than `ferrax plan` has found for --max-length.
         least = min(rounded_up(max(x.longest for x in self._packers)), job.length)
         jobs = [in_rows(least, max(round(packer.shape(least).rows / shares), 1))]
@@ -61,10 +64,7 @@ class Batches:
         No row is shorter than the longest example. If the others share most of their tokens, one
         full row would hold many updates' examples, and an epoch would teach far less.
         """
-        return int(_FEWEST_UPDATES * self._unshared_rows(given) * chosen.rows / given.rows)
-
-    def _unshared_rows(self, job: Job) -> int:
-        return len(filling.best_fit(self._parts[0].sizes, job.length))
+        return int(_FEWEST_UPDATES * self._unshared_rows(given.length) * chosen.rows / given.rows)
 
     def rows(self, length: int, batch_size: int, fewest: int = 1) -> tuple[Rows, Rows | None]:
         if self._packers:

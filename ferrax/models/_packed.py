@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from ferrax.models.generation.prompts import one_for_each_token
 from ferrax.ops.ambiguity import warn_if_per_example
 
 
@@ -22,13 +23,7 @@ def checked_tree(subtree_sizes: Any, ids: Array, real: Any, segments: Any) -> Ar
             "subtree_sizes already tell the examples and the padding apart. Leave out "
             "attention_mask and segment_ids, and give each token of padding the size 1."
         )
-    sizes = jnp.asarray(subtree_sizes)
-    if sizes.shape != ids.shape or not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise ValueError(
-            f"subtree_sizes must be integers in the shape of the token ids, {ids.shape}, not "
-            f"{sizes.dtype} {sizes.shape}."
-        )
-    return sizes
+    return one_for_each_token(subtree_sizes, ids, "subtree_sizes")
 
 
 def loss_at(

@@ -5,15 +5,17 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from ferrax.data.text.prefixes import WORTH_SHARING, Leaves, Prefix, common, missing
+from ferrax.data.text.prefixes import WORTH_SHARING, Leaves, Prefix, missing
 
 _LOOKAHEAD = 256  # examples, among which those that finish a row are chosen
 _FULL = 1 / 256  # a row with this share left is not worth a longer search
 
 
-def in_order(examples: Sequence[Leaves], order: Iterable[int], length: int) -> Iterator[list[int]]:
+def in_order(
+    examples: Sequence[Leaves], order: Iterable[int], length: int, everywhere: set[Prefix]
+) -> Iterator[list[int]]:
     """The indices in each row. A row takes the next examples, and ends with some that fill it."""
-    waiting, everywhere = collections.deque(order), common(examples)
+    waiting = collections.deque(order)
     while waiting:
         yield _next_row(examples, waiting, length, everywhere)
 

@@ -59,6 +59,7 @@ class Packer:
                 "For any other, leave it out."
             )
         self._examples = trainable(examples)
+        self._size = sum(map(size, self._examples))
         sequences = [side for x in self._examples for side in sides(x)]
         self._is_tree = max(len(x.token_ids) for x in sequences) <= model.max_shared_length
         self._leaves = self._trie(sequences)
@@ -66,8 +67,10 @@ class Packer:
             self._is_tree = False
             self._leaves = self._trie(sequences)
         self._targets = [sum(int(s.learned[1:].sum()) for s in sides(x)) for x in self._examples]
-        self.longest = max(self._tokens([i]) for i in range(len(self._examples)))
-        bundles = prefixes.bundled(self._leaves, (x.continues for x in self._examples))
+        self.longest = max(self._tokens([i], set()) for i in range(len(self._examples)))
+        self._common = prefixes.common(self._leaves)
+        continues = (x.continues for x in self._examples)
+        bundles = prefixes.bundled(self._leaves, continues, self._common)
         rng = random.Random(seed)  # of whose methods only `random` is the same in every Python
         bundles.sort(key=lambda _: rng.random())
         self._order = list(filling.evenly_mixed(bundles, self._surplus_of_targets(bundles)))
@@ -76,8 +79,7 @@ class Packer:
     def best_length(self, most: int, multiple_of: int) -> int:
         """The longest of the lengths up to `most` that take nearly the least work."""
         require_room(self._examples, self.longest, most)
-        total = sum(map(size, self._examples))
-        each = total // multiple_of  # in the fewest rows that there can be
+        each = self._size // multiple_of  # in the fewest rows that there can be
         most = min(most, rounded_up(max(each, self.longest)))
         lengths = [*_round_lengths(max(min(most, each) // 2, self.longest), most), most]
         shapes = [self.shape(length) for length in lengths]
@@ -87,14 +89,14 @@ class Packer:
     def shortest_length(self, rows: int, least: int) -> int:
         """A round length from `least` on, at which the examples just fit in this many rows."""
         least = max(least, self.longest)
-        ample = least + 2 * sum(map(size, self._examples)) // rows
+        ample = least + 2 * self._size // rows
         lengths = _round_lengths(least, rounded_up(ample))
         fits = bisect.bisect_left(lengths, True, key=lambda n: self.shape(n).rows <= rows)
         return lengths[min(fits, len(lengths) - 1)]
 
     def members(self, length: int) -> Iterator[list[int]]:
         """The indices in each row, among the examples that have a token to learn."""
-        return filling.in_order(self._leaves, self._order, length)
+        return filling.in_order(self._leaves, self._order, length, self._common)
 
     def rows(self, length: int, multiple_of: int, fewest: int = 1) -> Rows:
         """The arguments of the model's loss. Full rows are divided if there are under `fewest`."""
@@ -131,22 +133,17 @@ class Packer:
         leaves = iter(prefixes.trie(shareable, lengths))
         return [[next(leaves) for _ in sides(x)] for x in self._examples]
 
-    def _tokens(self, indices: Iterable[int]) -> int:
-        """Those that these examples take in one row."""
+    def _tokens(self, indices: Iterable[int], held: set[prefixes.Prefix]) -> int:
+        """Those that these examples add to a row that has the nodes in `held`."""
         leaves = (leaf for i in indices for leaf in self._leaves[i])
-        return sum(prefixes.missing(leaves, set()).values())
+        return sum(prefixes.missing(leaves, held).values())
 
     def _shares_enough(self) -> bool:
-        total = sum(map(size, self._examples))
-        return self._tokens(range(len(self._examples))) <= (1 - _LEAST_SHARED) * total
+        return self._tokens(range(len(self._examples)), set()) <= (1 - _LEAST_SHARED) * self._size
 
     def _surplus_of_targets(self, bundles: list[list[int]]) -> list[float]:
         """How many more than the average a bundle has. The row with the most sizes the logits."""
-        common = prefixes.common(self._leaves)
-        tokens = [
-            sum(prefixes.missing((x for i in bundle for x in self._leaves[i]), common).values())
-            for bundle in bundles
-        ]
+        tokens = [self._tokens(bundle, self._common) for bundle in bundles]
         share = sum(self._targets) / max(sum(tokens), 1)
         targets = (sum(self._targets[i] for i in bundle) for bundle in bundles)
         return [n - share * of for n, of in zip(targets, tokens, strict=True)]

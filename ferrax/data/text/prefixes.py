@@ -64,13 +64,14 @@ def common(examples: Sequence[Leaves]) -> set[Prefix]:
     return missing([first], set()).keys() & missing([last], set()).keys()
 
 
-def bundled(examples: Sequence[Leaves], continues: Iterable[bool]) -> list[list[int]]:
+def bundled(
+    examples: Sequence[Leaves], continues: Iterable[bool], everywhere: set[Prefix]
+) -> list[list[int]]:
     """Their indices, in runs that come from one record and gain from sharing a row.
 
     Separate records stay apart, whatever they share. Updates with few system prompts each learn
     less in an epoch, as `benchmarks/shuffling.py` shows.
     """
-    everywhere = common(examples)
     bundles: list[list[int]] = []
     held, tokens = everywhere, 0
     for index, (leaves, may_join) in enumerate(zip(examples, continues, strict=True)):

@@ -41,13 +41,19 @@ def checked_segments(segment_ids: Any, ids: Array) -> Array | None:
     """The runs of equal `segment_ids`, numbered, so that an id which returns starts a new one."""
     if segment_ids is None:
         return None
-    segments = jnp.asarray(segment_ids)
-    if segments.shape != ids.shape or not jnp.issubdtype(segments.dtype, jnp.integer):
-        raise ValueError(
-            f"segment_ids must be integers in the shape of the token ids, {ids.shape}, not "
-            f"{segments.dtype} {segments.shape}."
-        )
+    segments = one_for_each_token(segment_ids, ids, "segment_ids")
     return jnp.cumsum(segment_starts(segments), -1, jnp.int32)
+
+
+def one_for_each_token(given: Any, ids: Array, name: str) -> Array:
+    """The argument `name` as an array, checked to hold an integer for each of the `ids`."""
+    found = jnp.asarray(given)
+    if found.shape != ids.shape or not jnp.issubdtype(found.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} must be integers in the shape of the token ids, {ids.shape}, not "
+            f"{found.dtype} {found.shape}."
+        )
+    return found
 
 
 def checked_inputs(
